@@ -1,0 +1,1 @@
+"""The `sgl-disagg` command: one module a subcommand."""

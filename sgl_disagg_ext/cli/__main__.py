@@ -1,0 +1,3 @@
+from sgl_disagg_ext.cli.main import main
+
+main()

@@ -1,0 +1,35 @@
+"""Assembles the subcommands. None of them may import torch or SGLang at module level."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from sgl_disagg_ext import __version__
+from sgl_disagg_ext.cli.output import print_error
+from sgl_disagg_ext.errors import DisaggError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Plan, run, check and load-test SGLang servers that use the mooncake_ext backend."""
+
+
+def main() -> None:
+    try:
+        app()
+    except DisaggError as error:
+        print_error(str(error))
+        sys.exit(1)
