@@ -1,0 +1,1 @@
+"""Starts SGLang's processes by forking one that has already imported SGLang."""

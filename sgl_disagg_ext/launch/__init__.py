@@ -1,0 +1,1 @@
+"""Starts and supervises SGLang servers and the router, as subprocesses on this host."""
