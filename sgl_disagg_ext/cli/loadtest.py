@@ -1,0 +1,155 @@
+"""`sgl-disagg loadtest`."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sgl_disagg_ext.cli.output import JsonFlag, print_json, printable, stderr
+from sgl_disagg_ext.cli.report import print_runs
+from sgl_disagg_ext.workload import options
+from sgl_disagg_ext.workload.options import option
+
+
+def _setting(panel: str, text: str, default: str | None = None, *names: str, **more: Any) -> Any:
+    """A flag that is None unless given, so that the scenario file's value can stand."""
+    return option(panel, text, *names, show_default=default or False, **more)
+
+
+def loadtest(
+    context: typer.Context,
+    url: options.Url = None,
+    prefill: options.PrefillUrls = None,
+    decode: options.DecodeUrls = None,
+    api_key: options.ApiKey = None,
+    bootstrap_host: options.BootstrapHost = None,
+    scenario: Annotated[
+        Path | None, option("Workload", "Settings in TOML; flags override them.", metavar="FILE")
+    ] = None,
+    prompts: options.PromptFile = None,
+    prompt_field: options.PromptField = None,
+    requests: Annotated[
+        int | None, _setting("Workload", "Requests in each step.", "200, or the whole file")
+    ] = None,
+    input_len: Annotated[
+        int | None, _setting("Workload", "Tokens in a synthetic prompt.", "512")
+    ] = None,
+    output_len: Annotated[int | None, _setting("Workload", "Tokens to generate.", "128")] = None,
+    length_spread: Annotated[
+        float | None, _setting("Workload", "Vary both lengths by up to this fraction.", "0")
+    ] = None,
+    shared_prefix: Annotated[
+        int | None, _setting("Workload", "Leading tokens that synthetic prompts share.", "0")
+    ] = None,
+    vocab_size: Annotated[
+        int | None, _setting("Workload", "Made-up token ids stay below this.", "256")
+    ] = None,
+    seed: Annotated[int | None, _setting("Workload", "For tokens and arrivals.", "0")] = None,
+    ignore_eos: Annotated[
+        bool | None,
+        _setting("Workload", "Generate the full length.", "ignore", "--ignore-eos/--stop-at-eos"),
+    ] = None,
+    trace: Annotated[
+        Path | None, option("Trace", "Replay a Mooncake-format trace.", metavar="FILE")
+    ] = None,
+    time_scale: Annotated[
+        float | None, _setting("Trace", "Multiplies arrival times: 0.5 is twice as fast.", "1")
+    ] = None,
+    input_scale: Annotated[
+        float | None, _setting("Trace", "Multiplies prompt and shared-prefix lengths.", "1")
+    ] = None,
+    output_scale: Annotated[
+        float | None, _setting("Trace", "Multiplies output lengths.", "1")
+    ] = None,
+    max_input_len: Annotated[
+        int | None, _setting("Trace", "Cut scaled prompts to this many tokens.")
+    ] = None,
+    concurrency: Annotated[
+        str | None,
+        _setting(
+            "Load",
+            "Requests in flight; a list such as 1,8,64 is a sweep. A cap with --rate or --trace.",
+            "16",
+            metavar="N,...",
+        ),
+    ] = None,
+    rate: Annotated[
+        str | None,
+        _setting("Load", "Poisson arrivals a second; a list is a sweep.", metavar="R,..."),
+    ] = None,
+    warmup: Annotated[int | None, _setting("Load", "Unmeasured requests sent first.", "1")] = None,
+    flush_cache: Annotated[
+        bool | None,
+        _setting(
+            "Load",
+            "Empty the prefix caches before each step.",
+            "keep",
+            "--flush-cache/--keep-cache",
+        ),
+    ] = None,
+    request_timeout: Annotated[
+        float | None, _setting("Load", "Seconds that one request may take.", "600")
+    ] = None,
+    stall_timeout: Annotated[
+        float | None, _setting("Load", "End the run after this many seconds with no token.", "60")
+    ] = None,
+    slo_ttft_ms: Annotated[
+        float | None, _setting("Output", "Goodput's limit on time to first token.", "2000")
+    ] = None,
+    slo_tpot_ms: Annotated[
+        float | None, _setting("Output", "Goodput's limit on time per output token.", "100")
+    ] = None,
+    output: Annotated[
+        Path | None, _setting("Output", "The results file.", "loadtest-TIME.jsonl", metavar="FILE")
+    ] = None,
+    html: Annotated[
+        Path | None, _setting("Output", "The HTML report.", "beside the results", metavar="FILE")
+    ] = None,
+    baseline: Annotated[
+        Path | None, option("Output", "Earlier results to set beside this run.", metavar="FILE")
+    ] = None,
+    label: Annotated[
+        str | None, _setting("Output", "This run's name in reports.", "the results file's name")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    json: JsonFlag = False,
+) -> None:
+    """Put load on a router or a pair, measure it, and account for every request.
+
+    Example: sgl-disagg loadtest http://127.0.0.1:8000 --concurrency 1,8,64 --output run.jsonl
+    """
+    import asyncio
+
+    import msgspec
+
+    from sgl_disagg_ext.loadtest.report import render_report
+    from sgl_disagg_ext.loadtest.results import read_run
+    from sgl_disagg_ext.loadtest.runner import run_loadtest
+    from sgl_disagg_ext.loadtest.scenario import Scenario, load_scenario
+    from sgl_disagg_ext.loadtest.summary import summarize
+    from sgl_disagg_ext.workload.store import check_distinct, check_writable, write_text
+    from sgl_disagg_ext.workload.target import make_target
+
+    target = make_target(url, prefill, decode, api_key, bootstrap_host)
+    flags = {name: context.params[name] for name in Scenario.__struct_fields__}
+    settings = load_scenario(scenario, flags)
+    earlier = [read_run(baseline)] if baseline else []
+    output = output or Path(time.strftime("loadtest-%Y%m%d-%H%M%S.jsonl"))
+    check_writable(output, overwrite)
+    html = html or output.with_suffix(".html")
+    check_writable(html, overwrite)
+    inputs = (scenario, baseline, settings.prompts, settings.trace)
+    check_distinct([output, html], [Path(path) for path in inputs if path])
+
+    label = label or output.stem
+    run = asyncio.run(run_loadtest(target, settings, label, output, overwrite, stderr))
+    summary = summarize(run)
+    if json:
+        print_json(msgspec.structs.asdict(summary) | {"results": str(output), "html": str(html)})
+    else:
+        print_runs([*map(summarize, earlier), summary])
+    write_text(html, render_report([*earlier, run]), overwrite)
+    stderr.print(printable(f"Results: {output}\nReport: {html}"), soft_wrap=True)
+    if not summary.ok:
+        raise typer.Exit(130 if any(step.ending == "interrupted" for step in summary.steps) else 1)

@@ -1,0 +1,115 @@
+"""`sgl-disagg report`: tables and an HTML page from load-test results."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, printable, stderr, stdout
+from sgl_disagg_ext.workload.options import Overwrite, option
+
+if TYPE_CHECKING:
+    from sgl_disagg_ext.loadtest.summary import RunSummary
+    from sgl_disagg_ext.workload.diagnosis import Diagnosis
+
+_MAX_CAUSES = 10
+_STEPS_PER_TABLE = 4
+
+
+def report(
+    results: Annotated[Path, typer.Argument(help="A results file that loadtest wrote.")],
+    other: Annotated[
+        Path | None, typer.Argument(help="A second one, to compare with the first.")
+    ] = None,
+    html: Annotated[Path | None, option("Output", "Write the HTML report.", metavar="FILE")] = None,
+    overwrite: Overwrite = False,
+    json: JsonFlag = False,
+) -> None:
+    """Show a load test's results again, or set two runs side by side.
+
+    Example: sgl-disagg report builtin.jsonl ext.jsonl --html comparison.html
+    """
+    from sgl_disagg_ext.loadtest.report import render_report
+    from sgl_disagg_ext.loadtest.results import read_run
+    from sgl_disagg_ext.loadtest.summary import summarize
+    from sgl_disagg_ext.workload.store import check_distinct, write_text
+
+    paths = [results, other] if other else [results]
+    runs = [read_run(path) for path in paths]
+    if html:
+        check_distinct([html], paths)
+        write_text(html, render_report(runs), overwrite)
+        stderr.print(printable(f"Report: {html}"), soft_wrap=True)
+    summaries = [summarize(run) for run in runs]
+    if json:
+        print_json({"runs": summaries})
+    else:
+        print_runs(summaries)
+
+
+def print_runs(runs: "list[RunSummary]") -> None:
+    if len(runs) == 1:
+        _print_figures(runs[0])
+    else:
+        _print_comparison(runs)
+    for run in runs:
+        _print_accounts(run)
+
+
+def print_causes(title: str, causes: dict[str, int]) -> None:
+    rows = [(count, cause) for cause, count in causes.items()]
+    if rest := rows[_MAX_CAUSES:]:
+        rows[_MAX_CAUSES:] = [(sum(count for count, _ in rest), f"{len(rest)} other causes")]
+    if rows:
+        print_table(title, ("Requests", "Cause"), rows)
+
+
+def print_diagnosis(diagnosis: "Diagnosis") -> None:
+    rows = [(server.role, server.url, server) for server in diagnosis.servers]
+    print_table("What the servers report", ("Role", "URL", "Report"), rows)
+    stdout.print(f"Requests at that moment: {diagnosis.requests}.", soft_wrap=True)
+    verdict = f"Stuck side: {diagnosis.side}: {diagnosis.reason}."
+    stdout.print(printable(verdict), style="bold red", soft_wrap=True)
+
+
+def _print_figures(run: "RunSummary") -> None:
+    from sgl_disagg_ext.loadtest.figures import FIGURES
+
+    measured = [step for step in run.steps if step.counts.done]
+    for start in range(0, len(measured), _STEPS_PER_TABLE):
+        steps = measured[start : start + _STEPS_PER_TABLE]
+        rows = [(figure.label, *map(figure.text, steps)) for figure in FIGURES]
+        print_table(run.label, ("", *(step.name for step in steps)), rows)
+
+
+def _print_comparison(runs: "list[RunSummary]") -> None:
+    from sgl_disagg_ext.loadtest import figures
+
+    for name, positions in figures.align_steps(runs).items():
+        steps = figures.pick_steps(runs, positions)
+        rows = [figures.compare(figure, steps) for figure in figures.FIGURES]
+        print_table(
+            name,
+            ("", *(run.label for run in runs), "Change"),
+            [(row.label, *row.cells, f"{row.change} {row.verdict}") for row in rows],
+        )
+    if differing := figures.differing_settings(runs):
+        stdout.print(f"The runs had different settings: {', '.join(differing)}.\n", soft_wrap=True)
+
+
+def _print_accounts(run: "RunSummary") -> None:
+    names = ["planned", "done", "failed", "timed_out", "unsent"]
+    if run.counts.unrecorded:
+        names.append("unrecorded")
+    print_table(
+        f"Every request of {run.label}",
+        ("Step", "Ending", *(name.replace("_", " ").capitalize() for name in names)),
+        [
+            (step.name, step.ending.replace("_", " "), *(getattr(step.counts, n) for n in names))
+            for step in run.steps
+        ],
+    )
+    for step in run.steps:
+        print_causes(f"Not done at {step.name}", step.causes)
+        if step.diagnosis:
+            print_diagnosis(step.diagnosis)

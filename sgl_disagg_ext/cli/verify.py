@@ -1,0 +1,205 @@
+"""`sgl-disagg verify`."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, printable, stderr, stdout
+from sgl_disagg_ext.cli.report import print_causes, print_diagnosis
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.workload import options
+from sgl_disagg_ext.workload.options import option
+
+if TYPE_CHECKING:
+    from sgl_disagg_ext.verify.findings import Finding, Findings
+
+_MEANINGS = {
+    "match": "the same tokens and log-probabilities",
+    "noise": "parted at a near tie",
+    "corrupt": "differs by more than rounding explains",
+    "failed": "an error instead of an answer",
+    "timed_out": "no answer in time",
+    "unsent": "the run ended first",
+}
+
+
+def verify(
+    reference: Annotated[
+        str, option("Reference", "A plain server, or saved answers.", metavar="URL|FILE")
+    ],
+    url: options.Url = None,
+    prefill: options.PrefillUrls = None,
+    decode: options.DecodeUrls = None,
+    api_key: options.ApiKey = None,
+    bootstrap_host: options.BootstrapHost = None,
+    reference_api_key: Annotated[
+        str | None, option("Reference", "If it differs from --api-key.")
+    ] = None,
+    reference_concurrency: Annotated[
+        int | None, option("Reference", "If it differs from --concurrency.", min=1, max=16_384)
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        option(
+            "Reference",
+            "The largest difference in log-probability that counts as rounding.",
+            min=0,
+            show_default="0.01 for float32, else 0.3",
+        ),
+    ] = None,
+    prompts: options.PromptFile = None,
+    prompt_field: options.PromptField = None,
+    template: Annotated[
+        str | None, option("Workload", r"Wraps each prompt, as in 'Question: {prompt}\nAnswer:'.")
+    ] = None,
+    limit: Annotated[
+        int | None, option("Workload", "Use only this many prompts.", min=1, max=1_000_000)
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, option("Workload", "Tokens to generate.", min=1, max=2**20, show_default="64")
+    ] = None,
+    stop: Annotated[
+        list[str] | None, option("Workload", "Text that ends an answer; repeatable.")
+    ] = None,
+    ignore_eos: Annotated[
+        bool, option("Workload", "Generate the full length.", "--ignore-eos")
+    ] = False,
+    input_len: Annotated[
+        int, option("Workload", "Without --prompts: the longest made-up prompt.", min=1, max=2**20)
+    ] = 256,
+    vocab_size: Annotated[
+        int, option("Workload", "Made-up token ids stay below this.", min=2, max=2**31)
+    ] = 256,
+    seed: Annotated[int, option("Workload", "For made-up prompts.", min=0)] = 0,
+    concurrency: Annotated[int, option("Load", "Requests in flight.", min=1, max=16_384)] = 16,
+    request_timeout: Annotated[
+        float, option("Load", "Seconds that one request may take.", min=0.001)
+    ] = 1800,
+    stall_timeout: Annotated[
+        float, option("Load", "End the run after this many seconds with no answer.", min=0.001)
+    ] = 300,
+    save: Annotated[
+        Path | None, option("Output", "Save the reference server's answers.", metavar="FILE")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    json: JsonFlag = False,
+) -> None:
+    """Check that a disaggregated endpoint answers as a plain server does.
+
+    Example: sgl-disagg verify http://127.0.0.1:8000 --reference http://127.0.0.1:30002
+    """
+    import asyncio
+
+    from sgl_disagg_ext.verify import inputs
+    from sgl_disagg_ext.verify.runner import LiveReference, Reference, Verification
+    from sgl_disagg_ext.workload.driver import Limits
+    from sgl_disagg_ext.workload.store import check_distinct, check_writable
+    from sgl_disagg_ext.workload.target import make_target
+
+    if not all(map(math.isfinite, (tolerance or 0, request_timeout, stall_timeout))):
+        raise DisaggError("--tolerance and the timeouts must be finite numbers")
+    if (template or prompt_field) and not prompts:
+        raise DisaggError("--template and --prompt-field need --prompts")
+    only_saving = save and not (url or prefill or decode)
+    target = None if only_saving else make_target(url, prefill, decode, api_key, bootstrap_host)
+    saved = inputs.saved_reference(reference)
+    if save:
+        if saved:
+            raise DisaggError("--save needs a server as --reference, not saved answers")
+        check_writable(save, overwrite)
+        check_distinct([save], [prompts] if prompts else [])
+    sampling = inputs.choose_sampling(
+        saved,
+        max_new_tokens=max_new_tokens,
+        ignore_eos=ignore_eos,
+        stop=tuple(map(inputs.unescape, stop or ())),
+    )
+    chosen = inputs.file_prompts(prompts, prompt_field, template)[:limit] if prompts else None
+
+    source: Reference | LiveReference
+    if saved:
+        entries = saved.select(chosen, limit)
+        chosen = [entry.prompt for entry in entries]
+        source = Reference(saved.header.server, [entry.output for entry in entries])
+    else:
+        count = limit or inputs.DEFAULT_SYNTHETIC_PROMPTS
+        chosen = chosen or inputs.synthetic_prompts(count, input_len, vocab_size, seed)
+        server = make_target(reference, api_key=reference_api_key or api_key)
+        source = LiveReference(server, reference_concurrency or concurrency, save, overwrite)
+    limits = Limits(concurrency, request_timeout, stall_timeout)
+    verification = Verification(chosen, sampling, limits, stderr)
+
+    if target:
+        _conclude(asyncio.run(verification.check(target, source, tolerance)), json)
+    elif isinstance(source, LiveReference):
+        asyncio.run(verification.ask(source))
+        if json:
+            print_json({"ok": True, "saved": str(save), "prompts": len(chosen)})
+        else:
+            stdout.print(printable(f"Saved {len(chosen)} answers to {save}."), soft_wrap=True)
+
+
+def _conclude(result: "Findings", json: bool) -> None:
+    if json:
+        print_json(result)
+    else:
+        _print_findings(result)
+    if not result.ok:
+        raise typer.Exit(130 if result.ending == "interrupted" else 1)
+
+
+def _print_findings(result: "Findings") -> None:
+    rows = [(name.replace("_", " "), n, _MEANINGS[name]) for name, n in result.counts.items()]
+    print_table(f"{result.prompts} prompts", ("Verdict", "Prompts", "Meaning"), rows)
+    if score := result.score:
+        scores = (("reference", score.reference_correct), ("target", score.target_correct))
+        print_table(
+            f"Score on {score.questions} questions",
+            ("Server", "Correct", "Accuracy"),
+            [(side, correct, f"{correct / score.questions:.1%}") for side, correct in scores],
+        )
+    if result.first_divergence:
+        _print_divergence(result.first_divergence)
+    print_causes("Not answered", result.causes)
+    if result.diagnosis:
+        print_diagnosis(result.diagnosis)
+    stdout.print(
+        f"Compared {result.tokens_compared:,} tokens, with {result.retractions:,} retractions. "
+        f"Log-probabilities differ by up to {result.largest_difference:.3g} "
+        f"(tolerance {result.tolerance:g}).",
+        soft_wrap=True,
+    )
+    if result.ok:
+        stdout.print("PASS: no corruption, and every prompt was answered.", style="bold green")
+    else:
+        counts = result.counts
+        unanswered = counts["failed"] + counts["timed_out"] + counts["unsent"]
+        stdout.print(
+            f"FAIL: {counts['corrupt']} corrupt, {unanswered} unanswered.", style="bold red"
+        )
+
+
+def _print_divergence(finding: "Finding") -> None:
+    if (where := finding.divergence) is None:
+        return
+    heading = (
+        f"First divergence ({finding.verdict}): {finding.origin}, output token {where.position + 1}"
+        f": {where.reason}.\nPrompt: {finding.prompt_excerpt!r}"
+    )
+    if finding.retractions:
+        heading += f"\nRetractions of this request: {finding.retractions}"
+    stdout.print(printable(heading), soft_wrap=True)
+    sides = (
+        ("reference", where.reference_token, where.reference_logprob, finding.reference_excerpt),
+        ("target", where.target_token, where.target_logprob, finding.target_excerpt),
+    )
+    print_table(
+        "",
+        ("Server", "Token", "Log-probability", "Output near it"),
+        [
+            (side, "–" if token is None else token, "–" if value is None else f"{value:.4f}", text)
+            for side, token, value, text in sides
+        ],
+    )

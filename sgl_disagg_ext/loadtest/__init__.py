@@ -1,0 +1,1 @@
+"""Load tests: scenarios, their results, and reports on them."""

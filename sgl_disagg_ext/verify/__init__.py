@@ -1,0 +1,1 @@
+"""Checks a disaggregated endpoint's tokens and log-probabilities against a reference."""

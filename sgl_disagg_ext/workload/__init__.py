@@ -1,0 +1,1 @@
+"""What `verify` and `loadtest` share: input files, the HTTP client and request accounting."""

@@ -1,0 +1,210 @@
+import contextlib
+import signal
+import socket
+import subprocess
+import time
+
+import pytest
+
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.workload import probe
+from tests.workload.commands import PROGRAM, REPOSITORY, run, run_json
+from tests.workload.mock_sglang import MockServer
+
+SMALL = ("--input-len", 8, "--output-len", 3, "--warmup", 0)
+SCENARIOS = sorted((REPOSITORY / "bench/scenarios").glob("*.toml"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@contextlib.contextmanager
+def pair(**prefill_settings):
+    with (
+        MockServer("prefill", **prefill_settings) as prefill,
+        MockServer("decode", peer=prefill) as decode,
+    ):
+        yield prefill, decode, ("--prefill", prefill.url, "--decode", decode.url)
+
+
+def counts(result):
+    return {name: count for name, count in result["counts"].items() if count}
+
+
+def test_a_pair_gets_the_same_body_with_a_fresh_room():
+    with pair() as (prefill, decode, target):
+        prefill.api_key = decode.api_key = "sesame"
+        with pytest.raises(DisaggError, match="--api-key"):
+            run("loadtest", *target)
+        flags = ("--requests", 10, "--api-key", "sesame", "--output", "run.jsonl")
+        result = run_json("loadtest", *target, *SMALL, *flags)
+    rooms = {body["bootstrap_room"]: body for body in prefill.bodies}
+    assert rooms == {body["bootstrap_room"]: body for body in decode.bodies}
+    assert len(rooms) == 10 and all(0 < room < 2**63 for room in rooms)
+    assert {(b["bootstrap_host"], b["bootstrap_port"]) for b in decode.bodies} == {
+        ("127.0.0.1", 8765)
+    }
+    assert (result["steps"][0]["input_tokens"], result["steps"][0]["output_tokens"]) == (80, 30)
+    with open("run.jsonl") as results:
+        assert "sesame" not in results.read()
+
+
+@pytest.mark.parametrize(
+    ("metrics", "name"),
+    [("ours", "sgl_disagg_transfer_seconds"), ("sglang", "sglang:kv_transfer_latency_ms")],
+)
+def test_the_transfer_counts_one_side_and_no_warm_up(metrics, name):
+    with pair() as (prefill, decode, target):
+        prefill.metrics = decode.metrics = metrics
+        step = run_json("loadtest", *target, *SMALL, "--requests", 5, "--warmup", 2)["steps"][0]
+    transfer = step["transfer"]
+    assert (transfer["metric"], transfer["bytes"]) == (name, 10 * 2**20)
+    assert transfer["mean_ms"] == pytest.approx(2)
+    assert transfer["share_of_ttft"] == pytest.approx(2 / step["ttft_ms"]["mean"])
+
+
+def test_behind_a_router_the_sides_are_only_watched():
+    with pair() as (prefill, decode, sides), MockServer() as router:
+        prefill.metrics = decode.metrics = None
+        result = run("loadtest", router.url, *sides, *SMALL, "--requests", 3)
+    assert (len(router.bodies), prefill.bodies, decode.bodies) == (3, [], [])
+    assert "not reported" in result.stdout
+
+
+def test_every_kind_of_failure_is_counted_with_its_cause():
+    faults = ["http_error", "stream_error", "abort", "end_early", "reset", "garbage"]
+    with MockServer(fault=dict(enumerate(faults)).get) as server:
+        result = run_json("loadtest", server.url, *SMALL, "--requests", 9, exit_code=1)
+    assert counts(result) == {"planned": 9, "done": 3, "failed": 6}
+    causes = " | ".join(result["steps"][0]["causes"])
+    for cause in (
+        "HTTP 503: overloaded",
+        "server error: prompt too long",
+        "aborted: transfer failed",
+        "ended before the request finished",
+        "connection lost",
+        "not an SGLang reply",
+    ):
+        assert cause in causes
+
+
+def test_a_request_that_hangs_times_out():
+    with MockServer(fault=lambda number: "hang") as server:
+        flags = ("--requests", 2, "--request-timeout", 0.1)
+        result = run_json("loadtest", server.url, *SMALL, *flags, exit_code=1)
+    assert counts(result) == {"planned": 2, "timed_out": 2}
+    assert result["steps"][0]["causes"] == {"no first token in 0.1 s": 2}
+
+
+def test_an_error_on_prefill_does_not_wait_for_decode():
+    with pair(fault={0: "http_error"}.get) as (_, _, target):
+        result = run_json("loadtest", *target, *SMALL, "--requests", 3, exit_code=1)
+    assert result["steps"][0]["causes"] == {"prefill: HTTP 503: overloaded": 1}
+
+
+@pytest.mark.parametrize(
+    ("fault", "state"), [("freeze_process", "no_answer"), ("freeze_scheduler", "scheduler_stuck")]
+)
+def test_a_frozen_prefill_ends_the_run_and_is_named(monkeypatch, fault, state):
+    monkeypatch.setattr(probe, "PROBE_SECONDS", 1.0)
+    with pair(fault={3: fault}.get) as (_, _, target):
+        flags = ("--requests", 10, "--concurrency", "1,2", "--stall-timeout", 1)
+        result = run_json("loadtest", *target, *SMALL, *flags, "--output", "r.jsonl", exit_code=1)
+    assert counts(result) == {"planned": 20, "done": 3, "timed_out": 1, "unsent": 16}
+    assert [step["ending"] for step in result["steps"]] == ["stalled", "skipped"]
+    diagnosis = result["steps"][0]["diagnosis"]
+    assert diagnosis["requests"] == {"finished": 3, "streaming": 0, "waiting": 1, "unsent": 6}
+    prefill, decode = diagnosis["servers"]
+    assert (prefill["state"], decode["queues"]["transfer"]) == (state, 1)
+    assert "Stuck side: prefill" in run("report", "r.jsonl").stdout
+
+
+def test_streams_that_stop_are_blamed_on_decode():
+    with pair() as (_, decode, target):
+        decode.fault = lambda number: "hang_streaming"
+        flags = ("--requests", 5, "--concurrency", 2, "--stall-timeout", 1)
+        result = run_json("loadtest", *target, *SMALL, *flags, exit_code=1)
+    diagnosis = result["steps"][0]["diagnosis"]
+    assert (diagnosis["side"], diagnosis["requests"]["streaming"]) == ("decode", 2)
+
+
+def test_a_dead_side_is_named_when_requests_fail_instead_of_stalling(monkeypatch):
+    monkeypatch.setattr(probe, "PROBE_SECONDS", 1.0)
+    with pair(fault={0: "freeze_process"}.get) as (_, decode, target):
+        decode.fault = lambda number: "http_error"
+        result = run_json("loadtest", *target, *SMALL, "--requests", 2, exit_code=1)
+    step = result["steps"][0]
+    assert (step["ending"], step["diagnosis"]["side"]) == ("completed", "prefill")
+
+
+def test_a_gap_between_arrivals_is_not_a_stall(tmp_path):
+    record = '{"timestamp": %d, "input_length": 4, "output_length": 2}\n'
+    (tmp_path / "t.jsonl").write_text(record % 0 + record % 1400)
+    with MockServer() as server:
+        result = run_json("loadtest", server.url, "--trace", "t.jsonl", "--stall-timeout", 1)
+    assert counts(result) == {"planned": 2, "done": 2}
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "rest"),
+    [(signal.SIGINT, 130, {"failed": 1, "unsent": 5}), (signal.SIGKILL, -9, {"unrecorded": 6})],
+)
+def test_stopping_the_program_loses_no_result(tmp_path, how, status, rest):
+    with MockServer(fault={4: "hang"}.get) as server:
+        flags = ("--requests", 10, "--concurrency", 1, "--output", tmp_path / "r.jsonl")
+        command = [*PROGRAM, "loadtest", server.url, *map(str, SMALL + flags)]
+        with subprocess.Popen(command, cwd=REPOSITORY, stdout=subprocess.DEVNULL) as process:
+            deadline = time.monotonic() + 120
+            while len(server.bodies) < 5 and process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.02)
+            process.send_signal(how)
+    assert process.returncode == status
+    assert counts(run_json("report", "r.jsonl")["runs"][0]) == {"planned": 10, "done": 4, **rest}
+
+
+def test_concurrency_is_reached_and_not_exceeded():
+    with MockServer() as server:
+        server.hold_until_in_flight = 7
+        run_json("loadtest", server.url, *SMALL, "--requests", 30, "--concurrency", 7)
+    assert server.most_in_flight == 7
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda path: path.stem)
+def test_ready_scenarios_run(scenario):
+    with MockServer() as server:
+        flags = ("--scenario", scenario, "--requests", 1, "--warmup", 0, "--flush-cache")
+        result = run_json("loadtest", server.url, *flags)
+    assert result["counts"]["done"] == len(server.bodies) == server.flushes == len(result["steps"])
+
+
+def test_mistakes_are_refused_before_any_load(tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"prompt": "a"}\n{"prompt"\n')
+    (tmp_path / "good.txt").write_text("a\n")
+    with pair() as (prefill, decode, target), socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        for flags, message in [
+            ((*target, "--prompts", "bad.jsonl"), r"bad\.jsonl:2"),
+            ((*target, "--output", "good.txt"), "exists"),
+            ((*target, "--html", "absent/r.html"), "does not exist"),
+            ((*target, "--prompts", "good.txt", "--output", "good.txt", "--overwrite"), "twice"),
+            (("--prefill", decode.url, "--decode", prefill.url), "is not a prefill server"),
+            ((f"127.0.0.1:{not_listening.getsockname()[1]}",), "Connection refused"),
+        ]:
+            with pytest.raises(DisaggError, match=message):
+                run("loadtest", *flags)
+    assert prefill.bodies == decode.bodies == []
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.jsonl", "good.txt"]
+
+
+def test_a_failed_warm_up_stops_the_run():
+    with MockServer(fault={0: "abort"}.get) as server, pytest.raises(DisaggError, match="warm-up"):
+        run("loadtest", server.url)
+    assert len(server.bodies) == 1
+
+
+def test_a_cache_that_cannot_be_flushed_leaves_the_load_unsent():
+    with MockServer(refuses_flush=True) as server:
+        result = run_json("loadtest", server.url, *SMALL, "--flush-cache", exit_code=1)
+    assert counts(result) == {"planned": 200, "unsent": 200}

@@ -1,0 +1,109 @@
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from sgl_disagg_ext.errors import DisaggError
+from tests.workload.commands import REPOSITORY, run, run_json
+from tests.workload.mock_sglang import MockServer
+
+VERSION_1 = REPOSITORY / "tests/loadtest/results-v1.jsonl"
+MARKUP = '<img src="x">'
+
+
+def test_version_1_results_give_the_figures_worked_out_from_their_lines():
+    (step,) = run_json("report", VERSION_1)["runs"][0]["steps"]
+    assert list(step["counts"].values()) == [5, 2, 1, 1, 1, 0]
+    assert (step["ttft_ms"]["mean"], step["tpot_ms"]["mean"]) == pytest.approx((200, 60))
+    assert (step["output_tokens_per_second"], step["goodput_per_second"]) == (11, 0.5)
+    assert step["transfer"]["share_of_ttft"] == pytest.approx(0.25)
+    assert step["transfer"]["bytes_per_second"] == pytest.approx(20_000)
+    assert step["diagnosis"]["side"] == "decode"
+
+
+def test_a_file_cut_in_the_middle_of_a_character_opens(tmp_path):
+    whole = VERSION_1.read_bytes()
+    (tmp_path / "cut.jsonl").write_bytes(whole[: whole.index("…".encode()) + 1])
+    (step,) = run_json("report", tmp_path / "cut.jsonl", "--html", tmp_path / "r.html")["runs"][0][
+        "steps"
+    ]
+    assert (step["ending"], step["counts"]["done"], step["counts"]["unrecorded"]) == (
+        "cut_off",
+        2,
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version":1', '"version":2', "format version 2.*upgrade"),
+        ("sgl-disagg-loadtest", "sgl-disagg-reference", "is a sgl-disagg-reference file"),
+        ('"index":1,', '"index":1', r"r\.jsonl:3: damaged"),
+        ('"index":1,', '"index":0,', "repeated record"),
+    ],
+)
+def test_refuses_what_it_cannot_trust(tmp_path, old, new, message):
+    (tmp_path / "r.jsonl").write_bytes(VERSION_1.read_bytes().replace(old.encode(), new.encode()))
+    with pytest.raises(DisaggError, match=message):
+        run("report", tmp_path / "r.jsonl")
+
+
+def test_compares_the_second_run_with_the_first(tmp_path):
+    slower = tmp_path / "slower.jsonl"
+    slower.write_bytes(VERSION_1.read_bytes().replace(b'"seconds":2.0', b'"seconds":4.0'))
+    assert re.search(
+        r"Output tokens/s +11 +5.5 +-50% worse", run("report", VERSION_1, slower).stdout
+    )
+
+
+@pytest.fixture
+def comparison(tmp_path):
+    """A report on two sweeps that have one step in common."""
+    first, second = tmp_path / "first.jsonl", tmp_path / "second.jsonl"
+    with MockServer() as server:
+        flags = ("loadtest", server.url, "--requests", 4, "--output-len", 3, "--warmup", 0)
+        run(*flags, "--concurrency", "1,2", "--output", first, "--label", MARKUP)
+        run(*flags, "--concurrency", "2,4", "--output", second, "--baseline", first)
+    return second.with_suffix(".html")
+
+
+def test_the_page_is_self_contained_escaped_and_never_overwritten(comparison):
+    page = comparison.read_text(encoding="utf-8")
+    assert "&lt;img" in page
+    assert not re.search(r'<(script|link|img)|(src|href)="|url\(|@import', page)
+    assert "different settings: concurrency." in page
+    with pytest.raises(DisaggError, match="exists"):
+        run("report", VERSION_1, "--html", comparison)
+    assert comparison.read_text(encoding="utf-8") == page
+
+
+@pytest.mark.slow
+def test_the_page_opens_in_a_browser(comparison, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if browser is None:
+        pytest.skip("chromium is not on PATH")
+    # The page allows no script, so the one that measures it runs in a page around it.
+    (tmp_path / "measure.html").write_text(
+        f"""<iframe src="{comparison.name}" width="1200" height="900"></iframe><script>
+        onload = () => {{
+          const page = frames[0].document, all = (what) => [...page.querySelectorAll(what)];
+          const drawn = (run) => all(`.${{run}} polyline`).filter(l => l.getBBox().width).length;
+          document.body.textContent = `lines ${{drawn("run0")}} ${{drawn("run1")}}`
+            + ` images ${{all("img").length}}`
+            + ` overflow ${{page.documentElement.scrollWidth > 1200}}`;
+        }};</script>"""
+    )
+    flags = [
+        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+        *("--disable-background-networking", "--disable-component-update"),
+        *("--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}"),
+    ]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
+    command = [browser, *flags, "--dump-dom", (tmp_path / "measure.html").as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
+    # Each run has four lines across the sweep, and four in each of its two steps.
+    assert "lines 12 12 images 0 overflow false" in shown

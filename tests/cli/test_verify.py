@@ -1,0 +1,138 @@
+import json
+
+import pytest
+
+from sgl_disagg_ext.errors import DisaggError
+from tests.workload.commands import REPOSITORY, public_data, run, run_json
+from tests.workload.mock_sglang import MockServer, honest_choices
+
+VERSION_1 = REPOSITORY / "tests/verify/reference-v1.jsonl"
+SMALL = ("--limit", 4, "--max-new-tokens", 4)
+
+
+@pytest.fixture
+def reference():
+    with MockServer() as server:
+        yield server
+
+
+def wrong_from_the_second_token(prompt, count):
+    return honest_choices(prompt, 1) + honest_choices("another state", count)[1:]
+
+
+def slightly_off(prompt, count):
+    return [
+        [(token, value - 0.05) for token, value in top] for top in honest_choices(prompt, count)
+    ]
+
+
+def test_passes_a_pair_without_a_tokenizer(reference):
+    with (
+        MockServer("prefill", skip_tokenizer_init=True) as prefill,
+        MockServer("decode", peer=prefill, skip_tokenizer_init=True, retractions=2) as decode,
+    ):
+        pair = ("--prefill", prefill.url, "--decode", decode.url)
+        result = run_json("verify", *pair, "--reference", reference.url, *SMALL)
+        with pytest.raises(DisaggError, match="cannot take text"):
+            run("verify", *pair, "--reference", VERSION_1)
+    assert (result["counts"]["match"], result["tokens_compared"]) == (4, 16)
+    assert (result["retractions"], result["score"]) == (8, None)
+
+
+def test_shows_the_first_divergence(reference):
+    with MockServer(model=wrong_from_the_second_token) as target:
+        result = run("verify", target.url, "--reference", reference.url, *SMALL)
+    assert result.exit_code == 1
+    assert "First divergence (corrupt): synthetic:1, output token 2" in result.stdout
+    assert "FAIL: 4 corrupt, 0 unanswered" in result.stdout
+
+
+def test_a_near_tie_passes():
+    def tie(first, second):
+        return lambda prompt, count: [[(first, -0.70), (second, -0.71)]] * count
+
+    with MockServer(model=tie(1, 2)) as reference, MockServer(model=tie(2, 1)) as target:
+        result = run_json("verify", target.url, "--reference", reference.url, *SMALL)
+    assert result["counts"]["noise"] == 4
+
+
+def test_float32_servers_are_held_to_a_tighter_tolerance():
+    with (
+        MockServer(dtype="float32") as reference,
+        MockServer(dtype="float32", model=slightly_off) as target,
+    ):
+        command = ("verify", target.url, "--reference", reference.url, *SMALL)
+        result = run_json(*command, exit_code=1)
+        assert "the same token" in result["first_divergence"]["divergence"]["reason"]
+        assert run_json(*command, "--tolerance", 0.1)["counts"]["match"] == 4
+
+
+def test_a_failed_request_fails_the_run(reference):
+    with MockServer(fault={1: "abort", 2: "http_error"}.get) as target:
+        result = run_json("verify", target.url, "--reference", reference.url, *SMALL, exit_code=1)
+    assert (result["counts"]["match"], result["counts"]["failed"]) == (2, 2)
+    assert result["causes"] == {"aborted: transfer failed": 1, "HTTP 503: overloaded": 1}
+
+
+def test_saved_answers_stand_in_for_the_server(reference, tmp_path):
+    saved = tmp_path / "saved.jsonl"
+    save = ("verify", "--reference", reference.url, "--save", saved, *SMALL)
+    assert run_json(*save)["prompts"] == 4
+    with pytest.raises(DisaggError, match="--overwrite"):
+        run(*save)
+    with MockServer(model=wrong_from_the_second_token) as target:
+        result = run_json("verify", target.url, "--reference", saved, exit_code=1)
+    assert result["counts"]["corrupt"] == 4
+
+    check = ("verify", reference.url, "--reference", saved)
+    assert run_json(*check)["tokens_compared"] == 16
+    with pytest.raises(DisaggError, match="saved with max_new_tokens = 4"):
+        run(*check, "--max-new-tokens", 9)
+    saved.write_bytes(saved.read_bytes()[:-30])
+    with pytest.raises(DisaggError, match="holds 3 of its 4 answers"):
+        run(*check)
+    assert run_json(*check, "--limit", 3)["counts"]["match"] == 3
+
+
+def test_a_failing_reference_is_not_blamed_on_the_target(reference):
+    with MockServer(fault={0: "abort"}.get) as broken:
+        command = ("verify", reference.url, "--reference", broken.url, *SMALL)
+        with pytest.raises(DisaggError, match="reference answered 3 of 4"):
+            run(*command)
+    assert reference.bodies == []
+
+
+def test_version_1_answers_open_and_a_newer_version_is_refused(reference, tmp_path):
+    assert run_json("verify", reference.url, "--reference", VERSION_1)["counts"]["match"] == 2
+    newer = tmp_path / "newer.jsonl"
+    newer.write_text(VERSION_1.read_text().replace('"version":1', '"version":2', 1))
+    with pytest.raises(DisaggError, match="format version 2"):
+        run("verify", reference.url, "--reference", newer)
+
+
+def test_saved_answers_must_cover_the_prompts(reference, tmp_path):
+    (tmp_path / "p.txt").write_text("What is 2 + 2?\nSomething new\n")
+    with pytest.raises(DisaggError, match=r"no answer to the prompt at p\.txt:2"):
+        run("verify", reference.url, "--reference", VERSION_1, "--prompts", tmp_path / "p.txt")
+
+
+def test_scores_both_servers(reference, tmp_path):
+    path = tmp_path / "q.json"
+    path.write_text(json.dumps([{"question": f"{n}", "answer": f"x\n#### {n}"} for n in (1, 2)]))
+    reference.text_of = lambda prompt, tokens: f"It is {prompt.split()[1]}."
+    with MockServer() as target:
+        target.text_of = lambda prompt, tokens: "#### 2"
+        flags = ("--prompts", path, "--template", r"Q: {prompt}\nA:", "--stop", "Q:")
+        result = run_json("verify", target.url, "--reference", reference.url, *flags)
+    assert result["score"] == {"questions": 2, "reference_correct": 2, "target_correct": 1}
+    assert {body["text"] for body in target.bodies} == {"Q: 1\nA:", "Q: 2\nA:"}
+    assert target.bodies[0]["sampling_params"]["stop"] == ["Q:"]
+
+
+def test_all_of_gsm8k_at_256_concurrency(reference):
+    flags = ("--prompts", public_data("gsm8k-test.jsonl"), "--max-new-tokens", 2)
+    with MockServer() as target:
+        target.hold_until_in_flight = 256
+        command = ("verify", target.url, "--reference", reference.url, "--concurrency", 256)
+        result = run_json(*command, *flags)
+    assert (result["counts"]["match"], target.most_in_flight) == (1319, 256)

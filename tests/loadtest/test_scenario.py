@@ -1,0 +1,33 @@
+import pytest
+
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.loadtest.scenario import load_scenario
+
+
+def test_flags_override_the_file_and_paths_are_relative_to_it(tmp_path):
+    path = tmp_path / "s.toml"
+    path.write_text('prompts = "p.txt"\r\nconcurrency = 4\r\noutput-len = 9\r\n', encoding="utf-16")
+    scenario = load_scenario(path, {"output_len": None, "rate": "0.5, 2"})
+    assert (scenario.prompts, scenario.output_len) == (str(tmp_path / "p.txt"), 9)
+    assert (scenario.concurrency, scenario.rate) == ([4], [0.5, 2])
+    scenario = load_scenario(path, {"trace": "t.jsonl", "concurrency": "8"})
+    assert (scenario.prompts, scenario.trace, scenario.concurrency) == (None, "t.jsonl", [8])
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("concurency = 4", {}, "did you mean concurrency"),
+        ("seed = 1\nrate 4", {}, "line 2"),
+        ("requests = 0", {}, r"s\.toml: requests = 0: expected int >= 1"),
+        ("", {"concurrency": "1,x"}, "--concurrency 1,x"),
+        ("", {"stall_timeout": float("nan")}, "--stall-timeout nan"),
+        ("rate = [1, 2]", {"concurrency": "1,2"}, "not both"),
+        ("", {"trace": "t.jsonl", "rate": "3"}, "--rate has no effect with --trace"),
+        ("", {"shared_prefix": 600}, "cannot be longer"),
+    ],
+)
+def test_names_the_bad_setting(tmp_path, text, flags, message):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(DisaggError, match=message):
+        load_scenario(tmp_path / "s.toml", flags)
