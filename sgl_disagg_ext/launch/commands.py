@@ -8,6 +8,7 @@ from sgl_disagg_ext.launch.ports import LOOPBACK, free_port
 
 Role = Literal["prefill", "decode"]
 
+BACKEND = "mooncake_ext"
 LAUNCH_SERVER = ("-m", "sglang.launch_server")
 # The same server, with its ranks forked from one import of SGLang. Part of the CPU platform.
 WARM_LAUNCH_SERVER = ("-m", "sgl_disagg_cpu.warm", *LAUNCH_SERVER)
@@ -18,10 +19,7 @@ def loopback_url(port: int) -> str:
 
 
 def server_flags(model: str, tp: int, port: int) -> list[str]:
-    return [
-        *("--model-path", model, "--tp-size", str(tp)),
-        *("--host", LOOPBACK, "--port", str(port), "--nccl-port", str(free_port())),
-    ]
+    return ["--model-path", model, "--tp-size", str(tp), "--host", LOOPBACK, "--port", str(port)]
 
 
 def role_flags(role: Role, backend: str, bootstrap_port: int) -> list[str]:
@@ -29,6 +27,13 @@ def role_flags(role: Role, backend: str, bootstrap_port: int) -> list[str]:
         *("--disaggregation-mode", role, "--disaggregation-transfer-backend", backend),
         *("--disaggregation-bootstrap-port", str(bootstrap_port)),
     ]
+
+
+def cpu_role_flags(role: Role, backend: str) -> list[str]:
+    """By default, the built-in backends' decode server pins host memory through CUDA."""
+    if role == "decode" and backend != BACKEND:
+        return ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
+    return []
 
 
 def router_command(

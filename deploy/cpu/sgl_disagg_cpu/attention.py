@@ -64,6 +64,10 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         positions = self._decode_positions(forward_batch)[:, None]
         return self._attend(layer, q, forward_batch.req_pool_indices, positions, sinks)
 
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """The length of the rows with which DP attention pads a batch."""
+        return 1
+
     def _decode_positions(self, batch: Any) -> Tensor:
         return (batch.seq_lens - 1).clamp(min=0)
 

@@ -10,10 +10,9 @@ _MAMBA_SLOTS_PER_REQUEST = 5
 
 
 def apply_defaults(args: Any) -> None:
+    if (args.speculative_eagle_topk or 1) > 1:
+        raise ValueError("The CPU platform drafts chains only: use --speculative-eagle-topk 1.")
     args.sleep_on_idle = True
-    # SGLang has by now chosen Intel's kernels for any x86 host.
-    if args.attention_backend == "intel_amx":
-        args.attention_backend = "torch_native"
     if args.max_total_tokens is None:
         args.max_total_tokens = MAX_TOTAL_TOKENS
     if args.max_running_requests is None:

@@ -3,16 +3,26 @@
 import contextlib
 from typing import Any
 
+import torch
+
 from sgl_disagg_cpu.after_import import Patch, patch_after_import
 from sgl_disagg_cpu.kernels import mamba2
 from sgl_disagg_cpu.kernels.convolution import convolve_prompts, convolve_step
-from sgl_disagg_cpu.kernels.delta_rule import DeltaRuleKernel, gates
-from sgl_disagg_cpu.kernels.elementwise import sigmoid_mul, track_states
+from sgl_disagg_cpu.kernels.delta_rule import DeltaRuleKernel, KdaKernel, gates
+from sgl_disagg_cpu.kernels.draft_chain import build_chain, commit_all_states, verify_chain
+from sgl_disagg_cpu.kernels.elementwise import (
+    add_gated,
+    sigmoid_mul,
+    split_grouped_projection,
+    track_states,
+)
 
 _PATCHES: dict[str, Patch] = {}
 
 
 def install_patches() -> None:
+    # Pinning needs a CUDA driver, and SGLang does not always ask the platform first.
+    _replace(torch.Tensor, pin_memory=lambda tensor: tensor.clone())
     patch_after_import(_PATCHES)
 
 
@@ -54,7 +64,9 @@ def _attention(module: Any) -> None:
 
         return CpuAttentionBackend(runner)
 
-    module.register_attention_backend("torch_native")(create)
+    # SGLang picks the second on x86, and falls back to the first unless it has Intel's kernels.
+    for name in ("torch_native", "intel_amx"):
+        module.register_attention_backend(name)(create)
 
 
 @_patches("kernels.ops.attention.fla.utils")
@@ -103,9 +115,76 @@ def _state_snapshots(module: Any) -> None:
 
 @_patches("kernels.ops.elementwise.elementwise")
 def _output_gate(module: Any) -> None:
-    _replace(module, fused_sigmoid_mul=sigmoid_mul)
+    _replace(module, fused_sigmoid_mul=sigmoid_mul, fused_gate_sigmoid_mul_add=add_gated)
 
 
 @_patches("srt.models.qwen3_5")
 def _unfused_projection_split(module: Any) -> None:
     _replace(module, _GDN_FUSED_QKVZBA_RATIOS=())
+
+
+@_patches("srt.speculative.draft_utils")
+def _draft_attention(module: Any) -> None:
+    create = module.DraftBackendFactory._create_backend
+
+    def create_with_ours(
+        factory: Any, name: str, table: dict[str, Any], error: str, stamps_children: bool = False
+    ) -> Any:
+        from sgl_disagg_cpu.speculative import draft_backends
+
+        table = table | draft_backends(factory, for_steps=stamps_children)
+        return create(factory, name, table, error, stamps_children)
+
+    _replace(module.DraftBackendFactory, _create_backend=create_with_ours)
+
+
+@_patches("kernels.ops.speculative.spec_tree")
+def _draft_chain(module: Any) -> None:
+    _replace(
+        module, build_tree_kernel_efficient_func=build_chain, verify_tree_greedy_func=verify_chain
+    )
+
+
+@_patches("srt.layers.attention.linear.kernels.kda_triton")
+def _kda(module: Any) -> None:
+    _replace(
+        module.TritonKDAKernel,
+        supports_packed_decode=False,
+        decode=KdaKernel.decode,
+        extend=KdaKernel.extend,
+    )
+
+
+@_patches("srt.layers.rotary_embedding.factory")
+def _any_rotary_embedding(module: Any) -> None:
+    # The CPU variant knows only DeepSeek's YaRN. Its last argument is the device.
+    _replace(module, get_rope_cpu=lambda *arguments: module.get_rope(*arguments[:-1]))
+
+
+@_patches("srt.models.deepseek_common.attention_backend_handler")
+def _latent_attention_from_the_pool(module: Any) -> None:
+    # The other methods pass attention keys and values that are not the pool's.
+    module.AttentionBackendRegistry.register(
+        "torch_native", lambda attention, batch: module.AttnForwardMethod.MLA
+    )
+
+
+@_patches("srt.models.qwen3_next")
+def _grouped_projection_split(module: Any) -> None:
+    _replace(module, fused_qkvzba_split_reshape_cat=split_grouped_projection)
+
+
+@_patches("kernels.ops.mamba.mamba_state_scatter_triton")
+def _accepted_states(module: Any) -> None:
+    _replace(module, scatter_mamba_states_after_mtp_verify=commit_all_states)
+
+
+@_patches("srt.distributed.parallel_state")
+def _direct_collectives(module: Any) -> None:
+    # The public methods go through custom operators that are not registered for CPU tensors.
+    group = module.GroupCoordinator
+    _replace(
+        group,
+        all_gather_into_tensor=group._all_gather_into_tensor,
+        reduce_scatter_tensor=group._reduce_scatter_tensor,
+    )

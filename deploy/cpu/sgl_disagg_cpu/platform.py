@@ -24,5 +24,8 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True
 
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm in ("EAGLE", "NEXTN", "STANDALONE")
+
     def apply_server_args_defaults(self, server_args: Any) -> None:
         apply_defaults(server_args)

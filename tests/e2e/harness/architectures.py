@@ -46,6 +46,8 @@ class Architecture:
     config: dict
     sglang_config: object = field(default=lambda config: {})
     """Gives the `config.json` keys that SGLang reads and Transformers does not write."""
+    renames: dict = field(default_factory=dict)
+    """Parts of weight names that Transformers saves, and what SGLang calls them."""
 
 
 def _attention_interval(config):
@@ -115,8 +117,26 @@ ARCHITECTURES = {
             "max_position_embeddings": 131072,
         },
     ),
+    "kimi_linear": Architecture(
+        "KimiLinearForCausalLM",
+        {
+            **LATENT,
+            "num_hidden_layers": 4,
+            "first_k_dense_replace": 4,
+            "mla_use_nope": True,
+            "linear_attn_config": {
+                "kda_layers": [1, 3],
+                "full_attn_layers": [2, 4],
+                "head_dim": 32,
+                "num_heads": 4,
+                "short_conv_kernel_size": 4,
+            },
+        },
+        renames={"block_sparse_moe": "mlp"},
+    ),
     "deepseek_v3": Architecture(
         "DeepseekV3ForCausalLM",
         {**LATENT, "num_hidden_layers": 2, "first_k_dense_replace": 2, "q_lora_rank": 48},
+        lambda config: {"moe_layer_freq": 1},
     ),
 }

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 from tests.e2e.harness.architectures import ARCHITECTURES, COMMON
+from tests.e2e.harness.drafts import add_mtp_head
 from tests.e2e.harness.oracle import greedy_answer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,11 +42,13 @@ class Models:
         self._directory = Path(directory)
         self._built = {}
 
-    def __call__(self, family, *, seed=0, dtype="float32", tokenizer=False, **overrides):
-        key = json.dumps([family, seed, dtype, tokenizer, overrides], sort_keys=True)
+    def __call__(self, family, *, seed=0, dtype="float32", tokenizer=False, mtp=False, **overrides):
+        key = json.dumps([family, seed, dtype, tokenizer, mtp, overrides], sort_keys=True)
         if key not in self._built:
             path = self._directory / f"{family}-{len(self._built)}"
             self._built[key] = _build(path, family, seed, dtype, tokenizer, overrides)
+            if mtp:
+                add_mtp_head(self._built[key])
         return self._built[key]
 
 
@@ -71,11 +74,20 @@ def _build(path, family, seed, dtype, with_tokenizer, overrides):
     _make_sensitive(network)
     _remove_time_step_floor(network)
     network.save_pretrained(path)
+    for old, new in architecture.renames.items():
+        _rename_weights(path / "model.safetensors", old, new)
 
     config_path = path / "config.json"
     saved = json.loads(config_path.read_text())
     config_path.write_text(json.dumps(saved | architecture.sglang_config(config), indent=2))
     return Model(path, network, flags)
+
+
+def _rename_weights(checkpoint, old, new):
+    from safetensors.torch import load_file, save_file
+
+    weights = {name.replace(old, new): w.clone() for name, w in load_file(checkpoint).items()}
+    save_file(weights, checkpoint, metadata={"format": "pt"})
 
 
 def _make_sensitive(network):

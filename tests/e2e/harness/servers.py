@@ -134,7 +134,7 @@ class Cluster:
         tp=1,
         flags=(),
         env=None,
-        backend="mooncake_ext",
+        backend=commands.BACKEND,
         bootstrap_port=None,
         command=None,
         cwd=None,
@@ -150,9 +150,7 @@ class Cluster:
         if role:
             bootstrap_port = bootstrap_port or free_port()
             arguments += commands.role_flags(role, backend, bootstrap_port)
-        if role == "decode" and backend != "mooncake_ext":
-            # The built-in default pins host memory through CUDA.
-            arguments += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
+            arguments += commands.cpu_role_flags(role, backend)
         launcher = command or [sys.executable, *commands.LAUNCH_SERVER]
         name = f"{role or 'plain'}-{len(self._services)}"
         server = (Server if role else PlainServer)(

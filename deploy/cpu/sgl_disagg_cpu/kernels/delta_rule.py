@@ -101,3 +101,38 @@ class DeltaRuleKernel:
             out[0, index::steps] = _advance(states, *(x[index::steps] for x in inputs))
             write_slots(named["intermediate_states_buffer"][:, index], rows, states)
         return out
+
+
+def _channel_gates(a: Tensor, b: Tensor, k: Tensor, named: Any) -> tuple[Tensor, Tensor]:
+    if named.get("lower_bound") is not None:
+        raise NotImplementedError("the CPU platform has no KDA gate with a lower bound")
+    heads, width = k.shape[2:]
+    return gates(
+        named["A_log"].reshape(heads, 1),
+        a.reshape(-1, heads, width),
+        b.reshape(-1, heads),
+        named["dt_bias"].reshape(heads, width),
+    )
+
+
+class KdaKernel:
+    """The same for Kimi Linear's backend, whose decay differs from key channel to key channel."""
+
+    def decode(self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
+        g, beta = _channel_gates(a, b, k, named)
+        return step(q, k, v, g, beta, named["ssm_states"], named["cache_indices"])
+
+    def extend(
+        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **named: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        g, beta = _channel_gates(g, beta, k, named)
+        boundaries = named["query_start_loc"]
+        out, snapshots = scan_prompts(
+            q, k, v, g, beta, named["ssm_states"], named["cache_indices"], boundaries
+        )
+        if named.get("track_state") is not None:
+            chunks = (boundaries.diff() + CHUNK - 1) // CHUNK
+            wanted = chunks.cumsum(0) - chunks + named["track_chunk_idx"]
+            tracked = named["track_chunk_idx"] >= 0
+            named["track_state"][tracked] = snapshots[0, wanted[tracked]]
+        return (out, snapshots) if named.get("return_intermediate_states") else out
