@@ -38,7 +38,7 @@ def verify(
         str | None, option("Reference", "If it differs from --api-key.")
     ] = None,
     reference_concurrency: Annotated[
-        int | None, option("Reference", "If it differs from --concurrency.", min=1, max=16_384)
+        int | None, option("Reference", "If it differs from --concurrency.", min=1)
     ] = None,
     tolerance: Annotated[
         float | None,
@@ -70,10 +70,10 @@ def verify(
         int, option("Workload", "Without --prompts: the longest made-up prompt.", min=1, max=2**20)
     ] = 256,
     vocab_size: Annotated[
-        int, option("Workload", "Made-up token ids stay below this.", min=2, max=2**31)
+        int, option("Workload", "Made-up token ids stay below this.", min=2, max=10**9)
     ] = 256,
     seed: Annotated[int, option("Workload", "For made-up prompts.", min=0)] = 0,
-    concurrency: Annotated[int, option("Load", "Requests in flight.", min=1, max=16_384)] = 16,
+    concurrency: Annotated[int, option("Load", "Requests in flight.", min=1)] = 16,
     request_timeout: Annotated[
         float, option("Load", "Seconds that one request may take.", min=0.001)
     ] = 1800,

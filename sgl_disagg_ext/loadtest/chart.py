@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from sgl_disagg_ext.loadtest.figures import format_number
 
-WIDTH, HEIGHT = 480, 250
-LEFT, RIGHT, TOP, BOTTOM = 58, 458, 12, 204
+WIDTH, HEIGHT = 480, 290
+LEFT, RIGHT, TOP, BOTTOM = 74, 452, 12, 238
 
 Point = tuple[float, float]
 

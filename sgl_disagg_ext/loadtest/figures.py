@@ -57,10 +57,9 @@ FIGURES = (
     GOODPUT,
     Figure("Input tokens/s", _field("input_tokens_per_second"), "higher"),
     THROUGHPUT,
-    Figure("Transfer, mean (ms)", _field("transfer.mean_ms"), "lower", _UNREPORTED),
-    Figure(
-        "Transfer's share of TTFT (%)", _field("transfer.share_of_ttft", 100), None, _UNREPORTED
-    ),
+    # Never called better or worse: the two backends start this clock at different points.
+    Figure("Transfer, mean (ms)", _field("transfer.mean_ms"), None, _UNREPORTED),
+    Figure("Transfer, % of TTFT", _field("transfer.share_of_ttft", 100), None, _UNREPORTED),
     Figure("Transferred (MiB)", _field("transfer.bytes", 2**-20), None, _UNREPORTED),
     Figure("Prompt tokens cached (%)", _cached_percent),
     Figure("Retractions", _field("retractions")),

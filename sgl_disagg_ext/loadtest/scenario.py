@@ -83,6 +83,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         document = msgspec.toml.decode(read_text(path, 2**20))
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(path, f"not valid TOML: {error}") from None
+    if not document:
+        raise InputError(path, "holds no settings")
     settings = {}
     for key, value in document.items():
         name = key.replace("-", "_")
@@ -93,7 +95,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         try:
             settings[name] = _checked(name, value, from_flag=False)
         except msgspec.ValidationError as error:
-            raise InputError(path, f"{key} = {value}: {_problem(error)}") from None
+            raise InputError(path, f"{key} = {value!r}: {_problem(error)}") from None
         if name in ("prompts", "trace"):
             settings[name] = str(path.parent / Path(value).expanduser())
     return settings

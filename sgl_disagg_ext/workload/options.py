@@ -7,12 +7,15 @@ import typer
 
 
 def option(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    if "min" in settings:
+        # Typer's "<int range>" is wide enough to cut flag names short in 80 columns.
+        settings.setdefault("metavar", "N")
     return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
 
 
 Url = Annotated[
     str | None,
-    typer.Argument(metavar="[URL]", help="The router, or a plain server.", show_default=False),
+    typer.Argument(metavar="URL", help="The router, or a plain server.", show_default=False),
 ]
 PrefillUrls = Annotated[
     list[str] | None,

@@ -84,7 +84,8 @@ def json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         try:
             record, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, column {error.colno}"
+            near = text[max(position, error.pos - 20) : error.pos + 20]
+            where = f"line {error.lineno}, column {error.colno}, near {near!r}"
             raise InputError(path, f"not valid JSON: {error.msg} ({where})", line) from None
         except (RecursionError, ValueError):
             raise InputError(path, "nested too deeply, or a number is too long", line) from None

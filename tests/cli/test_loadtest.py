@@ -105,7 +105,11 @@ def test_an_error_on_prefill_does_not_wait_for_decode():
 
 
 @pytest.mark.parametrize(
-    ("fault", "state"), [("freeze_process", "no_answer"), ("freeze_scheduler", "scheduler_stuck")]
+    ("fault", "state"),
+    [
+        pytest.param("freeze_process", "no_answer", marks=pytest.mark.slow),
+        ("freeze_scheduler", "scheduler_stuck"),
+    ],
 )
 def test_a_frozen_prefill_ends_the_run_and_is_named(monkeypatch, fault, state):
     monkeypatch.setattr(probe, "PROBE_SECONDS", 1.0)
@@ -130,6 +134,7 @@ def test_streams_that_stop_are_blamed_on_decode():
     assert (diagnosis["side"], diagnosis["requests"]["streaming"]) == ("decode", 2)
 
 
+@pytest.mark.slow
 def test_a_dead_side_is_named_when_requests_fail_instead_of_stalling(monkeypatch):
     monkeypatch.setattr(probe, "PROBE_SECONDS", 1.0)
     with pair(fault={0: "freeze_process"}.get) as (_, decode, target):
@@ -139,6 +144,7 @@ def test_a_dead_side_is_named_when_requests_fail_instead_of_stalling(monkeypatch
     assert (step["ending"], step["diagnosis"]["side"]) == ("completed", "prefill")
 
 
+@pytest.mark.slow
 def test_a_gap_between_arrivals_is_not_a_stall(tmp_path):
     record = '{"timestamp": %d, "input_length": 4, "output_length": 2}\n'
     (tmp_path / "t.jsonl").write_text(record % 0 + record % 1400)

@@ -129,6 +129,7 @@ def test_scores_both_servers(reference, tmp_path):
     assert target.bodies[0]["sampling_params"]["stop"] == ["Q:"]
 
 
+@pytest.mark.slow
 def test_all_of_gsm8k_at_256_concurrency(reference):
     flags = ("--prompts", public_data("gsm8k-test.jsonl"), "--max-new-tokens", 2)
     with MockServer() as target:

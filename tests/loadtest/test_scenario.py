@@ -20,11 +20,12 @@ def test_flags_override_the_file_and_paths_are_relative_to_it(tmp_path):
         ("concurency = 4", {}, "did you mean concurrency"),
         ("seed = 1\nrate 4", {}, "line 2"),
         ("requests = 0", {}, r"s\.toml: requests = 0: expected int >= 1"),
-        ("", {"concurrency": "1,x"}, "--concurrency 1,x"),
-        ("", {"stall_timeout": float("nan")}, "--stall-timeout nan"),
+        ("# empty", {}, "holds no settings"),
+        ("seed = 1", {"concurrency": "1,x"}, "--concurrency 1,x"),
+        ("seed = 1", {"stall_timeout": float("nan")}, "--stall-timeout nan"),
         ("rate = [1, 2]", {"concurrency": "1,2"}, "not both"),
-        ("", {"trace": "t.jsonl", "rate": "3"}, "--rate has no effect with --trace"),
-        ("", {"shared_prefix": 600}, "cannot be longer"),
+        ("seed = 1", {"trace": "t.jsonl", "rate": "3"}, "--rate has no effect with --trace"),
+        ("seed = 1", {"shared_prefix": 600}, "cannot be longer"),
     ],
 )
 def test_names_the_bad_setting(tmp_path, text, flags, message):
