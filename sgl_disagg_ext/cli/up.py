@@ -20,6 +20,7 @@ from sgl_disagg_ext.launch import host
 from sgl_disagg_ext.launch.ask import Reply, ask
 from sgl_disagg_ext.launch.commands import BACKEND
 from sgl_disagg_ext.launch.deployment import Deployment, PairSpec
+from sgl_disagg_ext.launch.download import local_model
 from sgl_disagg_ext.launch.ports import free_port, is_free
 from sgl_disagg_ext.launch.service import Service
 
@@ -74,12 +75,14 @@ def up(
     )
     _check_host(spec, gpus)
     log_dir = _make_log_directory(log_dir)
-    deployment = Deployment(spec, log_dir)
 
     _say(f"Starting {model} on {spec.device}: prefill TP {prefill_tp}, decode TP {decode_tp}.")
     if spec.force_tcp:
         _say("This host has no RDMA device, so KV moves over TCP (SGL_DISAGG_TRANSPORT=tcp).")
     _say(f"Logs are in {log_dir}")
+    # On GPUs SGLang has other sources and weight formats, and chooses among them itself.
+    path = local_model(model, spec.flag_value("--revision")) if spec.device == "cpu" else model
+    deployment = Deployment(spec, log_dir, path)
     try:
         with _stop_on_termination(), ExitStack() as stack:
             _start(deployment, stack, timeout)

@@ -71,8 +71,9 @@ class PairSpec:
 
 
 class Deployment:
-    def __init__(self, spec: PairSpec, log_directory: Path) -> None:
+    def __init__(self, spec: PairSpec, log_directory: Path, model_path: str) -> None:
         self._spec = spec
+        self._model_path = model_path
         self._log_directory = log_directory
         self._bootstrap_port = free_port()
         self.prefill = self._server("prefill", spec.prefill_tp, first_gpu=0)
@@ -95,7 +96,8 @@ class Deployment:
         spec, port = self._spec, free_port()
         on_cpu = spec.device == "cpu"
         environment = {"PYTHONUNBUFFERED": "1"}
-        flags = commands.server_flags(spec.model, tp, port)
+        flags = commands.server_flags(self._model_path, tp, port)
+        flags += ["--served-model-name", spec.model]
         flags += commands.role_flags(role, spec.backend, self._bootstrap_port)
         flags += ["--device", spec.device, "--enable-metrics"]
         if on_cpu:

@@ -31,7 +31,7 @@ def flag(service, name):
 )
 def test_decode_gets_the_gpus_after_those_of_prefill(tmp_path, extra_flags, first_decode_gpu):
     spec = PairSpec("model", 2, 4, "cuda", "mooncake_ext", 8000, extra_flags=extra_flags)
-    deployment = Deployment(spec, tmp_path)
+    deployment = Deployment(spec, tmp_path, spec.model)
     assert flag(deployment.prefill, "--base-gpu-id") == "0"
     assert flag(deployment.decode, "--base-gpu-id") == first_decode_gpu
 

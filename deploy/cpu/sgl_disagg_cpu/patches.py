@@ -186,5 +186,6 @@ def _direct_collectives(module: Any) -> None:
     _replace(
         group,
         all_gather_into_tensor=group._all_gather_into_tensor,
+        all_to_all_single=group._all_to_all_single,
         reduce_scatter_tensor=group._reduce_scatter_tensor,
     )

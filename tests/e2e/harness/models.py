@@ -56,6 +56,7 @@ def _build(path, family, seed, dtype, with_tokenizer, overrides):
     import torch
     import transformers
 
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # The servers need the other cores.
     architecture = ARCHITECTURES[family]
     settings = COMMON | architecture.config

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+from setproctitle import getproctitle
+
 from sgl_disagg_cpu import set_default_environment
 
 # No plugin is loaded here: each forked process loads them for itself, as a spawned one does.
@@ -33,6 +35,8 @@ class ImportedEnvironment:
 
 
 def preload() -> ImportedEnvironment:
+    # setproctitle finds its memory by the original environment, which a job replaces.
+    getproctitle()
     set_default_environment()
     names: set[str] = set()
     read = type(os.environ).__getitem__

@@ -1,0 +1,44 @@
+"""`up` with real servers and the real router, on SGLang's built-in backend."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from sgl_disagg_ext.launch.ask import ask
+from sgl_disagg_ext.launch.ports import free_port, is_free
+
+pytestmark = [pytest.mark.e2e, pytest.mark.matrix]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+UP = [sys.executable, "-c", "import typer; from sgl_disagg_ext.cli.up import up; typer.run(up)"]
+
+
+def test_up_serves_until_interrupted_and_leaves_nothing_running(tmp_path):
+    port = free_port()
+    options = ["--device", "cpu", "--backend", "mooncake_tcp", "--port", str(port), "--json"]
+    command = [*UP, MODEL, *options, "--log-dir", str(tmp_path), "--", "--api-key", "secret"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            urls = json.loads(
+                "".join(iter(lambda: process.stdout.readline() or "}\n", "}\n")) + "}"
+            )
+            started = psutil.Process(process.pid).children(recursive=True)
+            reply = ask(
+                "What is the capital of France?",
+                model=MODEL,
+                router_url=urls["endpoint"].removesuffix("/v1"),
+                prefill_url=urls["prefill"],
+                api_key="secret",
+            )
+        finally:
+            process.send_signal(signal.SIGTERM)
+    assert "Paris" in reply.answer
+    assert reply.transfer_bytes is None
+    assert process.returncode == 0
+    assert is_free(port)
+    _, left = psutil.wait_procs(started, timeout=5)
+    assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
