@@ -1,12 +1,17 @@
 """Assembles the subcommands. None of them may import torch or SGLang at module level."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
 from sgl_disagg_ext import __version__
+from sgl_disagg_ext.cli.loadtest import loadtest
 from sgl_disagg_ext.cli.output import print_error
+from sgl_disagg_ext.cli.report import report
+from sgl_disagg_ext.cli.up import up
+from sgl_disagg_ext.cli.verify import verify
 from sgl_disagg_ext.errors import DisaggError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -27,7 +32,13 @@ def root(
     """Plan, run, check and load-test SGLang servers that use the mooncake_ext backend."""
 
 
+for command in (up, verify, loadtest, report):
+    app.command()(command)
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except DisaggError as error:

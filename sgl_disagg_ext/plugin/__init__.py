@@ -1,5 +1,22 @@
 """The adapter to SGLang, and the only package that imports it."""
 
+import sys
+
+from sgl_disagg_ext import BACKEND_NAME
+
 
 def register() -> None:
-    """SGLang's plugin entry point."""
+    """SGLang's plugin entry point. It runs in every process, before any flag is known."""
+    from sglang.srt.arg_groups.choices import add_disagg_transfer_backend_choices
+
+    # First, so that even an SGLang which the rest does not fit gets as far as saying so.
+    add_disagg_transfer_backend_choices([BACKEND_NAME])
+
+    from sgl_disagg_ext.plugin import arguments
+
+    arguments.register()
+    # Hooking imports the scheduler. A launcher does that only once our backend has been chosen.
+    if "sglang.srt.managers.scheduler" in sys.modules and arguments.sglang_is_tested():
+        from sgl_disagg_ext.plugin import hooks
+
+        hooks.install()

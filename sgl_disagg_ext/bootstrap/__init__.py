@@ -1,0 +1,1 @@
+"""The service that records prefill topologies, and its client. Needs no torch or SGLang."""

@@ -1,0 +1,150 @@
+"""Talks to bootstrap services over kept-alive connections. Every call blocks."""
+
+from typing import Any, TypeVar
+
+import msgspec
+import requests
+from requests.adapters import HTTPAdapter
+
+from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.bootstrap import schema
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.layout.geometry import Rank
+from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.topology import Identity, Registration, Topology
+from sgl_disagg_ext.settings import Settings
+
+T = TypeVar("T")
+
+_MAX_REPLY_BYTES = 32 << 20
+
+
+class BootstrapError(DisaggError):
+    """The service refused, or is not one of ours. Asking again will not help."""
+
+
+class Unavailable(BootstrapError):
+    """The service is down, or does not know the answer yet."""
+
+
+class NotFound(Unavailable):
+    pass
+
+
+def direct_session() -> requests.Session:
+    """Keeps connections alive and ignores HTTP_PROXY, which is not meant for peers in a cluster."""
+    session = requests.Session()
+    session.trust_env = False
+    session.mount("http://", HTTPAdapter(pool_connections=256))
+    return session
+
+
+class BootstrapClient:
+    """An `address` is the `host:port` of a prefill server's own bootstrap port."""
+
+    def __init__(self, settings: Settings, timeout: float) -> None:
+        self._daemon = settings.bootstrap_url and settings.bootstrap_url.rstrip("/")
+        self._timeout = timeout
+        self._session = direct_session()
+        if settings.token is not None:
+            self._session.headers["Authorization"] = f"Bearer {settings.token}"
+
+    def identity(self, address: str) -> Identity:
+        try:
+            identity = self._call("GET", f"http://{address}/v1/identity", Identity)
+        except NotFound as error:
+            if "daemon" in str(error):
+                raise BootstrapError(str(error)) from None
+            raise BootstrapError(
+                f"the transfer backend differs: decode has {BACKEND_NAME}, and {address} is a "
+                f"built-in backend's bootstrap port or another service. "
+                f"Pass --disaggregation-transfer-backend {BACKEND_NAME} to both servers"
+            ) from None
+        if identity.protocol != PROTOCOL_VERSION:
+            raise BootstrapError(
+                f"the protocol version differs: prefill has {identity.protocol}, "
+                f"decode has {PROTOCOL_VERSION}"
+            )
+        return identity
+
+    def instance_url(self, address: str) -> str:
+        """Where the ranks of the prefill server at `address` are registered."""
+        identity = self.identity(address)
+        if identity.uses_daemon and not self._daemon:
+            raise BootstrapError(
+                "prefill registers with a daemon, but SGL_DISAGG_BOOTSTRAP_URL is unset here"
+            )
+        service = self._daemon if identity.uses_daemon else f"http://{address}"
+        return f"{service}/v1/instances/{identity.instance}"
+
+    def topology(self, address: str) -> Topology:
+        return self._call("GET", self.instance_url(address), Topology, retry_on=409)
+
+    def register(self, instance_url: str, registration: Registration) -> None:
+        self._call("PUT", f"{instance_url}/ranks", schema.Lease, registration)
+
+    def renew(self, instance_url: str, registration: Registration) -> None:
+        renewal = schema.Renewal(registration.rank.position, registration.rank.epoch)
+        try:
+            self._call("POST", f"{instance_url}/renewals", schema.Lease, renewal)
+        except NotFound:
+            self.register(instance_url, registration)
+
+    def register_dp_rank(self, address: str, room: int, dp_rank: int) -> None:
+        self._request(
+            "POST", f"http://{address}/register_dp_rank", schema.DpRankClaim(room, dp_rank)
+        )
+
+    def query_dp_ranks(self, address: str, rooms: list[int]) -> dict[int, int]:
+        query = schema.DpRankQuery(rooms[: schema.MAX_ROOMS_PER_QUERY])
+        return self._call("POST", f"http://{address}/query_dp_ranks", dict[int, Rank], query)
+
+    def status(self, service_url: str) -> list[schema.InstanceStatus]:
+        return self._call("GET", f"{service_url}/v1/instances", list[schema.InstanceStatus])
+
+    def _call(
+        self, method: str, url: str, reply: type[T], body: Any = None, retry_on: int = 0
+    ) -> T:
+        try:
+            return msgspec.json.decode(self._request(method, url, body, retry_on), type=reply)
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise BootstrapError(
+                f"{url} is not a {BACKEND_NAME} bootstrap service: {error}"
+            ) from None
+
+    def _request(self, method: str, url: str, body: Any = None, retry_on: int = 0) -> bytes:
+        data = None if body is None else msgspec.json.encode(body)
+        content = bytearray()
+        try:
+            with self._session.request(
+                method, url, data=data, timeout=self._timeout, allow_redirects=False, stream=True
+            ) as response:
+                for block in response.iter_content(1 << 16):
+                    content += block
+                    if len(content) > _MAX_REPLY_BYTES:
+                        raise BootstrapError(f"{url} sent more than {_MAX_REPLY_BYTES} bytes")
+        except requests.Timeout:
+            raise Unavailable(f"{url} did not answer within {self._timeout:.1f} s") from None
+        except ValueError:
+            raise BootstrapError(f"{url!r} is not a valid address") from None
+        except requests.RequestException as error:
+            raise Unavailable(f"cannot reach {url}: {root_cause(error)}") from None
+        status = response.status_code
+        if status == 200:
+            return bytes(content)
+        passing = status == retry_on or status >= 500
+        kind = NotFound if status == 404 else Unavailable if passing else BootstrapError
+        raise kind(f"{url} answered {status}{_detail(content)}")
+
+
+def root_cause(error: BaseException) -> str:
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _detail(content: bytearray) -> str:
+    try:
+        return f": {msgspec.json.decode(content, type=schema.Problem).detail[:500]}"
+    except (msgspec.MsgspecError, UnicodeError):
+        return ""

@@ -1,0 +1,50 @@
+"""The bodies of the bootstrap routes that are not part of the topology itself."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sgl_disagg_ext.layout.geometry import Position, Rank
+from sgl_disagg_ext.protocol.topology import Identifier
+
+LEASE_SECONDS = 15.0
+RENEW_SECONDS = 3.0
+MAX_BODY_BYTES = 1 << 20
+MAX_ROOMS_PER_QUERY = 16384
+
+
+class Problem(Struct):
+    detail: str
+
+
+class Lease(Struct):
+    seconds: float
+
+
+class Renewal(Struct):
+    position: Position
+    epoch: Identifier
+
+
+class DpRankClaim(Struct):
+    bootstrap_room: int
+    dp_rank: Rank
+
+
+class DpRankQuery(Struct):
+    bootstrap_rooms: Annotated[list[int], Meta(max_length=MAX_ROOMS_PER_QUERY)]
+
+
+class RankStatus(Struct):
+    position: Position
+    state: Literal["live", "stale", "missing"]
+    address: str | None = None
+    seconds_since_renewal: float | None = None
+
+
+class InstanceStatus(Struct):
+    instance: str
+    model: str
+    tp_size: int
+    whole: bool
+    ranks: list[RankStatus]

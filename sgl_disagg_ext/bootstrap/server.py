@@ -1,0 +1,82 @@
+"""Serves the bootstrap app: on a thread inside a prefill server, or as the daemon."""
+
+import logging
+import socket
+import threading
+from typing import Any
+
+import uvicorn
+
+from sgl_disagg_ext.addresses import bare_host, is_ipv6, is_loopback, join_address
+from sgl_disagg_ext.bootstrap.app import create_app
+from sgl_disagg_ext.bootstrap.registry import Registry
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.protocol.topology import Identity
+
+logger = logging.getLogger(__name__)
+
+
+class BootstrapServer:
+    """Listens from the moment it is built, so that a taken port is an error there and then."""
+
+    def __init__(
+        self, host: str, port: int, token: str | None = None, identity: Identity | None = None
+    ) -> None:
+        host = bare_host(host)
+        self._listener = _listen(host, port)
+        self.port: int = self._listener.getsockname()[1]
+        if token is None and not is_loopback(host):
+            logger.warning(
+                "The bootstrap service on %s lets anyone change its routes. Set SGL_DISAGG_TOKEN.",
+                join_address(host, self.port),
+            )
+        config = uvicorn.Config(
+            create_app(Registry(), token, identity),
+            log_config=None,
+            lifespan="off",
+            backlog=4096,
+            timeout_keep_alive=120,
+            timeout_graceful_shutdown=5,
+        )
+        # With access_log=False, uvicorn would silence the logger that SGLang's server shares.
+        config.load()
+        config.http_protocol_class = _without_access_log(config.http_protocol_class)
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self.run, name="sgl-disagg-bootstrap", daemon=True)
+
+    def run(self) -> None:
+        """Serve until stopped or, on the main thread, until SIGINT or SIGTERM."""
+        self._server.run(sockets=[self._listener])
+
+    def start(self) -> "BootstrapServer":
+        self._thread.start()
+        return self
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+        self._thread.join()
+
+
+def _without_access_log(protocol: Any) -> Any:
+    def build(*args: Any, **kwargs: Any) -> Any:
+        connection = protocol(*args, **kwargs)
+        connection.access_log = False
+        return connection
+
+    return build
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if is_ipv6(host) else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (host, port), family=family, backlog=4096, dualstack_ipv6=host == "::"
+        )
+    except (OSError, OverflowError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"The bootstrap service cannot listen on {join_address(host, port)}: {reason}"
+        ) from None
+    # Inherited by every connection. Without it a reply's body waits for the ACK of its head.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

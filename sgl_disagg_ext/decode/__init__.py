@@ -1,0 +1,1 @@
+"""Decode-side memory: how large the state pool is, and where retracted requests wait."""

@@ -1,0 +1,129 @@
+"""A rank's buffers, described by the model's true totals.
+
+Every buffer is rows of sections, and a rank owns one interval of each section.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sgl_disagg_ext.errors import LayoutError
+
+MAX_RANKS = 4096
+MAX_LAYERS = 1024
+
+Name = Annotated[str, Meta(max_length=256)]
+Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
+Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+
+KV = "kv"
+
+
+class Section(Struct, frozen=True):
+    """`units` heads or groups in the whole model. One unit is a section that every rank holds."""
+
+    units: Annotated[int, Meta(ge=1, le=1 << 20)]
+    unit_bytes: Annotated[int, Meta(ge=1, le=1 << 30)]
+
+    def owned(self, rank: int, tp_size: int) -> range:
+        """Units are split evenly; with fewer units than ranks, neighbours hold replicas."""
+        if self.units % tp_size and tp_size % self.units:
+            raise LayoutError(f"{self.units} heads cannot be spread over TP {tp_size}")
+        first = rank * self.units // tp_size
+        return range(first, first + max(1, self.units // tp_size))
+
+    def holders(self, unit: int, tp_size: int) -> range:
+        first = unit * tp_size // self.units
+        return range(first, first + max(1, tp_size // self.units))
+
+    def local_bytes(self, tp_size: int) -> int:
+        return len(self.owned(0, tp_size)) * self.unit_bytes
+
+
+class Part(Struct, frozen=True, omit_defaults=True):
+    """One buffer for each of `layers`, all of one shape. A row is the sections, `repeat` times."""
+
+    name: Name
+    layers: Annotated[tuple[int, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
+    dtype: Name
+    sections: Annotated[tuple[Section, ...], Meta(min_length=1, max_length=8)]
+    repeat: Annotated[int, Meta(ge=1, le=64)] = 1
+    order: Name = "nhd"
+    # We do not know how it is split, so it pairs only with the same rank at the same TP size.
+    opaque: bool = False
+    # A speculative draft's buffer, which only one side may have.
+    draft: bool = False
+
+    def row_bytes(self, tp_size: int) -> int:
+        return self.repeat * sum(section.local_bytes(tp_size) for section in self.sections)
+
+
+class Stream(Struct, frozen=True):
+    """Buffers that share one index list.
+
+    A row covers `row_tokens` tokens: 1, or a page if its bytes cannot be split by token.
+    With 0 it is a slot of per-request state, and the two sides' slots pair up in order.
+    """
+
+    name: Name
+    row_tokens: Annotated[int, Meta(ge=0, le=1 << 16)]
+    parts: Annotated[tuple[Part, ...], Meta(max_length=MAX_LAYERS)]
+
+    def buffers(self) -> list[tuple[Part, int]]:
+        """Every (part, layer), in the order in which the rank lists their addresses."""
+        return [(part, layer) for part in self.parts for layer in part.layers]
+
+    def row_bytes(self, tp_size: int) -> int:
+        return sum(part.row_bytes(tp_size) * len(part.layers) for part in self.parts)
+
+
+class Layout(Struct, frozen=True):
+    """The same for every TP rank of one pipeline stage."""
+
+    # Facts that both sides must share, such as the architecture and the window.
+    model: Annotated[dict[Name, Name], Meta(max_length=32)]
+    tp_size: Size
+    page_size: Annotated[int, Meta(ge=1, le=1 << 16)]
+    streams: Annotated[tuple[Stream, ...], Meta(max_length=32)]
+    # The first token's metadata: the bytes of a row in each named buffer.
+    aux: Annotated[dict[Name, Annotated[int, Meta(ge=1, le=1 << 22)]], Meta(max_length=32)] = {}
+
+    def stream(self, name: str) -> Stream | None:
+        return next((stream for stream in self.streams if stream.name == name), None)
+
+    def has_draft(self) -> bool:
+        return any(part.draft for stream in self.streams for part in stream.parts)
+
+
+class Position(Struct, frozen=True, kw_only=True):
+    """Where a rank stands in its server. `tp_rank` counts within its attention group."""
+
+    tp_rank: Rank = 0
+    pp_rank: Rank = 0
+    pp_size: Size = 1
+    dp_rank: Rank = 0
+    dp_size: Size = 1
+
+    def __str__(self) -> str:
+        dp = f"DP{self.dp_rank} " if self.dp_size > 1 else ""
+        pp = f"PP{self.pp_rank} " if self.pp_size > 1 else ""
+        return f"{dp}{pp}TP{self.tp_rank}"
+
+
+class Shard(Struct, frozen=True):
+    """One rank's share of the model."""
+
+    layout: Layout
+    position: Position
+
+    def __post_init__(self) -> None:
+        at = self.position
+        if at.tp_rank >= self.layout.tp_size or at.pp_rank >= at.pp_size:
+            raise ValueError("a TP or PP rank is not below its size")
+        if at.dp_rank >= at.dp_size:
+            raise ValueError("the DP rank is not below the DP size")
+
+    @property
+    def seat(self) -> tuple[int, int]:
+        """Its place among the ranks that serve one request."""
+        return self.position.pp_rank, self.position.tp_rank

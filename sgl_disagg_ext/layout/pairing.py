@@ -1,0 +1,48 @@
+"""Which prefill ranks and decode ranks talk about a request.
+
+Every prefill rank has at least one partner even if it has nothing to send, or it would never
+learn that the request may go on.
+"""
+
+import msgspec
+
+from sgl_disagg_ext.layout.geometry import Shard
+from sgl_disagg_ext.layout.plan import make_plan
+
+Seat = tuple[int, int]
+
+
+def writes_aux(source: Shard, target: Shard) -> bool:
+    """True of exactly one prefill rank for each decode rank; for decode rank 0, of TP rank 0."""
+    at = source.position
+    stage = at.pp_size - 1 if target.position.pp_size == 1 else target.position.pp_rank
+    tp_rank = target.position.tp_rank * source.layout.tp_size // target.layout.tp_size
+    return source.seat == (stage, tp_rank)
+
+
+def are_partners(source: Shard, target: Shard) -> bool:
+    if source.position.pp_size > 1:
+        # SGLang lets stage 0 answer for the whole pipeline, so it hears from every decode rank.
+        stages = (0, target.position.pp_rank)
+        return target.position.pp_size == 1 or source.position.pp_rank in stages
+    nearest = source.position.tp_rank * target.layout.tp_size // source.layout.tp_size
+    return (
+        nearest == target.position.tp_rank
+        or writes_aux(source, target)
+        or bool(make_plan(source, target))
+    )
+
+
+def partner_seats(source: Shard, target: Shard) -> frozenset[Seat]:
+    """The seats in `target`'s group whose ranks are partners of `source`."""
+
+    def seated(pp_rank: int, tp_rank: int) -> Shard:
+        position = msgspec.structs.replace(target.position, pp_rank=pp_rank, tp_rank=tp_rank)
+        return Shard(target.layout, position)
+
+    return frozenset(
+        (pp_rank, tp_rank)
+        for pp_rank in range(target.position.pp_size)
+        for tp_rank in range(target.layout.tp_size)
+        if are_partners(source, seated(pp_rank, tp_rank))
+    )

@@ -1,0 +1,59 @@
+"""Where a rank's buffers lie in its memory."""
+
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from sgl_disagg_ext.errors import LayoutError
+from sgl_disagg_ext.layout.geometry import Layout
+from sgl_disagg_ext.layout.plan import Band, Indices, Side
+
+
+class Region(Struct, frozen=True, array_like=True):
+    address: Annotated[int, Meta(gt=0, lt=1 << 62)]
+    size: Annotated[int, Meta(gt=0, lt=1 << 48)]
+
+
+# For each stream, a region for each of `Stream.buffers()`.
+Regions = dict[str, list[Region]]
+
+
+class Pieces(NamedTuple):
+    """Piece `p` of row `r` is `length` bytes at `address[p] + r * stride[p]`."""
+
+    address: Indices
+    stride: Indices
+    length: int
+    alignment: int
+
+    def only(self, pieces: slice) -> "Pieces":
+        return Pieces(self.address[pieces], self.stride[pieces], self.length, self.alignment)
+
+
+class AddressMap:
+    """A layout laid onto its regions. A row below `capacity` is inside every one of them."""
+
+    def __init__(self, layout: Layout, regions: Regions) -> None:
+        self.regions = regions
+        self.capacity: dict[str, int] = {}
+        self._bases: dict[str, Indices] = {}
+        for stream in layout.streams:
+            listed, buffers = regions.get(stream.name, []), stream.buffers()
+            if len(listed) != len(buffers):
+                raise LayoutError(
+                    f"{stream.name} has {len(buffers)} buffers but {len(listed)} addresses"
+                )
+            rows = (
+                region.size // part.row_bytes(layout.tp_size)
+                for region, (part, _) in zip(listed, buffers, strict=True)
+            )
+            self.capacity[stream.name] = min(rows, default=1 << 40)
+            self._bases[stream.name] = np.array([r.address for r in listed], dtype=np.int64)
+
+    def locate(self, band: Band, side: Side) -> Pieces:
+        address = self._bases[band.stream][side.buffer] + side.offset
+        return Pieces(address, side.stride, band.length, band.alignment)
+
+    def all_regions(self) -> list[Region]:
+        return [region for listed in self.regions.values() for region in listed]

@@ -1,0 +1,105 @@
+"""Checks a launch while SGLang resolves its flags, long before any weights are loaded."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.installation import (
+    TESTED_SGLANG,
+    check_sglang,
+    installed_version,
+    load_mooncake,
+)
+from sgl_disagg_ext.plugin import health
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.transfer.transport import TCP, TransportRequest
+
+Step = Callable[[Any], None]
+
+
+def sglang_version() -> str | None:
+    return installed_version("sglang", "sglang-cpu")
+
+
+def sglang_is_tested() -> bool:
+    return TESTED_SGLANG.contains(sglang_version() or "0", prereleases=True)
+
+
+def register() -> None:
+    if not sglang_is_tested():
+        # Its hook points may have moved, so rely on nothing but the command line.
+        if any(word.rpartition("=")[2] == BACKEND_NAME for word in sys.argv):
+            try:
+                check_sglang(sglang_version())
+            except ConfigError as error:
+                raise SystemExit(f"{BACKEND_NAME}: {error}") from None
+        return
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+    register_resolution_hook("handle_pd_disaggregation")(_when_chosen)
+    register_resolution_hook("validate_training_free_loop")(_when_resolved)
+
+
+def _config_if_chosen(server_args: Any) -> Any:
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    config = resolving_view(server_args)
+    return config if config.disaggregation_transfer_backend == BACKEND_NAME else None
+
+
+def _when_chosen(server_args: Any, previous: Step) -> None:
+    config = _config_if_chosen(server_args)
+    if config is not None:
+        from sgl_disagg_ext.plugin import hooks
+
+        hooks.install()
+        hooks.verify()
+    if config is not None and config.disaggregation_mode != "null":
+        _check_launch(server_args, config)
+    previous(server_args)
+
+
+def _check_launch(server_args: Any, config: Any) -> None:
+    from sglang.srt.arg_groups.overrides import declare_resolution
+    from sglang.srt.arg_groups.validation_hook import validate_ib_devices
+
+    from sgl_disagg_ext.plugin.unsupported import refuse_unsupported
+
+    refuse_unsupported(config)
+    request = TransportRequest.resolve(Settings.from_env(), config.disaggregation_ib_device, False)
+    load_mooncake()
+    os.environ[health.SERVER_ID] = health.new_server_id()
+    decided: dict[str, Any] = {}
+    if config.disaggregation_ib_device is not None:
+        try:
+            devices = None if request.protocol == TCP else validate_ib_devices(request.ib_devices)
+        except (RuntimeError, ValueError) as error:
+            raise ConfigError(
+                f"--disaggregation-ib-device: {str(error).rstrip('.')}. Fix it, or set "
+                "SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP."
+            ) from None
+        decided["disaggregation_ib_device"] = devices
+    if config.disaggregation_mode == "decode":
+        strategy = config.mamba_radix_cache_strategy
+        if "extra_buffer" in strategy and not config.disaggregation_decode_enable_radix_cache:
+            raise ConfigError(
+                f"--mamba-radix-cache-strategy {strategy} needs the radix cache, which is off on "
+                "decode. Drop the flag, or add --disaggregation-decode-enable-radix-cache."
+            )
+        if config.disaggregation_decode_retraction_backup is None:
+            decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME
+    if decided:
+        declare_resolution(server_args, BACKEND_NAME, **decided)
+
+
+def _when_resolved(server_args: Any, previous: Step) -> None:
+    """The last step. Some models turn features on by themselves."""
+    previous(server_args)
+    config = _config_if_chosen(server_args)
+    if config is not None and config.disaggregation_mode != "null":
+        from sgl_disagg_ext.plugin.unsupported import refuse_unsupported
+
+        refuse_unsupported(config)

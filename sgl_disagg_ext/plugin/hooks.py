@@ -1,0 +1,124 @@
+"""Every place where we reach into SGLang. Each hook does nothing under another backend."""
+
+from collections.abc import Callable
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+from sglang.srt.disaggregation.utils import KVClassType, TransferBackend
+from sglang.srt.environ import envs
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_disagg
+
+from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.plugin import budget, intake, manager, retraction
+from sgl_disagg_ext.plugin.bootstrap_server import ExtKVBootstrapServer
+from sgl_disagg_ext.plugin.receiver import ExtKVReceiver, choose_dp_rank
+from sgl_disagg_ext.plugin.sender import ExtKVSender
+
+Hook = Callable[..., Any]
+
+CLASSES = {
+    KVClassType.MANAGER: manager.ExtKVManager,
+    KVClassType.SENDER: ExtKVSender,
+    KVClassType.RECEIVER: ExtKVReceiver,
+    KVClassType.BOOTSTRAP_SERVER: ExtKVBootstrapServer,
+}
+
+
+def _class_for(original: Hook, transfer_backend: Any, class_type: Any) -> Any:
+    if getattr(transfer_backend, "value", None) == BACKEND_NAME and class_type in CLASSES:
+        return CLASSES[class_type]
+    return original(transfer_backend, class_type)
+
+
+def _keep_efa_off_virtual_memory(original: Hook, server_args: Any) -> bool:
+    """EFA cannot register the pools that post-capture sizing makes."""
+    ours = server_args.disaggregation_transfer_backend == BACKEND_NAME
+    return not (ours and envs.MOONCAKE_PROTOCOL.get().lower() == "efa") and original(server_args)
+
+
+def _build_manager(original: Hook, scheduler: Any) -> None:
+    verify()
+    manager.init_disaggregation(original, scheduler)
+
+
+def _when_serving(hook: Hook) -> Hook:
+    def around(original: Hook, *args: Any, **kwargs: Any) -> Any:
+        config = get_disagg()
+        ours = config.disaggregation_transfer_backend == BACKEND_NAME
+        if ours and config.disaggregation_mode != "null":
+            return hook(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return around
+
+
+_CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
+_PREALLOC = "disaggregation.decode.DecodePreallocQueue"
+_TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+
+_WHEN_SERVING: dict[str, Hook] = {
+    "managers.scheduler.Scheduler.init_disaggregation": _build_manager,
+    # Ours takes its place.
+    "disaggregation.checksum.KvChecksumComputer.for_kv_args": lambda *_, **__: None,
+    f"{_PREALLOC}._resolve_prefill_dp_rank": choose_dp_rank,
+    f"{_CONFIGURATOR}._profile_available_bytes": budget.charge_staging,
+    f"{_CONFIGURATOR}._handle_max_mamba_cache": budget.cap_mamba_pool,
+    "managers.schedule_batch.retract_decode": retraction.finish_step_first,
+    "mem_cache.common.backup_kv_cache": retraction.save,
+    "mem_cache.common.restore_kv_cache": retraction.restore,
+    "mem_cache.common.discard_kv_cache_backup": retraction.discard,
+    f"{_PREALLOC}.add": retraction.requeue,
+    "managers.scheduler_components.request_retirer.RequestRetirer.retire_unadmitted": (
+        intake.announce_scheduler_rejection
+    ),
+    f"{_TOKENIZER}._validate_one_request": intake.announce_tokenizer_rejection,
+    f"{_TOKENIZER}.create_health_check_rid": intake.fail_health_check,
+}
+
+HOOKS: dict[str, Hook] = {
+    "sglang.srt.disaggregation.utils.get_kv_class": _class_for,
+    "sglang.srt.arg_groups.overrides.post_capture_kv_sizing_planned": _keep_efa_off_virtual_memory,
+    **{f"sglang.srt.{target}": _when_serving(hook) for target, hook in _WHEN_SERVING.items()},
+}
+
+
+@cache
+def install() -> None:
+    _add_backend_member()
+    for target, hook in HOOKS.items():
+        HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def verify() -> None:
+    """SGLang only logs a hook that it could not apply."""
+    HookRegistry.apply_hooks()
+    missing = [target for target, hook in HOOKS.items() if not _wraps(target, hook)]
+    if missing:
+        raise ConfigError(
+            f"{BACKEND_NAME} could not hook {', '.join(missing)}. This SGLang has been changed, "
+            "or another plugin hooks the same place; the log above has the cause."
+        )
+
+
+def _wraps(target: str, hook: Hook) -> bool:
+    try:
+        function = resolve_name(target)
+    except (ImportError, AttributeError):
+        return False
+    while function is not None:
+        if any(cell.cell_contents is hook for cell in getattr(function, "__closure__", None) or ()):
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False
+
+
+def _add_backend_member() -> None:
+    """In place, because other modules already hold the enum and its members."""
+    member = object.__new__(TransferBackend)
+    member._name_, member._value_ = BACKEND_NAME.upper(), BACKEND_NAME
+    setattr(TransferBackend, member._name_, member)
+    TransferBackend._member_map_[member._name_] = member
+    TransferBackend._value2member_map_[BACKEND_NAME] = member

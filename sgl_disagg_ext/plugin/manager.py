@@ -1,0 +1,116 @@
+"""SGLang's view of one rank's backend."""
+
+import atexit
+import math
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.disaggregation.base.conn import BaseKVManager
+from sglang.srt.runtime_context import get_disagg, get_parallel
+from sglang.srt.utils.network import get_local_ip_auto
+
+from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.addresses import bare_host
+from sgl_disagg_ext.bootstrap.client import BootstrapClient
+from sgl_disagg_ext.bootstrap.lease import Lease, RoomClaims
+from sgl_disagg_ext.decode.store import RetractionStore
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.plugin import budget, health, placement
+from sgl_disagg_ext.plugin.memory import is_cuda, memory_of, start_engine
+from sgl_disagg_ext.plugin.recompute import Recomputer
+from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.incoming import Incoming
+from sgl_disagg_ext.protocol.topology import Registration
+from sgl_disagg_ext.settings import MIB, Settings
+from sgl_disagg_ext.transfer.decode import DecodeRank
+from sgl_disagg_ext.transfer.node import Node
+from sgl_disagg_ext.transfer.prefill import PrefillRank
+
+# A process has one scheduler, and SGLang hands it to neither the manager nor most hooks.
+_schedulers: list[Any] = []
+
+
+def current_scheduler() -> Any:
+    if not _schedulers:
+        raise ConfigError(f"{BACKEND_NAME}'s hooks did not run in this scheduler process.")
+    return _schedulers[0]
+
+
+def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
+    _schedulers[:] = [scheduler]
+    original(scheduler)
+    if get_disagg().disaggregation_mode == "decode":
+        # A timer is no proof that a write has stopped.
+        scheduler.disagg_decode_transfer_queue.deferred_kv_release_timeout = math.inf
+        budget.confirm_mamba_pool(scheduler.req_to_token_pool)
+
+
+class ExtKVManager(BaseKVManager):
+    supports_deferred_decode_kv_release = True
+    enable_deferred_decode_kv_release = True
+    deferred_bootstrap = None
+
+    def __init__(
+        self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: Any = False
+    ) -> None:
+        self.kv_args = args
+        scheduler, settings = current_scheduler(), Settings.from_env()
+        host, role = bare_host(get_local_ip_auto()), disaggregation_mode.value
+        memory = memory_of(scheduler, args)
+        cuda = is_cuda(scheduler.token_to_kv_pool_allocator.get_kvcache())
+        engine = start_engine(host, args, settings, cuda)
+        self.node = Node(role, host, memory, engine, settings, **placement.own_limits())
+        if role == "prefill":
+            self._start_prefill()
+        else:
+            self._start_decode()
+
+    def _start_prefill(self) -> None:
+        self.prefill = PrefillRank(self.node)
+        atexit.register(self.prefill.close)
+        self.serving = placement.own_serving()
+        self.bootstrap_address = placement.agreed_bootstrap_address()
+        self._client = BootstrapClient(self.node.settings, self.node.limits.peer_timeout)
+        position = self.node.shard.position
+        if position.dp_size > 1:
+            self.room_claims = RoomClaims(self._client, self.bootstrap_address, position.dp_rank)
+        self.register_to_bootstrap()
+
+    def _start_decode(self) -> None:
+        self.decode = DecodeRank(self.node, health.report)
+        atexit.register(self.decode.close)
+        self.recomputer = Recomputer(self.decode)
+        # Failed requests that SGLang has not released yet, by room.
+        self.failed: dict[int, list[Incoming]] = {}
+        if get_disagg().disaggregation_decode_retraction_backup == BACKEND_NAME:
+            self.store = self._build_store()
+
+    def register_to_bootstrap(self) -> None:
+        layout = self.node.shard.layout
+        registration = Registration(PROTOCOL_VERSION, self.prefill.record, layout, self.serving)
+        self._lease = Lease(self._client, self.bootstrap_address, registration)
+
+    def should_verify_kv_checksum(self, bootstrap_addr: str) -> bool:
+        """Ours has already been checked, chunk by chunk."""
+        return False
+
+    def is_abort_release_safe(self, room: int, required_acks: int) -> bool:
+        return all(incoming.settled for incoming in self.failed.get(room, ()))
+
+    def clear_deferred_abort_state(self, room: int) -> None:
+        if unsettled := [each for each in self.failed.pop(room, ()) if not each.settled]:
+            self.failed[room] = unsettled
+
+    def submit_prefill_recompute(self, kv_receiver: Any, payload: dict[str, Any]) -> None:
+        if self.node.shard.seat == (0, 0):
+            self.recomputer.submit(kv_receiver.route, payload)
+
+    def _build_store(self) -> RetractionStore:
+        node = self.node
+        costs = RetractionStore.row_costs(node.shard)
+        if node.shard.position.pp_size > 1:
+            stages = get_parallel().pp_group.all_gather_object(costs)
+            costs = {name: max(stage.get(name, 0) for stage in stages) for name in costs}
+        capacity = int(node.settings.retraction_store_mb * MIB)
+        node.metrics.set(retraction_store_capacity_bytes=capacity)
+        return RetractionStore(node.shard, node.addresses, node.copier, capacity, costs)

@@ -1,0 +1,79 @@
+"""Gathers what a rank's transfers touch from its scheduler, and starts Mooncake for it."""
+
+import faulthandler
+import sys
+from typing import Any
+
+import torch
+from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
+    get_ib_devices_for_gpu,
+)
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_parallel
+
+from sgl_disagg_ext.layout.geometry import Shard
+from sgl_disagg_ext.plugin.facts import ModelFacts
+from sgl_disagg_ext.plugin.placement import own_position
+from sgl_disagg_ext.plugin.pools import describe
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.transfer.copier import Copier
+from sgl_disagg_ext.transfer.engine import Engine
+from sgl_disagg_ext.transfer.node import AuxRows, Memory
+from sgl_disagg_ext.transfer.transport import TransportRequest
+
+
+def memory_of(scheduler: Any, kv_args: Any) -> Memory:
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    draft_pool = draft_config = None
+    if kv_args.num_draft_entries:
+        draft_pool = scheduler.draft_worker.primary_draft_kv_pool
+        draft_config = scheduler.draft_worker._draft_model_runners()[0].model_config
+    aux = aux_buffers(scheduler.disagg_metadata_buffers)
+    layout, regions = describe(
+        kv_args,
+        pool,
+        draft_pool,
+        ModelFacts.of(scheduler.model_config, draft_config),
+        get_parallel().attn_tp_size,
+        {name: buffer.shape[1] for name, buffer in aux.items()},
+    )
+    return Memory(
+        Shard(layout, own_position()), regions, AuxRows(aux), copier_for(pool, kv_args.gpu_id)
+    )
+
+
+def aux_buffers(metadata: Any) -> dict[str, Any]:
+    """The buffers that SGLang would register, by name, less the one for its own checksum."""
+    listed = set(metadata.get_buf_infos()[0])
+    buffers = {
+        name: tensor.view(torch.uint8)
+        for name, tensor in vars(metadata).items()
+        if torch.is_tensor(tensor) and tensor.data_ptr() in listed and name != "kv_checksum"
+    }
+    return {name: rows if rows.is_cuda else rows.numpy() for name, rows in buffers.items()}
+
+
+def is_cuda(pool: Any) -> bool:
+    return bool(torch.device(pool.device).type == "cuda")
+
+
+def copier_for(pool: Any, gpu_id: int) -> Copier:
+    if is_cuda(pool):
+        from sgl_disagg_ext.transfer.cuda_copier import CudaCopier
+
+        return CudaCopier(f"cuda:{gpu_id}", pool.maybe_get_custom_mem_pool())
+    from sgl_disagg_ext.transfer.host_copier import HostCopier
+
+    return HostCopier()
+
+
+def start_engine(host: str, kv_args: Any, settings: Settings, cuda: bool) -> Engine:
+    devices = get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id)
+    request = TransportRequest.resolve(settings, devices, cuda)
+    # Mooncake holds the GIL while it starts, so only a watchdog outside Python can end a hang.
+    timeout = envs.SGLANG_DISAGGREGATION_ENGINE_INIT_TIMEOUT.get()
+    faulthandler.dump_traceback_later(max(timeout, 1), exit=True, file=sys.__stderr__ or 2)
+    try:
+        return Engine(host, request)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,61 @@
+"""Where this rank stands in its server, and how long it waits, from SGLang's own settings."""
+
+from typing import Any
+
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
+
+from sgl_disagg_ext.addresses import connectable, join_address, split_address
+from sgl_disagg_ext.layout.geometry import Position
+from sgl_disagg_ext.protocol.topology import Serving
+
+
+def own_position() -> Position:
+    parallel = get_parallel()
+    dp_rank = parallel.attn_dp_rank if parallel.dp_size == 1 else parallel.dp_rank
+    return Position(
+        tp_rank=parallel.attn_tp_rank,
+        pp_rank=parallel.pp_rank,
+        pp_size=parallel.pp_size,
+        dp_rank=dp_rank or 0,
+        dp_size=parallel.num_dp_ranks,
+    )
+
+
+def own_bootstrap_address(port: int | None = None) -> str:
+    """The bootstrap service runs on a server's first node."""
+    parallel, host = get_parallel(), connectable(get_serving().host)
+    if parallel.node_rank > 0:
+        host, _ = split_address(parallel.dist_init_addr)
+    return join_address(host, port or get_disagg().disaggregation_bootstrap_port)
+
+
+def agreed_bootstrap_address() -> str:
+    """A collective. A launcher may have picked another free port on each node."""
+    parallel, port = get_parallel(), get_disagg().disaggregation_bootstrap_port
+    if parallel.nnodes > 1:
+        port = parallel.world_group.broadcast_object(port, src=0)
+    return own_bootstrap_address(port)
+
+
+def own_serving() -> Serving:
+    serving = get_serving()
+    by_room = get_parallel().load_balance_method == "follow_bootstrap_room"
+    return Serving(
+        model=str(serving.served_model_name)[-256:],
+        http_port=serving.port,
+        https=bool(serving.ssl_certfile),
+        follows_room=by_room and not envs.SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK.get(),
+    )
+
+
+def own_limits() -> dict[str, Any]:
+    """SGLang raises its heartbeat settings to the same floors."""
+    interval = max(envs.SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL.get(), 2.0)
+    misses = max(envs.SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE.get(), 1)
+    return {
+        "peer_timeout": interval * misses,
+        "bootstrap_timeout": envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get(),
+        "waiting_timeout": envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get(),
+        "checksum": get_disagg().disaggregation_enable_kv_checksum,
+    }

@@ -1,0 +1,115 @@
+"""What becomes of a request that decode has no room for: the store, a recompute, or a 503."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.disaggregation.utils import pre_alloc_fill_len
+from sglang.srt.mem_cache.common import RetractionBackup, kv_to_page_indices
+from sglang.srt.runtime_context import get_disagg
+
+from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.decode.store import Backup
+from sgl_disagg_ext.layout.geometry import KV
+from sgl_disagg_ext.layout.rows import RowMap, as_indices, ceil_div, paged_rows, state_rows
+from sgl_disagg_ext.plugin.manager import current_scheduler
+from sgl_disagg_ext.plugin.pools import plain_indices
+
+Original = Callable[..., Any]
+
+
+def finish_step_first(original: Original, *, batch: Any, request_retirer: Any) -> Any:
+    """Under the overlap scheduler a step is in flight, and has already advanced the state.
+
+    Retracting now would save that state but drop the step's token, so take its result first.
+    """
+    scheduler = current_scheduler()
+    if get_disagg().disaggregation_mode != "decode" or not scheduler.enable_overlap:
+        return original(batch=batch, request_retirer=request_retirer)
+    was_short = not batch.check_decode_mem()
+    while scheduler.inflight_steps:
+        step = scheduler.inflight_steps.popleft()
+        scheduler.process_batch_result(step.batch, step.result)
+    # Tells the event loop that no result is left for it.
+    scheduler.last_batch = None
+    batch.filter_batch()
+    if batch.is_empty() or (was_short and batch.check_decode_mem()):
+        return [], scheduler.new_token_ratio_tracker.current, []
+    return original(batch=batch, request_retirer=request_retirer)
+
+
+def save(original: Original, req: Any, *pools_then_backend: Any) -> bool:
+    *_, allocator, backend = pools_then_backend
+    if backend != BACKEND_NAME:
+        return bool(original(req, *pools_then_backend))
+    manager = _manager()
+    copyable = allocator.state is None or allocator.state.backs_up_state
+    backup = manager.store.save(_rows_of(req)) if copyable else None
+    if backup is not None:
+        req.kv.retraction_backup = RetractionBackup(cpu_tensors=backup)
+        outcome = "offloaded"
+    elif can_recompute(req):
+        # Its last step must not write to pages that the recomputed KV may be sent to.
+        manager.node.copier.synchronize()
+        outcome = "recomputed"
+    else:
+        outcome = "refused"
+    manager.node.metrics.count("retractions", outcome)
+    _report_use()
+    return outcome != "refused"
+
+
+def can_recompute(req: Any) -> bool:
+    """Prefill is sent token ids alone: no adapter, images or embeddings."""
+    return bool(req.resumable_by_rebootstrap and req.lora_id is None)
+
+
+def requeue(
+    original: Original,
+    queue: Any,
+    req: Any,
+    is_retracted: bool = False,
+    is_rebootstrap: bool = False,
+) -> None:
+    ours = get_disagg().disaggregation_decode_retraction_backup == BACKEND_NAME
+    if ours and is_retracted and req.kv.retraction_backup is None:
+        req.time_stats.set_retract_time()
+        is_retracted, is_rebootstrap = False, True
+    original(queue, req, is_retracted=is_retracted, is_rebootstrap=is_rebootstrap)
+
+
+def restore(original: Original, req: Any, *pools_then_backend: Any) -> None:
+    if pools_then_backend[-1] != BACKEND_NAME:
+        original(req, *pools_then_backend)
+        return
+    _manager().store.restore(req.kv.retraction_backup.cpu_tensors, _rows_of(req))
+    req.kv.retraction_backup = None
+    _report_use()
+
+
+def discard(original: Original, req: Any, tree_cache: Any) -> None:
+    backup = req.kv.retraction_backup
+    if backup is not None and isinstance(backup.cpu_tensors, Backup):
+        _manager().store.discard(backup.cpu_tensors)
+        _report_use()
+    original(req, tree_cache)
+
+
+def _manager() -> Any:
+    return current_scheduler().disagg_decode_prealloc_queue.kv_manager
+
+
+def _report_use() -> None:
+    manager = _manager()
+    manager.node.metrics.set(retraction_store_bytes=manager.store.used)
+
+
+def _rows_of(req: Any) -> dict[str, RowMap]:
+    """The same rows that a transfer of the request, as long as it now is, would fill."""
+    queue, tokens = current_scheduler().disagg_decode_prealloc_queue, pre_alloc_fill_len(req)
+    layout = queue.kv_manager.node.shard.layout
+    slots = queue.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :tokens]
+    pages, kv = as_indices(kv_to_page_indices(slots, layout.page_size)), layout.streams[0]
+    rows = paged_rows(kv, layout.page_size, pages, 0).clipped(0, ceil_div(tokens, kv.row_tokens))
+    payloads = queue.state_transfer_payloads(req, total_prefix_len=0, seq_len=tokens)
+    states = plain_indices(queue.kv_manager.kv_args.state_types, payloads)
+    return {KV: rows, **state_rows(layout, states, tokens)}

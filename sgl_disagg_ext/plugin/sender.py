@@ -1,0 +1,86 @@
+"""One request on a prefill rank, as SGLang's scheduler drives it."""
+
+import time
+from typing import Any
+
+from sglang.srt.disaggregation.base.conn import BaseKVSender, KVTransferMetric
+
+from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
+from sgl_disagg_ext.plugin.intake import rejections
+from sgl_disagg_ext.plugin.pools import plain_indices
+from sgl_disagg_ext.protocol.states import Failure, failure
+from sgl_disagg_ext.transfer.prefill import Computed
+
+
+class ExtKVSender(RoomHandle, BaseKVSender):
+    # SGLang puts an event here when the next send's KV is still being written.
+    _next_send_wait_event: Any = None
+
+    def __init__(
+        self,
+        mgr: Any,
+        bootstrap_addr: str,
+        bootstrap_room: int,
+        req_has_disagg_prefill_dp_rank: bool = False,
+    ) -> None:
+        self._outgoing = mgr.prefill.open(bootstrap_room)
+        super().__init__(mgr, self._outgoing)
+        self._pages_left = 0
+        self._aux_index: int | None = None
+        if why := unusable_room(bootstrap_room):
+            self._give_up(why)
+        elif mgr.node.shard.position.dp_size > 1 and not req_has_disagg_prefill_dp_rank:
+            self._make_dp_rank_known()
+
+    def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
+        self._pages_left, self._aux_index = num_kv_indices, aux_index
+
+    def pop_decode_prefix_len(self) -> int:
+        return int(self._outgoing.prefix)
+
+    def send(
+        self, kv_indices: Any, state_indices: Any = None, num_kv_tokens: int | None = None
+    ) -> None:
+        event, self._next_send_wait_event = self._next_send_wait_event, None
+        args = self.kv_mgr.kv_args
+        tokens = len(kv_indices) * args.page_size if num_kv_tokens is None else num_kv_tokens
+        self._pages_left -= len(kv_indices)
+        if self._pages_left > 0:
+            computed = Computed(kv_indices, tokens, event)
+        else:
+            states = plain_indices(args.state_types, state_indices)
+            computed = Computed(kv_indices, tokens, event, states, self._aux_index)
+        self.kv_mgr.prefill.send(self._outgoing, computed)
+
+    def poll_pp_consensus(self) -> int:
+        """Decode lets stage 0 advance only when every stage has, so its own state is the answer."""
+        return self.poll()
+
+    poll_pp_release = poll_pp_consensus
+
+    def get_transfer_metric(self) -> KVTransferMetric:
+        outgoing = self._outgoing
+        seconds = outgoing.seconds
+        if seconds is None and outgoing.started is not None:
+            seconds = time.monotonic() - outgoing.started
+        return KVTransferMetric(transfer_latency_s=seconds, transfer_total_bytes=outgoing.bytes)
+
+    def _fail(self, why: Failure) -> None:
+        self.kv_mgr.prefill.fail(self._outgoing, why)
+
+    def _make_dp_rank_known(self) -> None:
+        manager, room = self.kv_mgr, self.bootstrap_room
+        at, leads = manager.node.shard.position, manager.node.shard.seat == (0, 0)
+        if not manager.serving.follows_room:
+            if leads:
+                manager.room_claims.claim(
+                    room, lambda text: self._fail(failure("unreachable", text))
+                )
+        elif room % at.dp_size != at.dp_rank:
+            detail = (
+                f"DP rank {at.dp_rank} got the request, but its room implies {room % at.dp_size}; "
+                "set SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK=1 to route it freely"
+            )
+            self._give_up(failure("rejected", detail))
+            if leads:
+                rejections().announce(manager.bootstrap_address, room, detail)

@@ -1,0 +1,185 @@
+"""Every control message. docs/protocol.md shows their order."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sgl_disagg_ext.layout.chunks import MAX_DESCRIPTORS, Chunk
+from sgl_disagg_ext.layout.geometry import Name, Shard
+from sgl_disagg_ext.layout.plan import MAX_PIECE_BYTES
+from sgl_disagg_ext.layout.regions import Region, Regions
+from sgl_disagg_ext.protocol.states import MAX_DETAIL, Failure
+
+MAX_TOKENS = 1 << 25
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+Text = Annotated[str, Meta(max_length=MAX_DETAIL)]
+Token = Annotated[str, Meta(max_length=512)]
+# The sender's ends of its TCP data connections to one decode rank, as `host:port`.
+Connections = Annotated[tuple[Name, ...], Meta(max_length=1024)]
+
+
+class Message(Struct, tag=True, frozen=True):
+    pass
+
+
+class Staging(Struct, frozen=True):
+    """Equal slots from the start of `region`, then a few spare bytes for the greeting write."""
+
+    region: Region
+    slot_bytes: Annotated[int, Meta(ge=MAX_PIECE_BYTES, le=1 << 30)]
+    slots: Annotated[int, Meta(ge=1, le=1 << 16)]
+
+    def __post_init__(self) -> None:
+        if self.slots * self.slot_bytes + SPARE_BYTES > self.region.size:
+            raise ValueError("the staging slots do not fit their region")
+
+    def address(self, slot: int) -> int:
+        return self.region.address + slot * self.slot_bytes
+
+    @property
+    def spare(self) -> int:
+        return self.address(self.slots)
+
+
+SPARE_BYTES = 256
+
+
+class Hello(Message, frozen=True, kw_only=True):
+    """Opens a link. `target` is the epoch of the process that decode means to reach."""
+
+    link: Name
+    token: Token
+    target: Name
+    epoch: Name
+    name: Name
+    shard: Shard
+    regions: Regions
+    staging: Staging
+    session: Name
+    transport: Name
+    data_port: Annotated[int, Meta(ge=0, lt=65536)]
+
+
+class Welcome(Message, frozen=True):
+    slot_bytes: Annotated[int, Meta(ge=MAX_PIECE_BYTES, le=1 << 30)]
+    checksum: bool
+    connections: Connections = ()
+
+
+class Refuse(Message, frozen=True):
+    """Ends a link. With `replaced`, another process has the address of the one that was meant."""
+
+    failure: Failure
+    replaced: bool = False
+
+
+class Reject(Message, frozen=True):
+    """Sent without a link: `side` turned the request down before it had a sender or receiver."""
+
+    token: Token
+    room: int
+    side: Literal["prefill", "decode"]
+    failure: Failure
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class Open(Message, frozen=True):
+    """Rooms recur, so from here on a request is named by a generation that decode chose."""
+
+    generation: Count
+    room: int
+
+
+class Request(Message, frozen=True):
+    """Decode has pages for the tokens after `prefix`."""
+
+    generation: Count
+    prefix: Tokens
+
+
+class Matched(Message, frozen=True):
+    """A pipeline stage has the request and has heard from all its partners."""
+
+    generation: Count
+
+
+class Go(Message, frozen=True):
+    """Every pipeline stage has matched."""
+
+    generation: Count
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """Positions of a stream that may be read. Very scattered rows come without `breaks`."""
+
+    stream: Name
+    start: Tokens
+    stop: Tokens
+    breaks: tuple[Tokens, ...] | None
+
+
+class Ready(Message, frozen=True):
+    """The last one carries the prompt's length and, from one rank, the first token's metadata."""
+
+    generation: Count
+    spans: Annotated[tuple[Span, ...], Meta(max_length=32)]
+    tokens: Tokens | None = None
+    aux: bytes | None = None
+
+
+class Grant(Message, frozen=True):
+    """Leave to write one chunk, once: into `slot`, or at `rows`, the first row of each run."""
+
+    write: Count
+    generation: Count
+    chunk: Chunk
+    checksum: bool
+    slot: Count | None = None
+    rows: Annotated[tuple[Count, ...], Meta(max_length=MAX_DESCRIPTORS)] = ()
+
+
+class Written(Message, frozen=True):
+    """Answers every grant. After "failed", bytes may still be on their way."""
+
+    write: Count
+    outcome: Literal["done", "failed", "skipped"]
+    digests: bytes = b""
+
+
+class Done(Message, frozen=True):
+    generation: Count
+
+
+class Fail(Message, frozen=True):
+    generation: Count
+    failure: Failure
+
+
+class Flush(Message, frozen=True):
+    """Asks to be told when no write that was granted on an earlier link is still running."""
+
+    link: Name
+
+
+class Flushed(Message, frozen=True):
+    link: Name
+
+
+class ListConnections(Message, frozen=True):
+    census: Count
+
+
+class ConnectionList(Message, frozen=True):
+    census: Count
+    connections: Connections
+
+
+ToPrefill = (
+    Hello | Reject | Ping | Open | Request | Go | Grant | Done | Fail | Flush | ListConnections
+)
+ToDecode = Welcome | Refuse | Ping | Matched | Ready | Written | Fail | Flushed | ConnectionList

@@ -1,0 +1,14 @@
+"""What the state machines tell metrics and logs."""
+
+from sgl_disagg_ext.protocol.states import Failure, Room
+
+
+class Observer:
+    def moved(self, direct: bool, size: int) -> None:
+        """A chunk of `size` bytes has been written, or has landed."""
+
+    def retried(self, why: Failure) -> None:
+        """A chunk is being sent again."""
+
+    def ended(self, room: Room) -> None:
+        """A request has succeeded or failed."""

@@ -1,0 +1,306 @@
+"""Decode's state machine. Nothing is written to this rank that it has not granted."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sgl_disagg_ext.errors import LayoutError, ProtocolError
+from sgl_disagg_ext.layout.chunks import Chunk, PathRule
+from sgl_disagg_ext.layout.geometry import KV, Shard
+from sgl_disagg_ext.layout.regions import AddressMap
+from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows
+from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol.expectations import accept_offer
+from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, Leg, PrefillLink
+from sgl_disagg_ext.protocol.limits import WRITE_ATTEMPTS, Limits
+from sgl_disagg_ext.protocol.observer import Observer
+from sgl_disagg_ext.protocol.slots import SlotPool
+from sgl_disagg_ext.protocol.states import Failure, Status, failure
+from sgl_disagg_ext.protocol.withheld import Hold, Withheld
+
+_ALWAYS_PACK = PathRule(float("inf"))
+
+
+class ReceiverIO(Protocol):
+    def land(self, arrival: Arrival) -> None:
+        """Scatter it if it has a slot, digest the pool if the link asks, then call `landed`."""
+
+    def store_aux(self, incoming: Incoming) -> None: ...
+
+    def start_fence(self, hold: Hold) -> None:
+        """Call `withheld.release` once nothing that the drained sender sent can still land."""
+
+
+class Receiver:
+    """The caller sets `now`, feeds in events, calls `grant` and seals the `unsent` links."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        targets: AddressMap,
+        staging: m.Staging,
+        limits: Limits,
+        observer: Observer,
+        io: ReceiverIO,
+    ) -> None:
+        self.now = 0.0
+        self.shard = shard
+        self.slots = SlotPool(staging.slots)
+        self.withheld = Withheld(self.slots, io.start_fence)
+        self.unsent: dict[PrefillLink, None] = {}
+        self.rooms: dict[Incoming, None] = {}
+        self._targets = targets
+        self._slot_bytes = staging.slot_bytes
+        self._limits = limits
+        self._observer = observer
+        self._io = io
+        self._numbers = itertools.count()
+        self._busy: dict[PrefillLink, None] = {}
+
+    def send(self, link: PrefillLink, message: m.Message) -> None:
+        if not link.closed:
+            link.channel.put(message)
+            self.unsent[link] = None
+
+    def lose_link(self, link: PrefillLink, why: Failure) -> None:
+        if link.closed:
+            return
+        link.closed = True
+        self.unsent.pop(link, None)
+        self._busy.pop(link, None)
+        for leg in list(link.legs.values()):
+            self.fail(leg.incoming, why, link.name)
+        self.withheld.add(link, [a for a in link.arrivals.values() if not a.landing])
+        link.arrivals.clear()
+        link.turns.clear()
+
+    def open(self, incoming: Incoming, links: Sequence[PrefillLink]) -> None:
+        incoming.generation = next(self._numbers)
+        incoming.legs = [Leg(incoming, link) for link in links]
+        for leg in incoming.legs:
+            leg.link.legs[incoming.generation] = leg
+            self.send(leg.link, m.Open(incoming.generation, incoming.room))
+        self.rooms[incoming] = None
+        incoming.advance(Status.WAITING_FOR_INPUT)
+
+    def request(
+        self, incoming: Incoming, pages: ArrayLike, states: Sequence[ArrayLike | None], prefix: int
+    ) -> None:
+        """`pages` are to hold the tokens after the first `prefix`."""
+        if incoming.ended:
+            return
+        layout, indices = self.shard.layout, as_indices(pages)
+        try:
+            if prefix % layout.page_size:
+                raise ProtocolError(f"a prefix of {prefix} tokens does not end on a page")
+            rows = paged_rows(
+                layout.streams[0], layout.page_size, indices, prefix // layout.page_size
+            )
+            check_rows(KV, rows.rows, self._targets.capacity[KV])
+        except ProtocolError as error:
+            self.fail(incoming, failure("internal", error))
+            return
+        incoming.rows = {KV: rows}
+        incoming.prefix, incoming.pages, incoming.states = prefix, len(indices), states
+        incoming.deadline = self.now + self._limits.waiting_timeout
+        incoming.advance(Status.TRANSFERRING)
+        for leg in incoming.legs:
+            self.send(leg.link, m.Request(incoming.generation, prefix))
+
+    def fail(self, incoming: Incoming, why: Failure, peer: str = "") -> None:
+        if not incoming.ended:
+            incoming.fail(why, peer)
+            self._retire(incoming, m.Fail(incoming.generation, why))
+
+    def handle(self, link: PrefillLink, message: m.Message) -> None:
+        """Raises ProtocolError if the link can no longer be trusted."""
+        match message:
+            case m.Welcome() if not link.is_open:
+                link.slot_bytes = min(message.slot_bytes, self._slot_bytes)
+                link.checksum = message.checksum or self._limits.checksum
+                for hold in self.withheld.awaiting_sender():
+                    if hold.link.epoch == link.epoch:
+                        self.send(link, m.Flush(hold.link.id))
+            case m.Refuse(why, replaced):
+                self.lose_link(link, why)
+                if replaced:
+                    self.withheld.sender_drained(link.epoch)
+            case m.Flushed(earlier):
+                self.withheld.sender_drained(link.epoch, earlier)
+            case m.Written():
+                self._hear_written(link, message)
+            case m.Matched() | m.Ready() | m.Fail():
+                if (leg := link.legs.get(message.generation)) is not None:
+                    self._hear(leg, message)
+            case m.Ping():
+                pass
+            case _:
+                raise ProtocolError(f"{type(message).__name__} is out of place on an open link")
+
+    def grant(self) -> None:
+        """Grant what may be granted, taking links in turn, and the requests of a link in turn."""
+        self._busy = {link: None for link in self._busy if link.turns or link.arrivals}
+        share = self.slots.share(len(self._busy))
+        while ready := [k for k in self._busy if len(k.arrivals) < share and self._can_grant(k)]:
+            for link in ready:
+                if self._can_grant(link):
+                    self._grant_next(link)
+                    self._busy[link] = self._busy.pop(link)
+
+    def landed(self, arrival: Arrival, digests: bytes = b"") -> None:
+        leg = arrival.leg
+        incoming, link = leg.incoming, leg.link
+        arrival.landed = True
+        link.arrivals.pop(arrival.number, None)
+        incoming.writers -= 1
+        if arrival.slot is not None:
+            self.slots.give_back(arrival.slot)
+        if incoming.ended:
+            return
+        if link.checksum and digests != arrival.source_digests:
+            self._retry(arrival, failure("checksum", self._describe_damage(arrival, digests)))
+            return
+        size = arrival.chunk.size(arrival.band)
+        incoming.bytes += size
+        self._observer.moved(arrival.chunk.direct, size)
+        self._finish_if_complete(incoming)
+
+    def tick(self) -> None:
+        for incoming in [room for room in self.rooms if room.deadline <= self.now]:
+            late = next((leg for leg in incoming.legs if not leg.heard_last), incoming.legs[0])
+            detail = (
+                f"prefill is alive, but {incoming.bytes} bytes of the request arrived within "
+                f"{self._limits.waiting_timeout:g} s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)"
+            )
+            self.fail(incoming, failure("timeout", detail), late.link.name)
+        if self.withheld.slots == self.slots.count:
+            why = failure("no_slots", "every staging slot is withheld for an unresponsive prefill")
+            for leg in [leg for link in self._busy for leg in link.turns]:
+                self.fail(leg.incoming, why)
+
+    @property
+    def over_withhold_limit(self) -> bool:
+        return self.withheld.rows > self._limits.withhold_limit * self._targets.capacity[KV]
+
+    def _hear(self, leg: Leg, message: m.Matched | m.Ready | m.Fail) -> None:
+        incoming, link = leg.incoming, leg.link
+        if isinstance(message, m.Fail):
+            del link.legs[incoming.generation]
+            self.fail(incoming, message.failure, link.name)
+        elif incoming.status is not Status.TRANSFERRING:
+            raise ProtocolError(f"{type(message).__name__} came before the request")
+        elif isinstance(message, m.Matched):
+            leg.matched = True
+            if all(other.matched for other in incoming.legs):
+                for first in (x for x in incoming.legs if x.link.source.position.pp_rank == 0):
+                    self.send(first.link, m.Go(incoming.generation))
+        else:
+            self._hear_ready(leg, message)
+
+    def _hear_ready(self, leg: Leg, ready: m.Ready) -> None:
+        incoming = leg.incoming
+        if incoming.started is None:
+            incoming.started = self.now
+        rule = _ALWAYS_PACK if self.over_withhold_limit else self._limits.rule
+        try:
+            chunks = accept_offer(leg, ready, self.shard.layout, self._targets, rule)
+        except (LayoutError, ProtocolError) as error:
+            why = failure("mismatch" if isinstance(error, LayoutError) else "protocol", error)
+            self.fail(incoming, why, leg.link.name)
+            return
+        self._enqueue(leg, chunks, failures=0)
+        self._finish_if_complete(incoming)
+
+    def _enqueue(self, leg: Leg, chunks: list[Chunk], failures: int) -> None:
+        if chunks and not leg.queue:
+            leg.link.turns.append(leg)
+            self._busy.setdefault(leg.link)
+        leg.queue.extend((chunk, failures) for chunk in chunks)
+
+    def _can_grant(self, link: PrefillLink) -> bool:
+        while link.turns and not link.turns[0].queue:
+            link.turns.popleft()
+        return bool(link.turns) and (link.turns[0].queue[0][0].direct or self.slots.free > 0)
+
+    def _grant_next(self, link: PrefillLink) -> None:
+        leg = link.turns.popleft()
+        chunk, failures = leg.queue.popleft()
+        if leg.queue:
+            link.turns.append(leg)
+        incoming, band = leg.incoming, link.plan[chunk.band]
+        rows = incoming.rows[band.stream].between(chunk.start, chunk.stop)
+        pieces = self._targets.locate(band, band.target).only(chunk.pieces)
+        slot, run_rows = None, ()
+        if chunk.breaks is None:
+            slot = self.slots.take()
+        else:
+            incoming.writers += 1
+            run_rows = tuple(rows[np.array([chunk.start, *chunk.breaks]) - chunk.start].tolist())
+        number = next(self._numbers)
+        link.arrivals[number] = Arrival(number, leg, chunk, failures, slot, pieces, rows)
+        self.send(link, m.Grant(number, incoming.generation, chunk, link.checksum, slot, run_rows))
+
+    def _hear_written(self, link: PrefillLink, written: m.Written) -> None:
+        arrival = link.arrivals.get(written.write)
+        if arrival is None or arrival.landing:
+            raise ProtocolError(f"write {written.write} was not granted")
+        incoming = arrival.leg.incoming
+        if written.outcome == "failed":
+            del link.arrivals[arrival.number]
+            self.withheld.add_drained(link, arrival)
+            why = failure(
+                "write_failed", "Mooncake could not write to this rank; see prefill's log"
+            )
+            if arrival.slot is None:
+                # The failed write may land on the pages later, over whatever a retry led to.
+                self.fail(incoming, why, link.name)
+            elif not incoming.ended:
+                self._retry(arrival, why)
+            return
+        if written.outcome == "skipped":
+            self.fail(incoming, failure("protocol", "a granted chunk was not sent"), link.name)
+        arrival.landing, arrival.source_digests = True, written.digests
+        if arrival.slot is not None:
+            incoming.writers += 1
+        if incoming.ended:
+            self.landed(arrival)
+        else:
+            self._io.land(arrival)
+
+    def _retry(self, arrival: Arrival, why: Failure) -> None:
+        leg = arrival.leg
+        if arrival.failures + 1 >= WRITE_ATTEMPTS:
+            detail = f"{why.detail} ({WRITE_ATTEMPTS} attempts)"
+            self.fail(leg.incoming, failure(why.cause, detail), leg.link.name)
+        else:
+            self._observer.retried(failure(why.cause, why.detail, leg.link.name))
+            self._enqueue(leg, [arrival.chunk], arrival.failures + 1)
+
+    def _describe_damage(self, arrival: Arrival, digests: bytes) -> str:
+        chunk, band, theirs = arrival.chunk, arrival.band, arrival.source_digests
+        differing = (i // 8 for i in range(len(digests)) if digests[i : i + 1] != theirs[i : i + 1])
+        buffer = band.target.buffer[chunk.first_piece + next(differing, 0)]
+        stream = next(s for s in self.shard.layout.streams if s.name == band.stream)
+        part, layer = stream.buffers()[buffer]
+        return (
+            f"{band.stream}/{part.name} of layer {layer}, positions {chunk.start} to {chunk.stop}, "
+            "differs between prefill's pool and decode's"
+        )
+
+    def _finish_if_complete(self, incoming: Incoming) -> None:
+        if incoming.bytes == incoming.expected_bytes and all(x.heard_last for x in incoming.legs):
+            self._io.store_aux(incoming)
+            incoming.succeed(self.now)
+            self._retire(incoming, m.Done(incoming.generation))
+
+    def _retire(self, incoming: Incoming, farewell: m.Done | m.Fail) -> None:
+        self.rooms.pop(incoming, None)
+        for leg in incoming.legs:
+            leg.queue.clear()
+            if leg.link.legs.pop(incoming.generation, None) is not None:
+                self.send(leg.link, farewell)
+        incoming.legs = []
+        self._observer.ended(incoming)

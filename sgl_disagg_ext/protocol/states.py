@@ -1,0 +1,103 @@
+"""A room's states, and why it failed."""
+
+import enum
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_DETAIL = 2000
+
+
+class Status(enum.IntEnum):
+    """Numbered like SGLang's `KVPoll`, which takes the minimum over a server's ranks."""
+
+    FAILED = 0
+    BOOTSTRAPPING = 1
+    WAITING_FOR_INPUT = 2
+    TRANSFERRING = 3
+    SUCCESS = 4
+
+
+TRANSITIONS: dict[Status, frozenset[Status]] = {
+    Status.BOOTSTRAPPING: frozenset({Status.WAITING_FOR_INPUT, Status.FAILED}),
+    Status.WAITING_FOR_INPUT: frozenset({Status.TRANSFERRING, Status.FAILED}),
+    Status.TRANSFERRING: frozenset({Status.SUCCESS, Status.FAILED}),
+    Status.SUCCESS: frozenset(),
+    Status.FAILED: frozenset(),
+}
+
+_STAGES = {
+    Status.BOOTSTRAPPING: "handshake",
+    Status.WAITING_FOR_INPUT: "waiting",
+    Status.TRANSFERRING: "transfer",
+}
+
+Cause = Literal[
+    "aborted",
+    "rejected",
+    "unreachable",
+    "peer_lost",
+    "mismatch",
+    "timeout",
+    "duplicate_room",
+    "write_failed",
+    "checksum",
+    "protocol",
+    "recompute",
+    "no_slots",
+    "internal",
+]
+
+
+class Failure(Struct, frozen=True):
+    cause: Cause
+    detail: Annotated[str, Meta(max_length=MAX_DETAIL)]
+    peer: Annotated[str, Meta(max_length=MAX_DETAIL)] = ""
+    stage: Annotated[str, Meta(max_length=32)] = ""
+
+    def __str__(self) -> str:
+        facts = {"stage": self.stage, "peer": self.peer}
+        where = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+        return f"{self.cause} ({where}): {self.detail}" if where else f"{self.cause}: {self.detail}"
+
+
+def failure(cause: Cause, detail: object, peer: str = "") -> Failure:
+    """A failure whose text fits a message and stays on one log line."""
+    text = "".join(c if c.isprintable() else " " for c in str(detail)[:MAX_DETAIL])
+    return Failure(cause, text, peer[:MAX_DETAIL])
+
+
+def lost_peer(peer_timeout: float) -> Failure:
+    detail = f"the peer exited, or was frozen or cut off for {peer_timeout:g} s"
+    return failure("peer_lost", detail)
+
+
+class Room:
+    """One request on one rank. Only the state machine writes it; the scheduler reads it."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self.status = Status.BOOTSTRAPPING
+        self.failure: Failure | None = None
+        self.deadline = float("inf")
+        self.started: float | None = None
+        self.seconds: float | None = None
+        self.bytes = 0
+
+    @property
+    def ended(self) -> bool:
+        return not TRANSITIONS[self.status]
+
+    def advance(self, status: Status) -> None:
+        if status not in TRANSITIONS[self.status]:
+            raise RuntimeError(f"room {self.room}: {self.status.name} cannot become {status.name}")
+        self.status = status
+
+    def fail(self, why: Failure, peer: str = "") -> Failure:
+        self.failure = Failure(why.cause, why.detail, why.peer or peer, _STAGES[self.status])
+        self.advance(Status.FAILED)
+        return self.failure
+
+    def succeed(self, now: float) -> None:
+        self.seconds = 0.0 if self.started is None else now - self.started
+        self.advance(Status.SUCCESS)

@@ -1,0 +1,95 @@
+"""What prefill ranks tell the bootstrap service, and what it tells decode."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sgl_disagg_ext.addresses import join_address
+from sgl_disagg_ext.errors import LayoutError
+from sgl_disagg_ext.layout.compatibility import check_sources
+from sgl_disagg_ext.layout.geometry import Layout, Name, Position, Shard
+from sgl_disagg_ext.layout.pairing import are_partners
+
+Identifier = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Host = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:%-]{1,255}$")]
+
+
+class Identity(Struct, frozen=True):
+    """A prefill server's answer on its bootstrap port, whatever name it was reached by."""
+
+    protocol: int
+    instance: Identifier
+    # Its ranks register with a daemon instead of here.
+    uses_daemon: bool = False
+
+
+class Serving(Struct, frozen=True, kw_only=True):
+    """How a prefill server takes requests."""
+
+    model: Name = ""
+    http_port: Port = 30000
+    https: bool = False
+    # The DP rank that serves a room is `room % dp_size`.
+    follows_room: bool = False
+
+
+class RankRecord(Struct, frozen=True):
+    """One prefill process. A restart gives it a new epoch."""
+
+    position: Position
+    epoch: Identifier
+    host: Host
+    port: Port
+    data_ports: Annotated[tuple[Port, ...], Meta(max_length=2)] = ()
+
+    @property
+    def name(self) -> str:
+        return f"prefill {self.position} at {join_address(self.host, self.port)}"
+
+
+class Registration(Struct, frozen=True):
+    protocol: int
+    rank: RankRecord
+    layout: Layout
+    serving: Serving
+
+    def __post_init__(self) -> None:
+        Shard(self.layout, self.rank.position)
+
+
+class Topology(Struct, frozen=True):
+    """A whole prefill server. `layouts` has one entry for each pipeline stage."""
+
+    instance: Identifier
+    serving: Serving
+    layouts: Annotated[tuple[Layout, ...], Meta(min_length=1)]
+    ranks: Annotated[tuple[RankRecord, ...], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        expected = self.dp_size * len(self.layouts) * self.layouts[0].tp_size
+        places = {(r.position.dp_rank, r.position.pp_rank, r.position.tp_rank) for r in self.ranks}
+        if len(places) != expected or any(
+            r.position.pp_size != len(self.layouts) for r in self.ranks
+        ):
+            raise ValueError("the topology is not whole")
+
+    @property
+    def dp_size(self) -> int:
+        return self.ranks[0].position.dp_size
+
+    def shard(self, rank: RankRecord) -> Shard:
+        return Shard(self.layouts[rank.position.pp_rank], rank.position)
+
+    def check(self, target: Shard) -> None:
+        """Raises LayoutError if this server cannot feed `target`."""
+        stages = {rank.position.pp_rank: self.shard(rank) for rank in self.ranks}
+        check_sources([stages[stage] for stage in sorted(stages)], target)
+
+    def partners(self, target: Shard, dp_rank: int) -> list[RankRecord]:
+        if not 0 <= dp_rank < self.dp_size:
+            raise LayoutError(
+                f"the request names prefill DP rank {dp_rank}, but prefill has DP {self.dp_size}"
+            )
+        group = (rank for rank in self.ranks if rank.position.dp_rank == dp_rank)
+        return [rank for rank in group if are_partners(self.shard(rank), target)]

@@ -1,0 +1,99 @@
+"""The `SGL_DISAGG_*` environment variables, parsed and checked once."""
+
+import difflib
+import logging
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta
+
+from sgl_disagg_ext.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "SGL_DISAGG_"
+MIB = 1 << 20
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """Each field is read from the variable `SGL_DISAGG_<FIELD>`; docs/settings.md explains them."""
+
+    transport: Literal["auto", "tcp", "rdma"] = "auto"
+    path: Literal["auto", "packed", "direct"] = "auto"
+    staging_mb: Annotated[int, Meta(ge=8, le=16384)] = 256
+    retraction_store_mb: Annotated[float, Meta(ge=0, le=1 << 22)] = 4096
+    withhold_limit: Annotated[float, Meta(ge=0, le=1)] = 0.25
+    control_ports: Annotated[str, Meta(pattern=r"^\d{1,5}-\d{1,5}$")] | None = None
+    bootstrap_url: str | None = None
+    token: Annotated[str, Meta(pattern=r"^[!-~]+$", max_length=512)] | None = None
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
+        values: dict[str, Any] = {}
+        for variable, raw in environ.items():
+            if not variable.startswith(PREFIX) or not raw.strip():
+                continue
+            field = variable.removeprefix(PREFIX).lower()
+            if field in cls.__struct_fields__:
+                values[field] = _parse(variable, field, raw.strip())
+            else:
+                _report_unknown(variable, field)
+        settings = cls(**values)
+        settings.control_port_range()
+        if settings.bootstrap_url is not None:
+            _check_url(settings.bootstrap_url)
+        return settings
+
+    def control_port_range(self) -> range | None:
+        if self.control_ports is None:
+            return None
+        first, last = map(int, self.control_ports.split("-"))
+        if not 0 < first <= last < 65536:
+            raise ConfigError(
+                f"{PREFIX}CONTROL_PORTS={self.control_ports} is not a port range like 17100-17199."
+            )
+        return range(first, last + 1)
+
+
+_EXPECTED = {
+    "transport": "auto, tcp or rdma",
+    "path": "auto, packed or direct",
+    "staging_mb": "a whole number of MiB from 8 to 16384",
+    "retraction_store_mb": "a number of MiB, 0 or more",
+    "withhold_limit": "a fraction from 0 to 1",
+    "control_ports": "a port range like 17100-17199",
+    "token": "at most 512 printable ASCII characters without spaces",
+}
+
+
+def _parse(variable: str, field: str, raw: str) -> object:
+    value = raw.lower() if field in ("transport", "path") else raw
+    try:
+        if value.lower() == "null":  # Lax conversion would read it as "unset".
+            raise msgspec.ValidationError
+        return getattr(msgspec.convert({field: value}, Settings, strict=False), field)
+    except msgspec.ValidationError:
+        shown = variable if field == "token" else f"{variable}={raw!r}"
+        expected = _EXPECTED.get(field, "a URL")
+        raise ConfigError(f"{shown} is not valid: expected {expected}.") from None
+
+
+def _report_unknown(variable: str, field: str) -> None:
+    near = difflib.get_close_matches(field, Settings.__struct_fields__, n=1, cutoff=0.85)
+    if near:
+        raise ConfigError(f"{variable} is not a setting. Did you mean {PREFIX}{near[0].upper()}?")
+    # Not an error: Kubernetes injects such names for a Service called sgl-disagg-*.
+    logger.warning("%s is not a setting of sgl-disagg-ext and has no effect.", variable)
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(f"{PREFIX}BOOTSTRAP_URL={url!r} is not a URL like http://daemon:8998.")

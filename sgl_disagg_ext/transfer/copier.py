@@ -1,0 +1,54 @@
+"""What the pack kernels do, on either kind of memory.
+
+Packed, a chunk is its pieces one after another, each with all its rows. A piece's digest is the
+sum, modulo 2**64, of its words times an odd key that follows from the word's index, so it changes
+with any one word. It is read from the pool, never from the slot, and is the same on host and GPU.
+"""
+
+from typing import Protocol
+
+from sgl_disagg_ext.layout.plan import Indices
+from sgl_disagg_ext.layout.regions import Pieces, Region
+
+KEY_STEP = 0x9E3779B1
+KEY_SHIFT = 15
+
+
+class Job(Protocol):
+    def query(self) -> bool:
+        """True once the copy has finished."""
+
+    def digests(self) -> bytes:
+        """Eight bytes a piece, if they were asked for. Only valid once `query` is true."""
+
+
+class Copier(Protocol):
+    """Works through its jobs in order, and does not check addresses."""
+
+    def allocate(self, size: int) -> Region:
+        """Memory beside the pools, which lives as long as the copier."""
+
+    def allocate_host(self, size: int) -> Region:
+        """Host memory that the kernels can reach, which lives as long as the copier."""
+
+    def bind_thread(self) -> None: ...
+
+    def synchronize(self) -> None:
+        """Wait for all work on the device, the model's included."""
+
+    def gather(self, pieces: Pieces, rows: Indices, slot: int, digest: bool = False) -> Job: ...
+
+    def scatter(self, pieces: Pieces, rows: Indices, slot: int, digest: bool = False) -> Job: ...
+
+    def digest(self, pieces: Pieces, rows: Indices) -> Job: ...
+
+
+class Finished:
+    def __init__(self, digests: bytes = b"") -> None:
+        self._digests = digests
+
+    def query(self) -> bool:
+        return True
+
+    def digests(self) -> bytes:
+        return self._digests

@@ -1,0 +1,101 @@
+"""Prometheus metrics. They reach SGLang's /metrics through its multiprocess directory."""
+
+import logging
+from typing import get_args
+
+from sgl_disagg_ext.protocol.observer import Observer
+from sgl_disagg_ext.protocol.states import Cause, Failure, Room
+
+logger = logging.getLogger(__name__)
+
+STAGES = {"prefill": ("gather", "wire"), "decode": ("scatter",)}
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+COUNTERS = {
+    "bytes": ("KV and state bytes moved.", ("path",)),
+    "chunks": ("Chunks moved.", ("path",)),
+    "stage_seconds": ("Time that chunks spent in a stage.", ("stage",)),
+    "retries": ("Chunks sent again.", ("cause",)),
+    "failures": ("Requests whose transfer failed.", ("cause",)),
+    "retractions": ("Retracted requests, by what became of their state.", ("outcome",)),
+}
+GAUGES = {
+    "rooms": "Requests in the backend.",
+    "peers": "Connected ranks of the other side.",
+    "slots": "Staging slots.",
+    "slots_in_use": "Staging slots that are taken, withheld ones included.",
+    "slots_withheld": "Staging slots that a late write may still reach.",
+    "tokens_withheld": "KV tokens whose pages a late write may still reach.",
+    "healthy": "0 while too much is withheld.",
+    "retraction_store_bytes": "Bytes in the retraction store.",
+    "retraction_store_capacity_bytes": "The retraction store's budget.",
+}
+# Exported as zeros from the start, so that rates and alerts see the first event.
+_KNOWN_LABELS = {
+    "bytes": ("packed", "direct"),
+    "chunks": ("packed", "direct"),
+    "retries": ("write_failed", "checksum"),
+    "failures": get_args(Cause),
+    "retractions": ("offloaded", "recomputed", "refused"),
+}
+
+
+class Metrics(Observer):
+    def __init__(self, role: str, rank: str) -> None:
+        # Importing this fixes its storage mode, so it must wait until SGLang has chosen one.
+        import prometheus_client as prometheus
+
+        self.registry = registry = prometheus.CollectorRegistry()
+        own, names = (role, rank), ("role", "rank")
+        known = _KNOWN_LABELS | {"stage_seconds": STAGES[role]}
+        self._counters = {}
+        for name, (text, labels) in COUNTERS.items():
+            family = prometheus.Counter(
+                f"sgl_disagg_{name}", text, names + labels, registry=registry
+            )
+            for value in known[name]:
+                self._counters[name, value] = family.labels(*own, value)
+        self._gauges = {
+            name: prometheus.Gauge(
+                f"sgl_disagg_{name}", text, names, registry=registry, multiprocess_mode="livesum"
+            ).labels(*own)
+            for name, text in GAUGES.items()
+        }
+        self._seconds = prometheus.Histogram(
+            "sgl_disagg_transfer_seconds",
+            "From a request's first chunk to its last byte in place.",
+            names,
+            registry=registry,
+            buckets=_SECONDS,
+        ).labels(*own)
+
+    def count(self, name: str, label: str, amount: float = 1) -> None:
+        self._counters[name, label].inc(amount)
+
+    def set(self, **values: float) -> None:
+        for name, value in values.items():
+            self._gauges[name].set(value)
+
+    def total(self, name: str, **labels: str) -> float:
+        """The sum of the samples called `sgl_disagg_<name>` that carry `labels`."""
+        return sum(
+            sample.value
+            for family in self.registry.collect()
+            for sample in family.samples
+            if sample.name == f"sgl_disagg_{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def moved(self, direct: bool, size: int) -> None:
+        path = "direct" if direct else "packed"
+        self.count("bytes", path, size)
+        self.count("chunks", path)
+
+    def retried(self, why: Failure) -> None:
+        logger.warning("Asking %s for a chunk again: %s", why.peer, why.detail)
+        self.count("retries", why.cause)
+
+    def ended(self, room: Room) -> None:
+        if room.failure is not None:
+            self.count("failures", room.failure.cause)
+        elif room.seconds is not None:
+            self._seconds.observe(room.seconds)

@@ -1,0 +1,67 @@
+"""Which Mooncake transport the user asked for, and what suits each."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.layout.chunks import PathRule
+from sgl_disagg_ext.settings import MIB, Settings
+
+TCP = "tcp"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    slot_bytes: int
+    min_direct_run: int
+
+
+# docs/performance.md says where these come from.
+TCP_TUNING = Tuning(slot_bytes=4 * MIB, min_direct_run=256 << 10)
+RDMA_TUNING = Tuning(slot_bytes=8 * MIB, min_direct_run=MIB)
+
+
+def tuning_for(transport: str) -> Tuning:
+    return TCP_TUNING if transport == TCP else RDMA_TUNING
+
+
+def path_rule(transport: str, settings: Settings) -> PathRule:
+    by_size = tuning_for(transport).min_direct_run
+    return PathRule({"auto": by_size, "packed": float("inf"), "direct": 0}[settings.path])
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransportRequest:
+    protocol: str
+    ib_devices: str = ""
+    # Why falling back to TCP would be a mistake, if it would.
+    needs_fabric: str | None = None
+
+    @classmethod
+    def resolve(
+        cls,
+        settings: Settings,
+        ib_devices: str | None,
+        cuda: bool,
+        environ: Mapping[str, str] = os.environ,
+    ) -> "TransportRequest":
+        protocol = environ.get("MOONCAKE_PROTOCOL", "rdma").lower()
+        forced = environ.get("MC_FORCE_TCP")
+        if forced not in (None, "1"):
+            raise ConfigError(
+                f"MC_FORCE_TCP={forced!r} forces TCP, as any value does. Unset it, or set it to 1."
+            )
+        if settings.transport == "rdma" and (forced or protocol == TCP):
+            raise ConfigError(
+                "SGL_DISAGG_TRANSPORT=rdma contradicts MC_FORCE_TCP or MOONCAKE_PROTOCOL=tcp."
+            )
+        if settings.transport == TCP or forced or protocol == TCP:
+            return cls(protocol=TCP)
+        reasons = {
+            f"--disaggregation-ib-device names {ib_devices}": ib_devices,
+            "the KV cache is on a GPU": cuda,
+            "SGL_DISAGG_TRANSPORT is rdma": settings.transport == "rdma",
+        }
+        reason = next((text for text, applies in reasons.items() if applies), None)
+        return cls(protocol=protocol, ib_devices=ib_devices or "", needs_fabric=reason)
