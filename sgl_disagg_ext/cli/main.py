@@ -7,9 +7,11 @@ from typing import Annotated
 import typer
 
 from sgl_disagg_ext import __version__
+from sgl_disagg_ext.cli.bootstrap import bootstrap
 from sgl_disagg_ext.cli.loadtest import loadtest
 from sgl_disagg_ext.cli.output import print_error
 from sgl_disagg_ext.cli.report import report
+from sgl_disagg_ext.cli.status import status
 from sgl_disagg_ext.cli.up import up
 from sgl_disagg_ext.cli.verify import verify
 from sgl_disagg_ext.errors import DisaggError
@@ -32,7 +34,7 @@ def root(
     """Plan, run, check and load-test SGLang servers that use the mooncake_ext backend."""
 
 
-for command in (up, verify, loadtest, report):
+for command in (up, bootstrap, status, verify, loadtest, report):
     app.command()(command)
 
 

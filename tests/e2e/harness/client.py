@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import requests
 
@@ -47,8 +48,11 @@ class Endpoint:
         """The URLs that one request goes to, the answering one first, and its extra fields."""
         raise NotImplementedError
 
-    def generate(self, prompt, new_tokens=8, *, timeout=120, headers=None, **fields):
-        """`prompt` is token ids or text. A failure is returned in `Answer.error`, not raised."""
+    def generate(self, prompt, new_tokens=8, *, timeout=120, headers=None, prefill=(), **fields):
+        """`prompt` is token ids or text. A failure is returned in `Answer.error`, not raised.
+
+        `prefill` holds fields for a pair's prefill server alone.
+        """
         urls, routing = self.targets()
         body = {
             "text" if isinstance(prompt, str) else "input_ids": prompt,
@@ -58,7 +62,8 @@ class Endpoint:
             **fields,
         }
         with ThreadPoolExecutor(len(urls)) as pool:
-            answer, *others = pool.map(lambda url: post_generate(url, body, timeout, headers), urls)
+            send = partial(post_generate, timeout=timeout, headers=headers)
+            answer, *others = pool.map(send, urls, [body, body | dict(prefill)])
         answer.prefill = others[0] if others else None
         return answer
 

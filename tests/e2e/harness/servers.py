@@ -8,10 +8,12 @@ from pathlib import Path
 
 import psutil
 
+from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.launch import commands
 from sgl_disagg_ext.launch.metrics import Metrics
 from sgl_disagg_ext.launch.ports import LOOPBACK, free_port
 from sgl_disagg_ext.launch.service import Service, loopback_session, wait_until_ready
+from sgl_disagg_ext.settings import Settings
 from tests.e2e.harness.client import Endpoint
 from tests.e2e.harness.zygote import Zygotes
 
@@ -110,6 +112,16 @@ class Pair(Endpoint):
         }
         return [self.decode.url, self.prefill.url], fields
 
+    def topology(self):
+        return BootstrapClient(Settings(), 30).topology(f"{LOOPBACK}:{self.prefill.bootstrap_port}")
+
+
+class Daemon(Service):
+    def instances(self):
+        headers = {"Authorization": f"Bearer {self.environment['SGL_DISAGG_TOKEN']}"}
+        with loopback_session() as session:
+            return session.get(f"{self.url}/v1/instances", headers=headers, timeout=30).json()
+
 
 class Cluster:
     """Owns the servers that it starts, and kills them when it closes."""
@@ -182,6 +194,20 @@ class Cluster:
         )
         self.wait(pair.prefill, pair.decode)
         return pair
+
+    def daemon(self, token=""):
+        port, name = free_port(), f"daemon-{len(self._services)}"
+        daemon = Daemon(
+            name=name,
+            command=[sys.executable, "-m", "sgl_disagg_ext.cli", "bootstrap", "--port", str(port)],
+            url=commands.loopback_url(port),
+            log_path=self._log_directory / f"{name}.log",
+            environment=self._zygotes.environment | {"SGL_DISAGG_TOKEN": token},
+        )
+        self._services.append(daemon)
+        daemon.start()
+        self.wait(daemon)
+        return daemon
 
     def router(self, prefills, decodes, flags=()):
         port = free_port()
