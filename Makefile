@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 RUNTIME_PACKAGES := libibverbs1 libnuma1 libcurl4
-TEST_PACKAGES := iproute2 nftables chromium
+TEST_PACKAGES := iproute2 nftables chromium prometheus systemd
 
 .PHONY: demo test test-fast test-matrix lint bench setup test-setup
 
