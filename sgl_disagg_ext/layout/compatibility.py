@@ -1,11 +1,14 @@
 """Whether a decode rank can be fed by a prefill server. Every refusal shows both values."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from sgl_disagg_ext.errors import LayoutError
-from sgl_disagg_ext.layout.geometry import Layout, Part, Shard, Stream
+from sgl_disagg_ext.layout.geometry import Layout, Part, Shard
 
 DRAFT_AUX = "output_hidden_states"
+
+BufferKey = tuple[str, int]
 
 
 def check_pair(source: Layout, target: Layout) -> None:
@@ -16,20 +19,23 @@ def check_pair(source: Layout, target: Layout) -> None:
         offered = source.stream(wanted.name)
         if offered is None:
             continue
-        parts = {part.name: part for part in offered.parts}
         pairs = [
-            (f"{wanted.name}/{part.name}", parts[part.name], part)
-            for part in wanted.parts
-            if part.name in parts
+            (f"{wanted.name}/{ours.name}", theirs, ours)
+            for ours in wanted.parts
+            for theirs in offered.parts
+            if theirs.name == ours.name and not set(theirs.layers).isdisjoint(ours.layers)
         ]
         for what, theirs, ours in pairs:
             _require_equal(f"the dtype of {what}", theirs.dtype, ours.dtype)
             _require_equal(f"the byte order within a page of {what}", theirs.order, ours.order)
-        if offered.row_tokens != wanted.row_tokens:
+        if offered.row_tokens != wanted.row_tokens and source.page_size != target.page_size:
             raise LayoutError(
                 f"the contents of {wanted.name} depend on the page size: prefill has "
                 f"{source.page_size}, decode has {target.page_size}; give both one --page-size"
             )
+        _require_equal(
+            f"the number of tokens in a row of {wanted.name}", offered.row_tokens, wanted.row_tokens
+        )
         for what, theirs, ours in pairs:
             if (theirs.opaque or ours.opaque) and source.tp_size != target.tp_size:
                 raise LayoutError(
@@ -39,23 +45,25 @@ def check_pair(source: Layout, target: Layout) -> None:
             _require_equal(f"the shape of {what}", _shape(theirs), _shape(ours))
 
 
+def check_depth(prefill_pp: int, decode_pp: int) -> None:
+    if decode_pp not in (1, prefill_pp):
+        raise LayoutError(
+            f"decode needs no pipeline or the same as prefill: prefill has PP {prefill_pp}, "
+            f"decode has PP {decode_pp}"
+        )
+
+
 def check_sources(stages: Sequence[Shard], target: Shard) -> None:
     """Check a decode rank against one rank of each prefill stage, in stage order."""
-    if target.position.pp_size not in (1, len(stages)):
-        raise LayoutError(
-            f"decode needs no pipeline or the same as prefill: prefill has PP {len(stages)}, "
-            f"decode has PP {target.position.pp_size}"
-        )
+    check_depth(len(stages), target.position.pp_size)
     feeding = stages if target.position.pp_size == 1 else [stages[target.position.pp_rank]]
     for stage in feeding:
         check_pair(stage.layout, target.layout)
-    offered = sorted(key for stage in feeding for key in _buffer_keys(stage.layout))
-    wanted = sorted(_buffer_keys(target.layout))
-    if offered != wanted:
-        raise LayoutError(
-            f"the two sides hold different buffers: prefill has {_summary(offered)}, "
-            f"decode has {_summary(wanted)}"
-        )
+    offered = [key for stage in feeding for key in _buffer_keys(stage.layout)]
+    _require_same_buffers(offered, _buffer_keys(target.layout))
+    drafted = {key for stage in feeding for key in _buffer_keys(stage.layout, draft=True)}
+    if drafted and target.layout.has_draft():
+        _require_same_buffers(list(drafted), _buffer_keys(target.layout, draft=True))
     shared_aux(feeding[-1].layout, target.layout)
 
 
@@ -75,21 +83,33 @@ def _require_equal(what: str, prefill: object, decode: object) -> None:
         raise LayoutError(f"{what} differs: prefill has {prefill}, decode has {decode}")
 
 
+def _require_same_buffers(offered: list[BufferKey], wanted: list[BufferKey]) -> None:
+    theirs, ours = Counter(offered), Counter(wanted)
+    if theirs != ours:
+        name, layer = min((theirs - ours) + (ours - theirs))
+        raise LayoutError(
+            f"the two sides hold different buffers, first at {name} of layer {layer}: "
+            f"prefill has {_summary(offered)}, decode has {_summary(wanted)}"
+        )
+
+
 def _shape(part: Part) -> str:
     row = " | ".join(f"{section.units} × {section.unit_bytes} B" for section in part.sections)
     return f"[{row}]" if part.repeat == 1 else f"{part.repeat} × [{row}]"
 
 
-def _buffer_keys(layout: Layout) -> list[tuple[str, int]]:
-    def keys(stream: Stream) -> list[tuple[str, int]]:
-        return [(f"{stream.name}/{p.name}", layer) for p, layer in stream.buffers() if not p.draft]
+def _buffer_keys(layout: Layout, draft: bool = False) -> list[BufferKey]:
+    return [
+        (f"{stream.name}/{part.name}", layer)
+        for stream in layout.streams
+        for part, layer in stream.buffers()
+        if part.draft == draft
+    ]
 
-    return [key for stream in layout.streams for key in keys(stream)]
 
-
-def _summary(keys: list[tuple[str, int]]) -> str:
+def _summary(keys: list[BufferKey]) -> str:
     layers: dict[str, list[int]] = {}
-    for name, layer in keys:
+    for name, layer in sorted(keys):
         layers.setdefault(name, []).append(layer)
     return ", ".join(
         f"{name} in {len(at)} layers ({at[0]}–{at[-1]})" for name, at in layers.items()

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sgl_disagg_ext.layout.geometry import Part, Shard, Stream
-
-Indices = NDArray[np.int64]
+from sgl_disagg_ext.layout.pieces import Indices
 
 # Longer pieces are cut, so that any piece fits the smallest staging slot.
 MAX_PIECE_BYTES = 1 << 20

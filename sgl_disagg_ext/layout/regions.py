@@ -1,13 +1,14 @@
 """Where a rank's buffers lie in its memory."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct
 
 from sgl_disagg_ext.errors import LayoutError
 from sgl_disagg_ext.layout.geometry import Layout
-from sgl_disagg_ext.layout.plan import Band, Indices, Side
+from sgl_disagg_ext.layout.pieces import Indices, Pieces
+from sgl_disagg_ext.layout.plan import Band, Side
 
 
 class Region(Struct, frozen=True, array_like=True):
@@ -17,18 +18,6 @@ class Region(Struct, frozen=True, array_like=True):
 
 # For each stream, a region for each of `Stream.buffers()`.
 Regions = dict[str, list[Region]]
-
-
-class Pieces(NamedTuple):
-    """Piece `p` of row `r` is `length` bytes at `address[p] + r * stride[p]`."""
-
-    address: Indices
-    stride: Indices
-    length: int
-    alignment: int
-
-    def only(self, pieces: slice) -> "Pieces":
-        return Pieces(self.address[pieces], self.stride[pieces], self.length, self.alignment)
 
 
 class AddressMap:

@@ -36,16 +36,14 @@ class Survey:
         alike: dict[Part, list[Buffer]] = {}
         for buffer in buffers:
             alike.setdefault(self._shape(buffer), []).append(buffer)
-        parts: list[Part] = []
-        for shape, group in alike.items():
-            # Layers of another width get a part, and a name, of their own.
-            taken = any(part.name == shape.name for part in parts)
-            label = f"{shape.name}@{group[0].layer}" if taken else shape.name
-            layers = tuple(buffer.layer for buffer in group)
-            parts.append(msgspec.structs.replace(shape, name=label, layers=layers))
+        # Layers of another width get a part of their own. A buffer is known by name and layer.
+        parts = [
+            msgspec.structs.replace(shape, layers=tuple(buffer.layer for buffer in group))
+            for shape, group in alike.items()
+        ]
         self.streams.append(Stream(name, row_tokens, tuple(parts)))
         self.regions[name] = [buffer.region for group in alike.values() for buffer in group]
-        self.opaque += [f"{name}/{part.name}" for part in parts if part.opaque]
+        self.opaque += dict.fromkeys(f"{name}/{part.name}" for part in parts if part.opaque)
 
     def _shape(self, buffer: Buffer) -> Part:
         part = Part(buffer.part, (), buffer.dtype, (), order=buffer.order, draft=buffer.draft)

@@ -1,0 +1,68 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from sgl_disagg_ext.layout.chunks import (
+    CHUNKS_IN_FLIGHT,
+    MAX_DIRECT_BYTES,
+    PathRule,
+    direct_chunks,
+    packed_chunks,
+)
+from sgl_disagg_ext.layout.plan import Band, Side
+
+MIB = 1 << 20
+
+
+def band_of(pieces, length, whole):
+    side = Side(*np.zeros((3, pieces), dtype=np.int64))
+    return Band("kv", length, whole, 1, side, side)
+
+
+def cases():
+    rng = random.Random(0)
+    for _ in range(100):
+        length = rng.choice((1, 256, 1152, 65536, MIB - 4, MIB))
+        band = band_of(rng.choice((1, 2, 7, 64, 300)), length, rng.random() < 0.6)
+        start = rng.choice((0, 5, 1000))
+        yield rng, band, start, start + rng.choice((1, 2, 17, 300 if length < 65536 else 40))
+
+
+def assert_tiles(chunks, band, start, stop):
+    covered = np.zeros((len(band), stop - start), dtype=int)
+    for chunk in chunks:
+        assert chunk.band == 3 and start <= chunk.start < chunk.stop <= stop
+        covered[chunk.pieces, chunk.start - start : chunk.stop - start] += 1
+    assert (covered == 1).all()
+    assert sum(chunk.size(band) for chunk in chunks) == covered.size * band.length
+
+
+def test_packed_chunks_cover_a_band_once_and_fit_a_slot():
+    for rng, band, start, stop in cases():
+        slot_bytes = rng.choice((MIB, MIB + 4096, 8 * MIB))
+        chunks = list(packed_chunks(3, band, start, stop, slot_bytes))
+        assert_tiles(chunks, band, start, stop)
+        assert all(not chunk.direct and chunk.size(band) <= slot_bytes for chunk in chunks)
+
+
+def test_direct_chunks_cover_a_band_once_in_unbroken_runs_within_the_window():
+    for rng, band, start, stop in cases():
+        chance = rng.choice((0, 0.1, 1))
+        jumps = [at for at in range(start + 1, stop) if rng.random() < chance]
+        chunks = list(direct_chunks(3, band, start, stop, np.array(jumps, dtype=np.int64)))
+        assert_tiles(chunks, band, start, stop)
+        for chunk in chunks:
+            runs = list(itertools.pairwise([chunk.start, *chunk.breaks, chunk.stop]))
+            assert len(runs) * (chunk.stop_piece - chunk.first_piece) * CHUNKS_IN_FLIGHT <= 1024
+            assert chunk.size(band) <= MAX_DIRECT_BYTES
+            inner = {at for first, end in runs for at in range(first + 1, end)}
+            assert inner.isdisjoint(jumps) if band.whole else not inner
+
+
+@pytest.mark.parametrize(
+    ("whole", "runs", "direct"), [(True, 4, True), (True, 5, False), (False, 1, False)]
+)
+def test_the_direct_path_needs_long_runs(whole, runs, direct):
+    assert PathRule(16 << 10).prefers_direct(band_of(8, 1024, whole), 64, runs) is direct
