@@ -44,6 +44,9 @@ def _learn_length(leg: Leg, tokens: int, layout: Layout, targets: AddressMap) ->
     for stream, located in states.items():
         check_rows(stream, located.rows, targets.capacity[stream])
     kv_rows = ceil_div(tokens, layout.streams[0].row_tokens)
+    furthest = max(other.offered.get(KV, 0) for other in incoming.legs)
+    if furthest > kv_rows:
+        raise ProtocolError(f"KV was offered up to {furthest}, but the prompt ends at {kv_rows}")
     incoming.rows = {KV: incoming.rows[KV].clipped(0, kv_rows), **states}
     incoming.tokens = tokens
 

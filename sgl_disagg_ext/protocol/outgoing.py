@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.layout.compatibility import check_pair, shared_aux
+from sgl_disagg_ext.layout.compatibility import check_depth, check_pair, shared_aux
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.pairing import partner_seats, writes_aux
 from sgl_disagg_ext.layout.plan import Indices, make_plan
@@ -19,6 +19,7 @@ class DecodeLink:
     """A connection from one decode rank, with the mapping that is made once for it."""
 
     def __init__(self, own: Shard, hello: Hello, channel: Channel) -> None:
+        check_depth(own.position.pp_size, hello.shard.position.pp_size)
         check_pair(own.layout, hello.shard.layout)
         self.hello = hello
         self.channel = channel

@@ -176,10 +176,13 @@ class Receiver:
                 f"{self._limits.waiting_timeout:g} s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)"
             )
             self.fail(incoming, failure("timeout", detail), late.link.name)
-        if self.withheld.slots == self.slots.count:
-            why = failure("no_slots", "every staging slot is withheld for an unresponsive prefill")
-            for leg in [leg for link in self._busy for leg in link.turns]:
-                self.fail(leg.incoming, why)
+        for leg in [x for link in self._busy if self.withheld.starves(link) for x in link.turns]:
+            if not all(chunk.direct for chunk, _ in leg.queue):
+                detail = (
+                    f"{self.withheld.slots} of {self.slots.count} staging slots are withheld "
+                    "because a prefill's failed writes may still land in them"
+                )
+                self.fail(leg.incoming, failure("no_slots", detail), leg.link.name)
 
     @property
     def over_withhold_limit(self) -> bool:
@@ -223,7 +226,10 @@ class Receiver:
     def _can_grant(self, link: PrefillLink) -> bool:
         while link.turns and not link.turns[0].queue:
             link.turns.popleft()
-        return bool(link.turns) and (link.turns[0].queue[0][0].direct or self.slots.free > 0)
+        if not link.turns:
+            return False
+        chunk, _ = link.turns[0].queue[0]
+        return chunk.direct or (self.slots.free > 0 and not self.withheld.starves(link))
 
     def _grant_next(self, link: PrefillLink) -> None:
         leg = link.turns.popleft()

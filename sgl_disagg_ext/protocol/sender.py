@@ -1,5 +1,6 @@
 """Prefill's state machine. It offers what has been computed and writes what decode grants."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from numpy.typing import ArrayLike
@@ -52,6 +53,8 @@ class Sender:
         self._observer = observer
         self._granted: dict[DecodeLink, None] = {}
         self._flushes: dict[str, DecodeLink] = {}
+        # By decode's epoch: writes from a peer's lost links are still in Mooncake's queue for it.
+        self._queued: Counter[str] = Counter()
 
     def send(self, link: DecodeLink, message: m.Message) -> None:
         if not link.closed:
@@ -153,7 +156,7 @@ class Sender:
     def next_write(self) -> Write | None:
         """The next write to start, taking the links in turn. Report its end to `wrote`."""
         for link in list(self._granted):
-            while link.grants and (link.grants[0].chunk.direct or self.slots.free):
+            while link.grants and self._can_start(link):
                 write = self._accept(link, link.grants.popleft())
                 del self._granted[link]
                 self._granted[link] = None
@@ -269,6 +272,10 @@ class Sender:
         listed = tuple(breaks.tolist()) if worth_listing else None
         return m.Span(stream, located.start, located.stop, listed)
 
+    def _can_start(self, link: DecodeLink) -> bool:
+        has_source = link.grants[0].chunk.direct or self.slots.free > 0
+        return has_source and self._queued[link.hello.epoch] < CHUNKS_IN_FLIGHT
+
     def _accept(self, link: DecodeLink, grant: m.Grant) -> Write | None:
         member = link.members.get(grant.generation)
         if member is not None:
@@ -286,6 +293,7 @@ class Sender:
             else:
                 self.writes[write] = None
                 link.writing += 1
+                self._queued[link.hello.epoch] += 1
                 return write
         self.send(link, m.Written(grant.write, "skipped"))
         return None
@@ -293,6 +301,10 @@ class Sender:
     def _conclude(self, write: Write, outcome: m.Written) -> None:
         del self.writes[write]
         write.link.writing -= 1
+        peer = write.link.hello.epoch
+        self._queued[peer] -= 1
+        if not self._queued[peer]:
+            del self._queued[peer]
         self._free_slot(write)
         self.send(write.link, outcome)
         self._answer_flushes()

@@ -63,8 +63,12 @@ class Failure(Struct, frozen=True):
 
 def failure(cause: Cause, detail: object, peer: str = "") -> Failure:
     """A failure whose text fits a message and stays on one log line."""
-    text = "".join(c if c.isprintable() else " " for c in str(detail)[:MAX_DETAIL])
-    return Failure(cause, text, peer[:MAX_DETAIL])
+    return Failure(cause, _one_line(str(detail)), _one_line(peer))
+
+
+def _one_line(text: str) -> str:
+    text = text[:MAX_DETAIL]
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def lost_peer(peer_timeout: float) -> Failure:
@@ -94,7 +98,8 @@ class Room:
         self.status = status
 
     def fail(self, why: Failure, peer: str = "") -> Failure:
-        self.failure = Failure(why.cause, why.detail, why.peer or peer, _STAGES[self.status])
+        detail, peer = _one_line(why.detail), _one_line(why.peer or peer)
+        self.failure = Failure(why.cause, detail, peer, _STAGES[self.status])
         self.advance(Status.FAILED)
         return self.failure
 

@@ -67,11 +67,15 @@ class Topology(Struct, frozen=True):
     ranks: Annotated[tuple[RankRecord, ...], Meta(min_length=1)]
 
     def __post_init__(self) -> None:
-        expected = self.dp_size * len(self.layouts) * self.layouts[0].tp_size
-        places = {(r.position.dp_rank, r.position.pp_rank, r.position.tp_rank) for r in self.ranks}
-        if len(places) != expected or any(
-            r.position.pp_size != len(self.layouts) for r in self.ranks
-        ):
+        dp_size, pp_size, tp_size = self.dp_size, len(self.layouts), self.layouts[0].tp_size
+        seated = {
+            at
+            for at in (rank.position for rank in self.ranks)
+            if at.dp_rank < at.dp_size == dp_size
+            and at.pp_rank < at.pp_size == pp_size
+            and at.tp_rank < tp_size == self.layouts[at.pp_rank].tp_size
+        }
+        if not len(seated) == len(self.ranks) == dp_size * pp_size * tp_size:
             raise ValueError("the topology is not whole")
 
     @property

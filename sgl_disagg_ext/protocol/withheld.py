@@ -4,6 +4,7 @@ Two things must be shown: that the sender will send no more (it says so, or its 
 and then that nothing it sent is still in a socket's buffer, which the caller's fence shows.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,14 +25,15 @@ class Withheld:
         self.holds: dict[Hold, None] = {}
         self._slots = slots
         self._start_fence = start_fence
+        self._slots_by_epoch: Counter[str] = Counter()
 
     def add(self, link: PrefillLink, arrivals: list[Arrival]) -> None:
         if arrivals:
-            self.holds[Hold(link, arrivals)] = None
+            self._keep(Hold(link, arrivals))
 
     def add_drained(self, link: PrefillLink, arrival: Arrival) -> None:
         hold = Hold(link, [arrival], sender_drained=True)
-        self.holds[hold] = None
+        self._keep(hold)
         self._start_fence(hold)
 
     def awaiting_sender(self) -> list[Hold]:
@@ -51,13 +53,23 @@ class Withheld:
                 arrival.leg.incoming.writers -= 1
             else:
                 self._slots.give_back(arrival.slot)
+                self._slots_by_epoch -= Counter([hold.link.epoch])
+
+    def starves(self, link: PrefillLink) -> bool:
+        """No slot is left for `link`. Past half of them, the rest are kept for other senders."""
+        count = self._slots.count
+        return self.slots == count or self._slots_by_epoch[link.epoch] > count // 2
 
     @property
     def slots(self) -> int:
-        return sum(a.slot is not None for hold in self.holds for a in hold.arrivals)
+        return self._slots_by_epoch.total()
 
     @property
     def rows(self) -> int:
         """The KV rows of the requests whose pages are withheld."""
         rooms = {a.leg.incoming for hold in self.holds for a in hold.arrivals if a.slot is None}
         return sum(len(incoming.rows[KV].rows) for incoming in rooms)
+
+    def _keep(self, hold: Hold) -> None:
+        self.holds[hold] = None
+        self._slots_by_epoch.update(hold.link.epoch for a in hold.arrivals if a.slot is not None)

@@ -1,0 +1,103 @@
+"""One rank's simulated memory. It knows who owns each page, and checks every write against that."""
+
+import zlib
+
+from sgl_disagg_ext.layout.regions import Region
+from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
+from tests.protocol.simulation.checks import require
+
+# Each buffer and slot starts a block of its own, as large as the protocol's smallest slot.
+BLOCK = 1 << 20
+ROWS = 144
+
+
+class Memory:
+    def __init__(self, rng, buffers, page_size, slots, slot_bytes):
+        self.buffers = buffers
+        self.regions = {}
+        self._rng = rng
+        self._blocks = {}
+        self._pools = {}
+        self._next_block = rng.randrange(1, 1 << 20)
+        for buffer in buffers:
+            address = self._add(ROWS * buffer.stride)
+            self._pools[address // BLOCK] = buffer
+            self.regions.setdefault(buffer.stream, []).append(Region(address, ROWS * buffer.stride))
+        first, *_ = [self._add(slot_bytes) for _ in range(slots)]
+        self.staging = Staging(Region(first, slots * BLOCK + SPARE_BYTES), BLOCK, slots)
+        self._page_rows = {name: 1 if name == "mamba" else page_size for name in self.regions}
+        self._free = {name: list(range(ROWS // n))[::-1] for name, n in self._page_rows.items()}
+        self._owners = {name: {} for name in self.regions}
+
+    def allocate(self, stream, request, positions):
+        """Pages for `positions`, the most recently freed first. Returns them and the rows."""
+        size = self._page_rows[stream]
+        first, stop = positions.start // size, -(-positions.stop // size)
+        pages = [self._free[stream].pop() for _ in range(first, stop)]
+        if self._rng.random() < 0.4:
+            self._rng.shuffle(pages)
+        self._owners[stream].update(dict.fromkeys(pages, request))
+        span = range(first * size, positions.stop)
+        return pages, {at: pages[at // size - first] * size + at % size for at in span}
+
+    def release(self, request):
+        """The next owner writes to the pages at once."""
+        for stream, owners in self._owners.items():
+            pages = [page for page, owner in owners.items() if owner is request]
+            for block, buffer in self.of_stream(stream):
+                size = self._page_rows[stream] * buffer.stride
+                scribble = b"\xee" * size
+                for page in pages:
+                    block[page * size : (page + 1) * size] = scribble
+            for page in reversed(pages):
+                del owners[page]
+                self._free[stream].append(page)
+
+    def holds_pages(self):
+        return any(self._owners.values())
+
+    def of_stream(self, stream):
+        return [(self._blocks[key], b) for key, b in self._pools.items() if b.stream == stream]
+
+    def read(self, address, size):
+        key, offset = divmod(address, BLOCK)
+        data = self._blocks[key][offset : offset + size]
+        require(len(data) == size, "wrong bytes", "a read runs past its buffer")
+        return data
+
+    def write(self, address, data, request=None):
+        key, offset = divmod(address, BLOCK)
+        block, end = self._blocks[key], offset + len(data)
+        require(end <= len(block), "wrong bytes", "a write runs past its buffer")
+        if (buffer := self._pools.get(key)) is not None:
+            size, owners = (
+                self._page_rows[buffer.stream] * buffer.stride,
+                self._owners[buffer.stream],
+            )
+            for page in range(offset // size, (end - 1) // size + 1):
+                require(owners.get(page) is request, "late write", "the page has a new owner")
+        block[offset:end] = data
+
+    def gather(self, pieces, rows, slot):
+        self.write(slot, b"".join(self._read_pieces(pieces, rows)))
+
+    def scatter(self, pieces, rows, slot, request):
+        size, rows = pieces.length, rows.tolist()
+        packed, at = self.read(slot, size * len(rows) * len(pieces.address)), 0
+        for address, stride in zip(pieces.address.tolist(), pieces.stride.tolist(), strict=True):
+            for row in rows:
+                self.write(address + row * stride, packed[at : at + size], request)
+                at += size
+
+    def digests(self, pieces, rows):
+        return b"".join(zlib.crc32(p).to_bytes(8, "big") for p in self._read_pieces(pieces, rows))
+
+    def _read_pieces(self, pieces, rows):
+        rows = rows.tolist()
+        for address, stride in zip(pieces.address.tolist(), pieces.stride.tolist(), strict=True):
+            yield b"".join([self.read(address + row * stride, pieces.length) for row in rows])
+
+    def _add(self, size):
+        self._next_block += 1
+        self._blocks[self._next_block] = bytearray(size)
+        return self._next_block * BLOCK

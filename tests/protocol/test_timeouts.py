@@ -1,0 +1,51 @@
+from sgl_disagg_ext.protocol.states import Status
+from tests.protocol.wiring import Decode, Prefill, Wire
+
+
+def tick(machine, now):
+    machine.now = now
+    machine.tick()
+
+
+def test_prefill_gives_up_on_a_decode_that_never_has_pages_and_tells_it():
+    wire = Wire(Prefill(bootstrap_timeout=30), Decode())
+    outgoing, incoming = wire.prefill.open(1), wire.decode.open(1, wire)
+    wire.talk()
+    tick(wire.prefill.sender, 29.9)
+    assert not outgoing.ended
+    tick(wire.prefill.sender, 30)
+    wire.talk()
+    for room in (outgoing, incoming):
+        assert room.failure.cause == "timeout"
+        assert "30 s (SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT)" in room.failure.detail
+    assert outgoing.failure.stage == "handshake"
+
+
+def test_a_long_prefill_is_timed_by_decode_from_when_it_had_pages():
+    wire = Wire(Prefill(bootstrap_timeout=30), Decode(waiting_timeout=100))
+    receiver = wire.decode.receiver
+    outgoing, incoming = wire.prefill.open(1), wire.decode.open(1, wire)
+    tick(receiver, 500)
+    receiver.request(incoming, [0], [], 0)
+    wire.talk()
+    tick(wire.prefill.sender, 599)
+    tick(receiver, 599)
+    assert (outgoing.status, incoming.status) == (Status.WAITING_FOR_INPUT, Status.TRANSFERRING)
+    tick(receiver, 600)
+    wire.talk()
+    assert "100 s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)" in outgoing.failure.detail
+    assert str(incoming.failure).startswith(
+        f"timeout (stage transfer, peer {wire.to_prefill.name})"
+    )
+    assert not (receiver.rooms or wire.prefill.sender.rooms)
+
+
+def test_a_lost_link_fails_its_requests_at_once_and_no_others():
+    prefill = Prefill()
+    lost, kept = Wire(prefill, Decode()), Wire(prefill, Decode())
+    doomed, spared = lost.offered(1, range(8)), kept.offered(2, range(8))
+    lost.cut()
+    kept.write_all()
+    assert [room.failure.cause for room in doomed] == ["peer_lost"] * 2
+    assert lost.decode.epoch in doomed[0].failure.peer
+    assert [room.status for room in spared] == [Status.SUCCESS] * 2

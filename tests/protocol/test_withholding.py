@@ -1,0 +1,119 @@
+"""What a write may still reach stays out of use until there is evidence that it cannot."""
+
+from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol.states import Status, failure
+from tests.protocol.wiring import DIRECT, ROWS, TOKENS_PER_SLOT, Decode, Prefill, Wire
+
+ABORTED = failure("aborted", "the client went away")
+
+
+def direct_wire(decode=None):
+    return Wire(Prefill(rule=DIRECT), decode or Decode(rule=DIRECT))
+
+
+def test_an_aborted_requests_pages_settle_only_when_its_direct_write_ends():
+    wire = direct_wire()
+    _, incoming = wire.offered(1, range(8))
+    (write,) = wire.prefill.start_writes()
+    wire.decode.receiver.fail(incoming, ABORTED)
+    wire.talk()
+    assert incoming.ended and not incoming.settled
+    wire.prefill.sender.wrote(write, True)
+    wire.talk()
+    assert incoming.settled
+
+
+def test_an_aborted_packed_request_settles_at_once_and_is_never_scattered():
+    wire = Wire(Prefill(), Decode())
+    _, incoming = wire.offered(1, range(8))
+    (write,) = wire.prefill.start_writes()
+    wire.decode.receiver.fail(incoming, ABORTED)
+    assert incoming.settled and wire.decode.receiver.slots.in_use == 1
+    wire.prefill.sender.wrote(write, True)
+    wire.talk()
+    assert (wire.decode.landings, wire.decode.receiver.slots.in_use) == ([], 0)
+
+
+def test_after_a_lost_link_pages_need_the_senders_word_and_a_fence_and_no_timer():
+    wire = direct_wire()
+    receiver = wire.decode.receiver
+    _, incoming = wire.offered(1, range(8))
+    (write,) = wire.prefill.start_writes()
+    wire.cut()
+    receiver.now = 1e9
+    receiver.tick()
+    again = Wire(wire.prefill, wire.decode)
+    assert m.Flush(wire.to_prefill.id) in again.heard
+    assert not wire.decode.fences
+    wire.prefill.sender.wrote(write, False)
+    again.talk()
+    (hold,) = wire.decode.fences
+    assert not incoming.settled
+    receiver.withheld.release(hold)
+    assert incoming.settled
+
+
+def test_a_failed_packed_write_is_sent_again_into_another_slot():
+    wire = Wire(Prefill(), Decode())
+    _, incoming = wire.offered(1, range(8))
+    (failed,) = wire.write_once(succeeded=False)
+    (repeated,) = wire.write_once()
+    assert repeated.grant.slot != failed.grant.slot
+    assert incoming.status is Status.SUCCESS
+    assert wire.decode.receiver.withheld.slots == 1
+
+
+def test_retries_are_bounded_and_the_next_request_succeeds():
+    wire = Wire(Prefill(), Decode())
+    rooms = wire.offered(1, range(8))
+    assert [len(wire.write_once(succeeded=False)) for _ in range(4)] == [1, 1, 1, 0]
+    assert [room.failure.cause for room in rooms] == ["write_failed"] * 2
+    _, incoming = wire.offered(2, range(8))
+    wire.write_all()
+    assert incoming.status is Status.SUCCESS
+
+
+def test_a_chunk_that_keeps_failing_its_checksum_names_the_buffer():
+    wire = Wire(Prefill(checksum=True), Decode())
+    receiver = wire.decode.receiver
+    wire.decode.land = lambda arrival: receiver.landed(arrival, bytes(24) + b"damaged!")
+    _, incoming = wire.offered(1, range(8))
+    for _ in range(3):
+        (write,) = wire.prefill.start_writes()
+        wire.prefill.sender.wrote(write, True, bytes(32))
+        wire.talk()
+    assert incoming.failure.cause == "checksum"
+    assert "kv/v of layer 1, positions 0 to 8" in incoming.failure.detail
+
+
+def test_past_the_cap_the_direct_path_is_off_until_the_pages_return():
+    wire = direct_wire(Decode(rule=DIRECT, withhold_limit=0.1))
+    receiver = wire.decode.receiver
+
+    def paths(room):
+        wire.offered(room, range(8))
+        return {write.grant.chunk.direct for write in wire.write_all()}
+
+    for room, over in ((1, False), (2, True)):
+        wire.offered(room, range(ROWS // 16))
+        wire.write_once(succeeded=False)
+        assert receiver.withheld.rows == room * ROWS // 16
+        assert receiver.over_withhold_limit is over
+        assert paths(10 + room) == {not over}
+    receiver.withheld.release(wire.decode.fences[0])
+    assert paths(20) == {True}
+
+
+def test_with_every_slot_withheld_packed_requests_fail_and_direct_ones_go_on():
+    decode = Decode(slots=2, rule=DIRECT)
+    for _ in range(2):
+        silent = Wire(Prefill(), decode)
+        silent.offered(1, range(TOKENS_PER_SLOT))
+        silent.cut()
+    _, packed = Wire(Prefill(), decode).offered(2, range(8))
+    wire = direct_wire(decode)
+    _, direct = wire.offered(3, range(0, 2048, 2))
+    decode.receiver.tick()
+    wire.write_all()
+    assert packed.failure.cause == "no_slots"
+    assert direct.status is Status.SUCCESS
