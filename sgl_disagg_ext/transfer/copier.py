@@ -5,10 +5,12 @@ sum, modulo 2**64, of its words times an odd key that follows from the word's in
 with any one word. It is read from the pool, never from the slot, and is the same on host and GPU.
 """
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from sgl_disagg_ext.layout.plan import Indices
-from sgl_disagg_ext.layout.regions import Pieces, Region
+from sgl_disagg_ext.layout.pieces import Indices, Pieces
+
+if TYPE_CHECKING:
+    from sgl_disagg_ext.layout.regions import Region
 
 KEY_STEP = 0x9E3779B1
 KEY_SHIFT = 15
@@ -25,10 +27,10 @@ class Job(Protocol):
 class Copier(Protocol):
     """Works through its jobs in order, and does not check addresses."""
 
-    def allocate(self, size: int) -> Region:
+    def allocate(self, size: int) -> "Region":
         """Memory beside the pools, which lives as long as the copier."""
 
-    def allocate_host(self, size: int) -> Region:
+    def allocate_host(self, size: int) -> "Region":
         """Host memory that the kernels can reach, which lives as long as the copier."""
 
     def bind_thread(self) -> None: ...

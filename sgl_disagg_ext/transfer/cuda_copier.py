@@ -1,14 +1,16 @@
 """Runs the Triton kernels on a stream of their own, so that they never hold up the model."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from sgl_disagg_ext.layout.plan import Indices
-from sgl_disagg_ext.layout.regions import Pieces, Region
+from sgl_disagg_ext.layout.pieces import Indices, Pieces
 from sgl_disagg_ext.transfer.triton_kernels import copy_kernel, digest_kernel
+
+if TYPE_CHECKING:
+    from sgl_disagg_ext.layout.regions import Region
 
 BLOCK = 1024
 UNITS = (16, 4, 1)
@@ -39,12 +41,12 @@ class CudaCopier:
         self._stream = self._module.Stream()
         self._compile()
 
-    def allocate(self, size: int) -> Region:
+    def allocate(self, size: int) -> "Region":
         custom = self._memory_pool is not None
         with torch.cuda.use_mem_pool(self._memory_pool) if custom else contextlib.nullcontext():
             return self._keep(torch.empty(size, dtype=torch.uint8, device=self._device))
 
-    def allocate_host(self, size: int) -> Region:
+    def allocate_host(self, size: int) -> "Region":
         return self._keep(torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned))
 
     def bind_thread(self) -> None:
@@ -90,7 +92,10 @@ class CudaCopier:
             event.record(self._stream)
         return DeviceJob(event, digests)
 
-    def _keep(self, tensor: Any) -> Region:
+    def _keep(self, tensor: Any) -> "Region":
+        # Imported here: the kernels' checks and benchmark run where msgspec is not installed.
+        from sgl_disagg_ext.layout.regions import Region
+
         self._memory.append(tensor)
         return Region(tensor.data_ptr(), tensor.numel())
 
