@@ -8,8 +8,10 @@ import typer
 
 from sgl_disagg_ext import __version__
 from sgl_disagg_ext.cli.bootstrap import bootstrap
+from sgl_disagg_ext.cli.doctor import doctor
 from sgl_disagg_ext.cli.loadtest import loadtest
 from sgl_disagg_ext.cli.output import print_error
+from sgl_disagg_ext.cli.plan import plan
 from sgl_disagg_ext.cli.report import report
 from sgl_disagg_ext.cli.status import status
 from sgl_disagg_ext.cli.up import up
@@ -34,7 +36,7 @@ def root(
     """Plan, run, check and load-test SGLang servers that use the mooncake_ext backend."""
 
 
-for command in (up, bootstrap, status, verify, loadtest, report):
+for command in (plan, doctor, up, bootstrap, status, verify, loadtest, report):
     app.command()(command)
 
 

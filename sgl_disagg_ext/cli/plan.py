@@ -1,0 +1,230 @@
+"""`sgl-disagg plan`: a deployment's transfers, pools and flags, before any GPU is taken."""
+
+import math
+import re
+from collections.abc import Callable
+from enum import Enum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sgl_disagg_ext.cli.output import (
+    JsonFlag,
+    format_bytes,
+    print_json,
+    print_table,
+    printable,
+    stderr,
+    stdout,
+)
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.planning.wishes import MAX_TP, Server, Wishes
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.workload.options import option
+
+if TYPE_CHECKING:
+    from sgl_disagg_ext.planning.planner import DeploymentPlan, ServerPlan
+    from sgl_disagg_ext.planning.routes import Route, Transfer
+
+_MAX_ROUTES_SHOWN = 32
+_HOST = re.compile(r"\w[\w.-]{0,254}|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?", re.ASCII)
+_STREAMS = {"kv": "KV", "swa": "window KV", "dsa": "DSA index", "mamba": "Mamba state"}
+_PARTS = {"latent": "MLA latent", "index": "DSA index", "conv": "convolution", "temporal": "state"}
+
+
+class Dtype(str, Enum):
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
+class KvDtype(str, Enum):
+    BFLOAT16 = "bfloat16"
+    FP8_E4M3 = "fp8_e4m3"
+    FP8_E5M2 = "fp8_e5m2"
+
+
+Tp = Annotated[int, option("Servers", "Its GPUs.", min=1, max=MAX_TP)]
+AttnDp = Annotated[int, option("Servers", "Its attention DP groups.", min=1, max=MAX_TP)]
+Host = Annotated[str, option("Servers", "For the launch commands.", metavar="HOST")]
+Length = Annotated[int, option("Workload", "Tokens of a typical request.", min=1, max=1 << 24)]
+Limit = Annotated[int | None, option("As in SGLang", "A limit for decode.", min=1)]
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a config.json.")],
+    prefill_tp: Tp = 1,
+    decode_tp: Tp = 1,
+    prefill_attn_dp: AttnDp = 1,
+    decode_attn_dp: AttnDp = 1,
+    prefill_host: Host = Server.host,
+    decode_host: Host = Server.host,
+    revision: Annotated[str | None, option("Servers", "A branch or commit on the Hub.")] = None,
+    model_path: Annotated[
+        str | None, option("Servers", "Where the servers find the model, if not at MODEL.")
+    ] = None,
+    input_len: Length = Wishes.input_len,
+    output_len: Length = Wishes.output_len,
+    gpu_memory: Annotated[
+        float, option("Memory", "Of each GPU.", metavar="GIB")
+    ] = Server.gpu_memory_gib,
+    decode_gpu_memory: Annotated[
+        float | None, option("Memory", "If decode's GPUs differ.", metavar="GIB")
+    ] = None,
+    mem_fraction_static: Annotated[
+        float, option("Memory", "The share for weights and pools.", metavar="F")
+    ] = Wishes.mem_fraction_static,
+    weights: Annotated[
+        float | None, option("Memory", "The whole model's, once loaded.", metavar="GIB")
+    ] = None,
+    staging_mb: Annotated[
+        int, option("Memory", "Of each GPU.", min=8, max=16384, envvar="SGL_DISAGG_STAGING_MB")
+    ] = Settings().staging_mb,
+    dtype: Annotated[
+        Dtype | None, option("As in SGLang", "bfloat16, float16 or float32.", metavar="T")
+    ] = None,
+    kv_cache_dtype: Annotated[
+        KvDtype | None, option("As in SGLang", "bfloat16, fp8_e4m3 or fp8_e5m2.", metavar="T")
+    ] = None,
+    mamba_ssm_dtype: Annotated[
+        Dtype | None, option("As in SGLang", "bfloat16, float16 or float32.", metavar="T")
+    ] = None,
+    page_size: Annotated[int | None, option("As in SGLang", "Tokens.", min=1)] = None,
+    disable_hybrid_swa_memory: Annotated[
+        bool, option("As in SGLang", "No window pool.", "--disable-hybrid-swa-memory")
+    ] = False,
+    max_running_requests: Limit = None,
+    max_mamba_cache_size: Limit = None,
+    max_total_tokens: Limit = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show a pair's transfers, pools, concurrency and launch commands. Needs no GPU or weights.
+
+    Example: sgl-disagg plan Qwen/Qwen3-32B --prefill-tp 2 --decode-tp 4 --gpu-memory 80
+    """
+    from sgl_disagg_ext.planning.planner import plan_deployment
+    from sgl_disagg_ext.planning.source import find_model
+
+    _check_sizes(gpu_memory=gpu_memory, decode_gpu_memory=decode_gpu_memory, weights=weights)
+    if not 0 < mem_fraction_static < 1:
+        raise ConfigError("--mem-fraction-static must be between 0 and 1, such as 0.85.")
+    for host in (prefill_host, decode_host):
+        if not _HOST.fullmatch(host):
+            raise ConfigError(f"{host!r} is not a host name or an address. Give it without a port.")
+    wishes = Wishes(
+        prefill=Server("prefill", prefill_tp, prefill_attn_dp, gpu_memory, prefill_host),
+        decode=Server(
+            "decode", decode_tp, decode_attn_dp, decode_gpu_memory or gpu_memory, decode_host
+        ),
+        input_len=input_len,
+        output_len=output_len,
+        mem_fraction_static=mem_fraction_static,
+        staging_mb=staging_mb,
+        weights_gib=weights,
+        model_path=model_path,
+        dtype=dtype.value if dtype else None,
+        kv_cache_dtype=kv_cache_dtype.value if kv_cache_dtype else None,
+        mamba_ssm_dtype=mamba_ssm_dtype.value if mamba_ssm_dtype else None,
+        page_size=page_size,
+        disable_hybrid_swa_memory=disable_hybrid_swa_memory,
+        max_running_requests=max_running_requests,
+        max_mamba_cache_size=max_mamba_cache_size,
+        max_total_tokens=max_total_tokens,
+    )
+    with stderr.status("Reading the model's config") as progress:
+        source = find_model(model, revision)
+        progress.update("Planning")
+        result = plan_deployment(source, wishes)
+    if json:
+        print_json(result)
+    else:
+        _print_plan(result)
+
+
+def _check_sizes(**sizes: float | None) -> None:
+    for name, gib in sizes.items():
+        if gib is not None and not (math.isfinite(gib) and 0 < gib <= 16384):
+            raise ConfigError(
+                f"--{name.replace('_', '-')} is in GiB, above 0 and up to 16384; not {gib:g}."
+            )
+
+
+def _print_plan(result: "DeploymentPlan") -> None:
+    storage, weights = result.storage, result.weights
+    state = f", state in {storage.state_dtype}" if storage.state_dtype else ""
+    stdout.print(result.architecture, style="bold")
+    for line in (
+        *result.description,
+        f"KV in {storage.kv_dtype}{state}, page size {storage.page_size}",
+        f"~{format_bytes(weights.total_bytes)} of weights, from {weights.source}",
+    ):
+        stdout.print(f"  {line}")
+    stdout.print()
+    _print_transfer(result.transfer, result.input_len)
+    _print_pools(result)
+    for warning in result.warnings:
+        stdout.print(f"Warning: {warning}\n", style="yellow")
+    commands = {
+        "Prefill": result.prefill.launch.command,
+        "Decode": result.decode.launch.command,
+        "Router": result.router_command,
+    }
+    for name, command in commands.items():
+        stdout.print(f"# {name}", style="bold")
+        stdout.print(printable(command), soft_wrap=True)
+
+
+def _print_transfer(transfer: "Transfer", tokens: int) -> None:
+    rows = [
+        (route.prefill_rank, route.decode_rank, _contents(route), format_bytes(route.bytes))
+        for route in transfer.routes[:_MAX_ROUTES_SHOWN]
+    ]
+    columns = ("Prefill rank", "Decode rank", "Sends", "Bytes")
+    print_table(f"Transfer of a {tokens:,}-token prompt", columns, rows)
+    if hidden := len(transfer.routes) - len(rows):
+        stdout.print(f"{hidden} more pairs of ranks are listed by --json.")
+    sizes = transfer.bytes_by_stream
+    parts = ", ".join(f"{_STREAMS[name]} {format_bytes(size)}" for name, size in sizes.items())
+    total = format_bytes(transfer.bytes_per_request)
+    stdout.print(f"A request sends {total}{f': {parts}' if len(sizes) > 1 else ''}.\n")
+
+
+def _contents(route: "Route") -> str:
+    lines = []
+    for share in route.shares:
+        line = _PARTS.get(share.part) or _STREAMS[share.stream]
+        if share.heads:
+            first, last = share.heads
+            line += f" head {first}" if first == last else f" heads {first}–{last}"
+        if share.layers < share.of_layers:
+            line += f", in {share.layers} of {share.of_layers} layers"
+        lines.append(line)
+    # K and V read alike.
+    return "\n".join(dict.fromkeys(lines))
+
+
+def _print_pools(result: "DeploymentPlan") -> None:
+    def pool(count: int, unit: str, size: int) -> str:
+        return f"~{count:,} {unit}, {format_bytes(size)}" if count else ""
+
+    cells: dict[str, Callable[[ServerPlan], object]] = {
+        "GPUs": lambda s: s.tp if s.attn_dp == 1 else f"{s.tp}, in {s.attn_dp} DP groups",
+        "Static memory": lambda s: format_bytes(s.static_bytes),
+        "Weights": lambda s: f"~{format_bytes(s.weight_bytes)}",
+        "Staging": lambda s: format_bytes(s.staging_bytes),
+        "KV pool": lambda s: pool(s.pools.kv_tokens, "tokens", s.pools.kv_bytes),
+        "Window pool": lambda s: pool(s.pools.window_tokens, "tokens", s.pools.window_bytes),
+        "Mamba pool": lambda s: pool(s.pools.mamba_slots, "slots", s.pools.mamba_bytes),
+        "Requests at once": lambda s: f"~{s.concurrency:,}",
+        "Limited by": lambda s: s.pools.limited_by,
+    }
+    rows = [(name, cell(result.prefill), cell(result.decode)) for name, cell in cells.items()]
+    print_table(
+        f"Memory of each GPU, for {result.input_len:,} tokens in and {result.output_len:,} out",
+        ("", "Prefill", "Decode"),
+        [row for row in rows if row[1]],
+    )
+    stdout.print(
+        "~ marks an estimate: it rests on the weights' size and on the GPU being otherwise empty. "
+        "The flags below pin these pools; SGLang keeps fewer KV tokens if memory is short.\n"
+    )

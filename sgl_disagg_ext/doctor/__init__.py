@@ -1,0 +1,1 @@
+"""Checks a machine and a live pair, and gives each fault its fix."""

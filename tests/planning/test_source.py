@@ -1,0 +1,127 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.planning.source import find_model
+from tests.planning.configs import LLAMA
+
+TEXT = json.dumps(LLAMA | {"time_step_limit": [0, float("inf")]}, indent=2)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A Hub on loopback that serves the pages in this dict to the token `secret`."""
+    pages = {}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            known = self.headers["Authorization"] == "Bearer secret"
+            page = pages.get(self.path, 404) if known else 401
+            self.send_response(page if isinstance(page, int) else 200)
+            self.end_headers()
+            self.wfile.write(str(page).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("HF_TOKEN", "secret")
+        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        yield pages
+        server.shutdown()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "config.json").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+
+    for model in (tmp_path, tmp_path / "config.json"):
+        source = find_model(str(model))
+        assert source.config.values == json.loads(TEXT)
+        assert source.model_path == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("files", "size"),
+    [
+        ({"model-1-of-2": 5000, "model-2-of-2": 3000, "consolidated": 8000}, 8000),
+        ({"model-1-of-2": 5000}, None),
+        ({"model": 130}, None),
+    ],
+    ids=["whole", "part", "lfs_pointer"],
+)
+def test_only_a_whole_checkpoint_gives_the_weights_size(tmp_path, files, size):
+    (tmp_path / "config.json").write_text(TEXT)
+    for name, length in files.items():
+        (tmp_path / f"{name}.safetensors").write_bytes(bytes(length))
+
+    assert find_model(str(tmp_path)).checkpoint_bytes == size
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"a": 1,\n}', "config.json:3: not valid JSON"),
+        ("[]", "one JSON object"),
+        ("[" * 10**5, "deeply"),
+    ],
+    ids=["comma", "array", "deep"],
+)
+def test_a_broken_file_is_named(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(DisaggError, match=message):
+        find_model(str(tmp_path))
+
+
+def test_weights_given_as_the_config_are_refused_unread(tmp_path):
+    with (path := tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(1 << 30)
+    with pytest.raises(DisaggError, match="limit of 16 MiB"):
+        find_model(str(path))
+
+
+def test_a_name_is_fetched_at_its_revision(hub):
+    hub["/org/model/resolve/refs%2Fpr%2F1/config.json"] = TEXT
+    files = [{"rfilename": name, "size": 4096} for name in ("model.safetensors", "x/y.safetensors")]
+    hub["/api/models/org/model/revision/refs%2Fpr%2F1?blobs=true"] = json.dumps({"siblings": files})
+
+    source = find_model("org/model", "refs/pr/1")
+
+    assert (source.model_path, source.checkpoint_bytes) == ("org/model", 4096)
+    assert source.config.values["hidden_size"] == 4096
+
+
+def test_a_gated_model_needs_the_token(hub, monkeypatch, tmp_path):
+    hub["/org/model/resolve/main/config.json"] = TEXT
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.raises(DisaggError, match=r"HTTP 401.*HF_TOKEN"):
+        find_model("org/model")
+
+    (tmp_path / "token").write_text("secret\n")
+    assert find_model("org/model").checkpoint_bytes is None
+
+
+def test_the_cache_stands_in_for_a_hub_that_is_down(hub, tmp_path):
+    hub["/org/model/resolve/main/config.json"] = 503
+    with pytest.raises(DisaggError, match="HTTP 503"):
+        find_model("org/model")
+
+    for name, text in (("refs/main", "abc"), ("snapshots/abc/config.json", TEXT)):
+        path = tmp_path / "hub" / "models--org--model" / name
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    assert find_model("org/model").model_path == "org/model"
+
+
+@pytest.mark.parametrize("model", ["./absent", "absent/config.json", "a/b/c", "", "two words"])
+def test_a_missing_path_is_not_looked_up(hub, model):
+    with pytest.raises(DisaggError, match="is not a file, a folder or a Hugging Face name"):
+        find_model(model)
