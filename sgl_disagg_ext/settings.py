@@ -95,5 +95,6 @@ def _check_url(url: str) -> None:
         valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         valid = False
-    if not valid:
+    # Routes are appended to it, so it cannot have a query or a fragment.
+    if not valid or "?" in url or "#" in url:
         raise ConfigError(f"{PREFIX}BOOTSTRAP_URL={url!r} is not a URL like http://daemon:8998.")

@@ -53,7 +53,7 @@ class BootstrapClient:
         try:
             identity = self._call("GET", f"http://{address}/v1/identity", Identity)
         except NotFound as error:
-            if "daemon" in str(error):
+            if "this is a bootstrap daemon" in str(error):
                 raise BootstrapError(str(error)) from None
             raise BootstrapError(
                 f"the transfer backend differs: decode has {BACKEND_NAME}, and {address} is a "

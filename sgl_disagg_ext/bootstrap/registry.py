@@ -119,6 +119,7 @@ class Registry:
         self._dp_rooms[room] = dp_rank, self._clock()
 
     def dp_ranks(self, rooms: list[int]) -> dict[str, int]:
+        self._sweep()
         return {str(room): self._dp_rooms[room][0] for room in rooms if room in self._dp_rooms}
 
     def _add(self, instance_id: str, instance: Instance) -> Instance:

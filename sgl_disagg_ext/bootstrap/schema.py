@@ -27,7 +27,7 @@ class Renewal(Struct):
 
 
 class DpRankClaim(Struct):
-    bootstrap_room: int
+    bootstrap_room: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
     dp_rank: Rank
 
 

@@ -10,9 +10,10 @@ from sgl_disagg_ext.layout.compatibility import check_sources
 from sgl_disagg_ext.layout.geometry import Layout, Name, Position, Shard
 from sgl_disagg_ext.layout.pairing import are_partners
 
-Identifier = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+# In Python, `$` alone also matches before a final newline.
+Identifier = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$(?!\n)")]
 Port = Annotated[int, Meta(ge=1, le=65535)]
-Host = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:%-]{1,255}$")]
+Host = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:%-]{1,255}$(?!\n)")]
 
 
 class Identity(Struct, frozen=True):

@@ -176,6 +176,7 @@ class DecodeRank(Rank):
 
     def check_baseline(self):
         require(not self.receiver.slots.in_use, "leak", "decode holds a slot")
+        require(not self.receiver.withheld.slots, "leak", "decode counts a slot as withheld")
         require(not self.memory.holds_pages(), "leak", "a request's pages never settled")
         for link in self._links.values():
             require(not (link.legs or link.arrivals), "leak", "decode remembers a request")

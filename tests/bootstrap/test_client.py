@@ -1,0 +1,99 @@
+"""The real client against the real app, joined in this process instead of by a socket."""
+
+import io
+from urllib.parse import urlsplit
+
+import pytest
+import requests
+from requests.adapters import BaseAdapter
+from starlette.applications import Starlette
+from starlette.testclient import TestClient
+
+from sgl_disagg_ext.bootstrap import client as client_module
+from sgl_disagg_ext.bootstrap.client import BootstrapClient, BootstrapError, Unavailable
+from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.topology import Identity
+from sgl_disagg_ext.settings import Settings
+from tests.bootstrap.service import Service, ranks
+
+PREFILL, DAEMON = "prefill:8998", "daemon:8998"
+
+
+class InProcess(BaseAdapter):
+    def __init__(self, listeners):
+        self._listeners = listeners
+
+    def send(self, request, **_):
+        http = self._listeners.get(urlsplit(request.url).netloc)
+        if http is None:
+            raise requests.ConnectionError("Connection refused")
+        answer = http.request(
+            request.method, request.path_url, content=request.body, headers=dict(request.headers)
+        )
+        response = requests.Response()
+        response.status_code, response.raw = answer.status_code, io.BytesIO(answer.content)
+        return response
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def listeners(monkeypatch):
+    listeners, session = {}, client_module.direct_session()
+    session.mount("http://", InProcess(listeners))
+    monkeypatch.setattr(client_module, "direct_session", lambda: session)
+    return listeners
+
+
+def client(**settings):
+    return BootstrapClient(Settings(**settings), timeout=1)
+
+
+def prefill(token=None, protocol=PROTOCOL_VERSION, uses_daemon=False):
+    return Service(token, Identity(protocol, "a", uses_daemon)).http
+
+
+def test_renewals_refill_a_restarted_daemon(listeners):
+    listeners[PREFILL] = prefill("secret", uses_daemon=True)
+    ours, server = client(bootstrap_url=f"http://{DAEMON}/", token="secret"), ranks(tp=2)
+    url = ours.instance_url(PREFILL)
+    with pytest.raises(Unavailable, match="cannot reach"):
+        ours.topology(PREFILL)
+    for _ in range(2):
+        listeners[DAEMON] = Service("secret").http
+        for registration in server:
+            with pytest.raises(Unavailable):
+                ours.topology(PREFILL)
+            ours.renew(url, registration)
+        assert list(ours.topology(PREFILL).ranks) == [registration.rank for registration in server]
+    assert [instance.whole for instance in ours.status(f"http://{DAEMON}")] == [True]
+
+
+def test_dp_ranks_come_back_as_numbers(listeners):
+    listeners[PREFILL] = prefill()
+    client().register_dp_rank(PREFILL, 2**62, 3)
+    assert client().query_dp_ranks(PREFILL, [2**62, *range(20_000)]) == {2**62: 3}
+
+
+@pytest.mark.parametrize(
+    ("listener", "complaint"),
+    [
+        (lambda: prefill("secret"), "SGL_DISAGG_TOKEN"),
+        (lambda: prefill(protocol=99), f"prefill has 99, decode has {PROTOCOL_VERSION}"),
+        (lambda: prefill(uses_daemon=True), "SGL_DISAGG_BOOTSTRAP_URL is unset"),
+        (lambda: Service().http, "this is a bootstrap daemon"),
+        (lambda: TestClient(Starlette()), "the transfer backend differs"),
+    ],
+)
+def test_a_mismatch_is_final_and_named(listeners, listener, complaint):
+    listeners[PREFILL] = listener()
+    with pytest.raises(BootstrapError, match=complaint) as refusal:
+        client().topology(PREFILL)
+    assert not isinstance(refusal.value, Unavailable)
+
+
+def test_an_address_with_daemon_in_its_name_is_not_taken_for_a_daemon(listeners):
+    listeners["prefill-daemonset:8998"] = TestClient(Starlette())
+    with pytest.raises(BootstrapError, match="the transfer backend differs"):
+        client().topology("prefill-daemonset:8998")
