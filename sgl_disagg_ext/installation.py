@@ -12,7 +12,7 @@ from sgl_disagg_ext.errors import ConfigError
 TESTED_SGLANG = SpecifierSet(">=1.0.1,<1.0.2")
 
 _INSTALL_MOONCAKE = (
-    "pip install 'mooncake-transfer-engine>=0.3.13', or without a GPU "
+    "pip install 'mooncake-transfer-engine-cuda13>=0.3.13', or without a GPU "
     "'mooncake-transfer-engine-non-cuda>=0.3.13' (only one of the two)"
 )
 

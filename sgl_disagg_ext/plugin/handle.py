@@ -33,18 +33,18 @@ class RoomHandle:
             self._give_up(SIBLING_FAILED)
 
     def failed_by_requested_abort(self) -> bool:
-        why = self._own_failure()
+        why = self.own_failure()
         return why is not None and why.cause == "aborted"
 
     def failure_exception(self) -> None:
         """A collective, as the poll before it was: only rank 0's error reaches the client."""
-        own = self._own_failure()
+        own = self.own_failure()
         known = [why for why in _from_every_rank(own) if why is not None]
         why = min(known, key=lambda why: why.cause == "aborted", default=SIBLING_FAILED)
         self._give_up(why)
         raise KVTransferError(self.bootstrap_room, f"{BACKEND_NAME} {why}", own is None)
 
-    def _own_failure(self) -> Failure | None:
+    def own_failure(self) -> Failure | None:
         return self._room.failure or self._given_up
 
     def _give_up(self, why: Failure) -> None:

@@ -36,8 +36,12 @@ def current_scheduler() -> Any:
     return _schedulers[0]
 
 
-def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
+def adopt_scheduler(scheduler: Any) -> None:
     _schedulers[:] = [scheduler]
+
+
+def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
+    adopt_scheduler(scheduler)
     original(scheduler)
     if get_disagg().disaggregation_mode == "decode":
         # A timer is no proof that a write has stopped.

@@ -62,7 +62,7 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
 
     def clear(self) -> None:
         super().clear()
-        why = self._own_failure()
+        why = self.own_failure()
         if why is None or why.cause == "unreachable" or self._incoming.generation >= 0:
             return
         # No link carried the failure, so prefill would wait for this request in vain.

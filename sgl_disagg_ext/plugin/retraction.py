@@ -23,7 +23,7 @@ def finish_step_first(original: Original, *, batch: Any, request_retirer: Any) -
     Retracting now would save that state but drop the step's token, so take its result first.
     """
     scheduler = current_scheduler()
-    if get_disagg().disaggregation_mode != "decode" or not scheduler.enable_overlap:
+    if get_disagg().disaggregation_mode != "decode" or not scheduler.inflight_steps:
         return original(batch=batch, request_retirer=request_retirer)
     was_short = not batch.check_decode_mem()
     while scheduler.inflight_steps:

@@ -8,7 +8,8 @@ from sglang.srt.environ import envs
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
 
-SPECULATIVE_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
+# Not STANDALONE: SGLang's decode server cannot start such a draft from a transferred prompt.
+SPECULATIVE_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "NGRAM")
 
 # A flag, what it turns on, and whether a value of it does so.
 FLAGS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (

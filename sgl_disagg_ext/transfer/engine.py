@@ -24,6 +24,8 @@ _TCP_DEFAULTS = {
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
 }
 _DONE, _FAILED = 1, -1
+# No process can have registered this address.
+_NOWHERE = 8
 
 
 class PendingWrite:
@@ -48,8 +50,9 @@ class PendingWrite:
 
 class Engine:
     def __init__(self, host: str, request: TransportRequest) -> None:
-        mooncake = load_mooncake()
+        # Mooncake reads some of its variables when it is imported.
         _prepare_environment(host, request)
+        mooncake = load_mooncake()
         ports_before = listening_ports()
         self._engine = mooncake.TransferEngine()
         name = f"[{host}]" if is_ipv6(host) else host
@@ -101,6 +104,11 @@ class Engine:
                 return PendingWrite(self._engine, handles, failed=True)
             handles.append(handle)
         return PendingWrite(self._engine, handles, failed=False)
+
+    def hang_up(self, session: str, source: int) -> PendingWrite:
+        """Mooncake closes a TCP connection only when a write on it fails, so make one fail."""
+        lanes = int(os.environ["MC_TCP_LANES_PER_PEER"])
+        return self.write(session, Descriptors([source] * lanes, [_NOWHERE] * lanes, [1] * lanes))
 
     def greet(self, session: str, descriptors: Descriptors, timeout: float) -> bool:
         """Make first contact. Blocks, so it has a thread of its own.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import zmq
 from numpy.typing import ArrayLike
 
-from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address
+from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address, split_address
 from sgl_disagg_ext.errors import ConfigError, DisaggError, LayoutError, ProtocolError
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.channel import FROM_DECODE, Channel, lone_frame
@@ -46,6 +46,18 @@ class Peer(NamedTuple):
     session: str
 
 
+class Departed(NamedTuple):
+    """A decode rank whose data connections are closed at `due`, unless it has come back."""
+
+    due: float
+    session: str
+    address: tuple[str, int]
+
+
+def _data_address(link: DecodeLink) -> tuple[str, int]:
+    return split_address(link.hello.session)[0], link.hello.data_port
+
+
 class PrefillRank(Reactor):
     def __init__(self, node: Node) -> None:
         super().__init__("sgl-disagg-prefill")
@@ -53,6 +65,7 @@ class PrefillRank(Reactor):
         self.sender = Sender(node.shard, node.addresses, node.staging, node.limits, node.metrics)
         self._links: dict[bytes, DecodeLink] = {}
         self._peers: dict[DecodeLink, Peer] = {}
+        self._departed: deque[Departed] = deque()
         self._computed: dict[Outgoing, deque[Computed]] = {}
         self._socket = control_socket(self.context, zmq.ROUTER, node.limits.peer_timeout)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
@@ -169,7 +182,7 @@ class PrefillRank(Reactor):
         pending = self.node.engine.write(self._peers[write.link].session, write.descriptors)
 
         def report() -> None:
-            self.node.metrics.count("stage_seconds", "wire", max(0.0, self.now - gathered))
+            self.node.metrics.count("stage_seconds", "wire", time.monotonic() - gathered)
             self.sender.wrote(write, not pending.failed, digests)
 
         # If its end cannot be seen, the write is never reported and decode keeps withholding.
@@ -259,8 +272,19 @@ class PrefillRank(Reactor):
             self._drop(self._links[route], refusal.failure)
 
     def _drop(self, link: DecodeLink, why: Failure) -> None:
-        del self._links[self._peers.pop(link).route]
+        route, session = self._peers.pop(link)
+        del self._links[route]
+        if link.hello.link in self.sender.links and link.hello.data_port:
+            due = self.now + self.node.limits.peer_timeout
+            self._departed.append(Departed(due, session, _data_address(link)))
         self.sender.lose_link(link, why)
+
+    def _close_data_connections(self) -> None:
+        while self._departed and self._departed[0].due <= self.now:
+            _, session, address = self._departed.popleft()
+            if all(_data_address(link) != address for link in self._peers):
+                pending = self.node.engine.hang_up(session, self.node.staging.spare)
+                self.watch(pending, lambda: None, lambda _: None)
 
     def _flush(self) -> None:
         while self.sender.unsent:
@@ -280,6 +304,9 @@ class PrefillRank(Reactor):
     def _tick(self, ping: bool) -> None:
         sender = self.sender
         sender.tick()
+        for link in [link for link in self._peers if link.closed]:
+            self._drop(link, lost_peer(self.node.limits.peer_timeout))
+        self._close_data_connections()
         if ping:
             # A send is also how a ROUTER socket reports that a connection has gone.
             for link in sender.links.values():

@@ -1,7 +1,7 @@
 """Draft models for speculative decoding, which Transformers does not build.
 
 A wrong draft cache never changes the tokens, only how many are accepted. The random MTP and EAGLE
-heads are hardly ever accepted, so only `standalone_flags` can show that in `spec_accept_length`.
+heads are hardly ever accepted, so only a draft that imitates its target can show that.
 """
 
 import json
@@ -19,19 +19,34 @@ def standalone_flags(draft):
     return ["--speculative-algorithm", "STANDALONE", *path, *CHAIN]
 
 
-def eagle_flags(llama):
+def eagle_flags(llama, projection=None):
     """Saves an EAGLE head beside a Llama model, and returns the flags that use it."""
     from safetensors.torch import save_file
 
     path = llama.path.with_name(f"{llama.path.name}-eagle")
     path.mkdir(exist_ok=True)
-    weights = _copy_of_layer(llama, 0, "layers.0.") | {"fc.weight": _projection(llama)}
+    weights = _copy_of_layer(llama, 0, "layers.0.")
+    weights["fc.weight"] = _projection(llama) if projection is None else projection
     weights["fc.bias"] = weights.pop("layers.0.input_layernorm.weight") * 0
     save_file(weights, path / "model.safetensors")
     config = json.loads((llama.path / "config.json").read_text())
     config |= {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}
     (path / "config.json").write_text(json.dumps(config))
     return ["--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", str(path), *CHAIN]
+
+
+def imitating_eagle_flags(llama):
+    """An EAGLE head that computes what a one-layer Llama does. It rescales the model's embeddings.
+
+    The head has no input norm, which changes nothing once every embedding has a norm of one.
+    """
+    import torch
+
+    embeddings = llama.network.get_input_embeddings().weight
+    embeddings.copy_(torch.nn.functional.rms_norm(embeddings, embeddings.shape[1:], eps=1e-12))
+    llama.network.save_pretrained(llama.path)
+    size = llama.config.hidden_size
+    return eagle_flags(llama, torch.eye(size, 2 * size))
 
 
 def add_mtp_head(qwen):
@@ -60,8 +75,8 @@ def _projection(model):
     return torch.randn(size, 2 * size, generator=torch.Generator().manual_seed(0)) * size**-0.5
 
 
-def standalone_rounds(model, prompt, new_tokens):
-    """The `spec_verify_ct` of a request under `standalone_flags(model)`, with right caches."""
+def self_draft_rounds(model, prompt, new_tokens):
+    """The `spec_verify_ct` of a request whose draft imitates `model`, with right caches."""
     tokens = model.expected(prompt, new_tokens).tokens
     done, rounds = 1, 0
     while done < new_tokens:

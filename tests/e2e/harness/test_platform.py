@@ -77,7 +77,7 @@ def test_a_draft_is_accepted_as_often_as_transformers_predicts(cluster, models):
     prompts = model.prompts(70, 150, 200)
     answers = assert_matches_transformers(server, model, prompts, 24)
     for prompt, answer in zip(prompts, answers, strict=True):
-        rounds = drafts.standalone_rounds(model, prompt, 24)
+        rounds = drafts.self_draft_rounds(model, prompt, 24)
         assert answer.meta["spec_verify_ct"] == rounds < 23
 
 

@@ -8,6 +8,7 @@ import socket
 import sys
 
 import msgspec
+from numba.core.registry import cpu_target
 from sgl_disagg_cpu.warm.fork_server import run_with_fork_server
 from sgl_disagg_cpu.warm.job import Job
 from sgl_disagg_cpu.warm.preload import preload
@@ -49,6 +50,8 @@ def serve(channel):
 def main():
     channel = socket.socket(fileno=int(sys.argv[1]))
     imported = preload()
+    # Every rank would spend a second on this when it loads its pack kernel.
+    cpu_target.target_context.refresh()
     assert "sgl_disagg_ext" not in sys.modules, "servers must import the code under test themselves"
     channel.send(msgspec.json.encode([imported.values, dict(os.environ)]))
     job = serve(channel)

@@ -1,0 +1,228 @@
+"""One rank's process. Each public method is a command that the driver can send."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv_class
+from sglang.srt.distributed.device_communicators import mooncake_transfer_engine as shared_engine
+from sglang.srt.runtime_context import SpawnRanks, get_context, get_parallel, publish
+
+from bench.rig.oracle import Oracle
+from bench.rig.pools import Pools
+from bench.rig.shapes import Request, Shape
+from bench.rig.stand_in import AUX_ROW, StandIn
+from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.addresses import join_address
+from sgl_disagg_ext.launch.ports import free_port
+from sgl_disagg_ext.layout.regions import Region
+from sgl_disagg_ext.plugin import manager
+from sgl_disagg_ext.protocol.writes import Descriptors
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.transfer.engine import Engine
+from sgl_disagg_ext.transfer.transport import TransportRequest
+
+_POLL_SECONDS = 0.0002
+_PATIENCE_SECONDS = 600
+
+
+class Rank:
+    def set_up(
+        self,
+        role: str,
+        shape: Shape,
+        tp_rank: int,
+        tp_size: int,
+        page_size: int,
+        tokens: int,
+        host: str,
+        device: str,
+        ib_device: str | None,
+    ) -> None:
+        logging.basicConfig(level=logging.WARNING, force=True)
+        torch.set_num_threads(1)
+        os.environ["SGLANG_HOST_IP"] = self._host = host
+        self._ib_device, self._gpu = ib_device, 0
+        if device == "cuda":
+            self._gpu = tp_rank % torch.cuda.device_count()
+            torch.cuda.set_device(self._gpu)
+        flags = get_context().override_server_args(
+            tp_size=tp_size,
+            page_size=page_size,
+            host=host,
+            device=device,
+            disaggregation_mode=role,
+            disaggregation_ib_device=ib_device,
+        )
+        publish(flags.install(), role="scheduler", ranks=SpawnRanks(tp_rank, None, self._gpu))
+        get_parallel().override_permanently(pp_group=None)
+        self._pools = Pools(shape, tp_size, page_size, tokens, device)
+        self._oracle = Oracle(shape, self._pools, tp_rank, tp_size)
+        self._scheduler = StandIn(role, self._pools, tp_rank, shape.kv_dtype)
+        self._backends: dict[str, tuple[Any, Any, str]] = {}
+        self._services: list[Any] = []
+
+    def start_bootstrap(self, backend: str) -> int:
+        port = free_port()
+        service = get_kv_class(TransferBackend(backend), KVClassType.BOOTSTRAP_SERVER)
+        self._services.append(service(host=self._host, port=port))
+        return port
+
+    def start_backend(
+        self, name: str, backend: str, host: str, port: int, env: dict[str, str], checksum: bool
+    ) -> None:
+        """Every backend of a rank has an engine of its own, which reads `env` as it starts."""
+        os.environ.update(env)
+        get_context().override(
+            "rig",
+            disaggregation_transfer_backend=backend,
+            disaggregation_bootstrap_port=port,
+            disaggregation_enable_kv_checksum=checksum,
+        )
+        if backend == BACKEND_NAME:
+            manager.adopt_scheduler(self._scheduler)
+        else:
+            shared_engine._mooncake_transfer_engine = None
+            shared_engine.init_mooncake_transfer_engine(self._host, self._gpu, self._ib_device)
+        built = self._scheduler.build_manager(backend)
+        kind = KVClassType.SENDER if self._scheduler.role == "prefill" else KVClassType.RECEIVER
+        handle_class = get_kv_class(TransferBackend(backend), kind)
+        self._backends[name] = built, handle_class, join_address(host, port)
+        for variable in env:
+            del os.environ[variable]
+
+    def assign(self, request: Request) -> int:
+        """Takes pages for the request, and returns the bytes that this rank holds of it."""
+        self._request, self._at = request, self._scheduler.place(request)
+        if self._scheduler.role == "prefill":
+            self._oracle.fill(request, self._at)
+        return self._oracle.bytes_needed(request, self._at)
+
+    def clear(self) -> None:
+        self._oracle.clear(self._request)
+
+    def open(self, name: str, room: int) -> None:
+        """Everything before the first `send`."""
+        backend, handle_class, address = self._backends[name]
+        scheduler, request = self._scheduler, self._request
+        scheduler.kv_manager, self._spent, self._room = backend, 0.0, room
+        first_token = scheduler.metadata_buffers.output_ids[AUX_ROW]
+        if scheduler.role == "decode":
+            self.clear()
+            first_token.zero_()
+            args, kwargs = scheduler.metadata(request)
+            if hasattr(backend, "try_ensure_parallel_info"):
+                _wait(lambda: backend.try_ensure_parallel_info(address))
+        else:
+            first_token.fill_(room)
+        self._synchronize()
+        self._handle = handle = handle_class(
+            mgr=backend, bootstrap_addr=address, bootstrap_room=room
+        )
+        if scheduler.role == "decode":
+            self._timed(handle.init, 0)
+            self._poll_until(KVPoll.WaitingForInput)
+            self._timed(handle.send_metadata, *args, **kwargs)
+        else:
+            self._poll_until(KVPoll.WaitingForInput)
+            prefix = handle.pop_decode_prefix_len()
+            self._sends = scheduler.sends(request, prefix)
+            pages = -(-(request.tokens - prefix) // self._pools.page_size)
+            self._timed(handle.init, pages, AUX_ROW)
+
+    def transfer(self, busy: bool = False) -> dict[str, float]:
+        """With `busy`, decode's main thread counts in Python between its polls."""
+        began = time.monotonic()
+        if self._scheduler.role == "prefill":
+            for args, kwargs in self._sends:
+                self._timed(self._handle.send, *args, **kwargs)
+        counted = self._poll_until(KVPoll.Success, busy and self._scheduler.role == "decode")
+        ended = time.monotonic()
+        self._timed(self._handle.poll)
+        self._handle.clear()
+        return {"began": began, "ended": ended, "scheduler": self._spent, "counted": counted}
+
+    def count_for(self, seconds: float) -> int:
+        """The busy loop alone."""
+        counted, end = 0, time.monotonic() + seconds
+        while time.monotonic() < end:
+            counted += _count()
+        return counted
+
+    def check(self, strays: bool = False) -> list[str]:
+        """The buffers of a decode rank that do not hold what they should."""
+        wrong = self._oracle.wrong_buffers(self._request, self._at)
+        if self._scheduler.metadata_buffers.output_ids[AUX_ROW][0] != self._room:
+            wrong.append("first token")
+        if strays:
+            wrong += self._oracle.buffers_with_strays(self._request, self._at)
+        return wrong
+
+    def bytes_counted(self, name: str) -> float:
+        return float(self._backends[name][0].node.metrics.total("bytes_total"))
+
+    def staging_bytes(self, name: str) -> int:
+        return int(self._backends[name][0].node.staging.region.size)
+
+    def start_raw_engine(self) -> tuple[str, int, int]:
+        """An engine that sees all the pools as one region."""
+        memory = self._pools.arena.memory
+        request = TransportRequest.resolve(Settings.from_env(), self._ib_device, memory.is_cuda)
+        self._engine = Engine(self._host, request)
+        self._engine.register([Region(memory.data_ptr(), memory.nbytes)])
+        return self._engine.session, memory.data_ptr(), memory.nbytes
+
+    def write_raw(self, writes: list[tuple[str, int, int, int]]) -> dict[str, float]:
+        """Each write is a session, an offset into our pools, an address there and a size."""
+        base, began = self._pools.arena.memory.data_ptr(), time.monotonic()
+        pending = [
+            self._engine.write(session, Descriptors([base + offset], [address], [size]))
+            for session, offset, address, size in writes
+        ]
+        _wait(lambda: all(write.query() for write in pending))
+        if any(write.failed for write in pending):
+            raise RuntimeError("Mooncake could not make the plain write")
+        return {"began": began, "ended": time.monotonic()}
+
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def _synchronize(self) -> None:
+        if self._pools.device == "cuda":
+            torch.cuda.synchronize()
+
+    def _timed(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        began = time.thread_time()
+        call(*args, **kwargs)
+        self._spent += time.thread_time() - began
+
+    def _poll_until(self, wanted: int, busy: bool = False) -> int:
+        counted, deadline = 0, time.monotonic() + _PATIENCE_SECONDS
+        while (status := self._handle.poll()) < wanted:
+            if status == KVPoll.Failed or time.monotonic() > deadline:
+                cause = getattr(self._handle, "own_failure", self._handle.failure_exception)()
+                raise RuntimeError(f"the transfer failed: {cause}")
+            if busy:
+                counted += _count()
+            else:
+                time.sleep(_POLL_SECONDS)
+        return counted
+
+
+def _count() -> int:
+    total = 0
+    for _ in range(2000):
+        total += 1
+    return total
+
+
+def _wait(condition: Callable[[], Any]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still waiting after {_PATIENCE_SECONDS} s")
+        time.sleep(_POLL_SECONDS)

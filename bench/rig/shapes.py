@@ -1,0 +1,74 @@
+"""What a rig's ranks hold, and the requests that they move."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Shape(Struct, frozen=True, kw_only=True):
+    name: str
+    # A Hugging Face config.json.
+    config: dict[str, Any]
+    kv_dtype: str = "bfloat16"
+    draft_config: dict[str, Any] | None = None
+    # For the oracle: each block of a convolution's channels, and the groups that it splits into.
+    convolution: tuple[tuple[int, int], ...] = ()
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    tokens: int
+    shuffled: bool = False
+    # Tokens that decode already holds.
+    prefix: int = 0
+    # Where chunked prefill would send early.
+    chunk_ends: tuple[int, ...] = ()
+    seed: int = 0
+
+
+def attention_config(layers: int, kv_heads: int, head_dim: int, **more: Any) -> dict[str, Any]:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": 1536,
+        "num_attention_heads": 48,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "vocab_size": 1024,
+        **more,
+    }
+
+
+def latent_config(layers: int, **more: Any) -> dict[str, Any]:
+    return attention_config(layers, 48, 64) | {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        **more,
+    }
+
+
+def gated_delta_shape(
+    name: str, layers: int, kv_heads: int, head_dim: int, key_heads: int, width: int, **more: Any
+) -> Shape:
+    """Three recurrent layers to each attention layer, and four value heads to each key head."""
+    config = attention_config(layers, kv_heads, head_dim) | {
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        "full_attention_interval": 4,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": 4 * key_heads,
+        "linear_key_head_dim": width,
+        "linear_value_head_dim": width,
+        **more,
+    }
+    keys, values = (key_heads * width, key_heads), (4 * key_heads * width, 4 * key_heads)
+    return Shape(name=name, config=config, convolution=(keys, keys, values))
+
+
+DENSE = Shape(name="dense", config=attention_config(32, 8, 128))
+HYBRID = gated_delta_shape("hybrid", 60, 2, 256, 16, 128)
+MLA = Shape(name="mla", config=latent_config(61))

@@ -1,0 +1,112 @@
+"""As much of a scheduler as SGLang's own code needs to build a manager and index lists."""
+
+from types import SimpleNamespace as Namespace
+from typing import Any
+
+import torch
+from sglang.srt.disaggregation.decode import DecodePreallocQueue
+from sglang.srt.disaggregation.prefill import (
+    PrefillBootstrapQueue,
+    SchedulerDisaggregationPrefillMixin,
+)
+from sglang.srt.disaggregation.utils import MetadataBuffers, TransferBackend
+from sglang.srt.mem_cache.common import kv_to_page_indices
+from sglang.srt.runtime_context import get_server_args
+
+from bench.rig.oracle import Placement
+from bench.rig.pools import STATE_SLOTS, Pools
+from bench.rig.shapes import Request
+
+REQUEST_ROW = 1
+AUX_ROW = 2
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class StandIn:
+    """Plays the scheduler and, being handed to their methods, both of its queues."""
+
+    rust_server = draft_kv_ring = corrector_context = kv_checksum_computer = None
+    enable_hisparse = enable_staging = corrector_on_wire = False
+    pp_rank = 0
+
+    def __init__(self, role: str, pools: Pools, tp_rank: int, kv_dtype: str) -> None:
+        self.role, self.pools, self.tp_rank = role, pools, tp_rank
+        self.scheduler = self.disagg_prefill_bootstrap_queue = self
+        self.server_args = get_server_args()
+        self.model_config, self.is_mla_backend = pools.model, pools.latent and not pools.state
+        self.req_to_token_pool, self.token_to_kv_pool_allocator = pools.requests, pools.allocator
+        self.token_to_kv_pool, self.draft_token_to_kv_pool = pools.kv, pools.draft
+        self.tp_worker = Namespace(model_runner=Namespace(kv_cache_dtype_str=kv_dtype))
+        self.spec_algorithm = Namespace(is_dflash_family=lambda: False)
+        self.draft_worker = Namespace(
+            primary_draft_kv_pool=pools.draft,
+            _draft_model_runners=lambda: [Namespace(model_config=pools.draft_model)],
+        )
+        # A server without a draft model has the same placeholder for hidden states.
+        self.metadata_buffers = MetadataBuffers(AUX_ROW + 1, 16, torch.float32, 0)
+        self.disagg_metadata_buffers = self.metadata_buffers
+        self.kv_manager: Any = None
+
+    def build_manager(self, backend: str) -> Any:
+        self.transfer_backend = TransferBackend(backend)
+        queue = PrefillBootstrapQueue if self.role == "prefill" else DecodePreallocQueue
+        self.kv_manager = queue._init_kv_manager(self)
+        return self.kv_manager
+
+    def place(self, request: Request) -> Placement:
+        """Each side shuffles differently; the ranks of one side agree."""
+        pools, seed = self.pools, 2 * request.seed + (self.role == "decode")
+        generator = torch.Generator().manual_seed(seed)
+        count = -(-request.tokens // pools.page_size)
+
+        def slots() -> Any:
+            order = torch.randperm(count, generator=generator) if request.shuffled else None
+            pages = 1 + (torch.arange(count) if order is None else order)
+            spread = pages[:, None] * pools.page_size + torch.arange(pools.page_size)
+            return spread.flatten().to(pools.device)
+
+        at = Placement(slots(), slots(), 1 + seed % STATE_SLOTS)
+        pools.requests.req_to_token[REQUEST_ROW, : len(at.slots)] = at.slots
+        if pools.model.is_hybrid_swa:
+            pools.allocator.full_to_swa_index_mapping[at.slots] = at.window_slots
+        if pools.state is not None:
+            pools.requests.req_index_to_mamba_index_mapping[REQUEST_ROW] = at.state_slot
+        return at
+
+    def sends(self, request: Request, prefix: int) -> list[Call]:
+        """The arguments of the scheduler's calls to `send`."""
+        calls: list[Call] = []
+        sender = Namespace(send=lambda *a, **k: calls.append((a, k)), kv_mgr=self.kv_manager)
+        req = self._req(request, sender, prefix)
+        scheduler = Namespace(**vars(self), disaggregation_mode=None, enable_staging=False)
+        scheduler.kv_checksum_computer = None
+        scheduler.tree_cache = Namespace(supports_prefix_sharing=lambda: False)
+        scheduler.disagg_metadata_buffers = Namespace(set_buf=lambda req: None)
+        for end in (*request.chunk_ends, request.tokens):
+            SchedulerDisaggregationPrefillMixin._send_kv(scheduler, req, end)
+        return calls
+
+    def metadata(self, request: Request) -> Call:
+        """The arguments of the scheduler's call to `send_metadata`."""
+        pools = self.pools
+        slots = pools.requests.req_to_token[REQUEST_ROW, request.prefix : request.tokens]
+        states = DecodePreallocQueue.state_transfer_payloads(
+            self, self._req(request), total_prefix_len=request.prefix, seq_len=request.tokens
+        )
+        pages = kv_to_page_indices(slots, pools.page_size)
+        return (pages, AUX_ROW, states), {"decode_prefix_len": request.prefix}
+
+    @staticmethod
+    def _req(request: Request, sender: Any = None, prefix: int = 0) -> Any:
+        return Namespace(
+            rid="rig",
+            bootstrap_host="rig",
+            bootstrap_room=1,
+            origin_input_ids=range(request.tokens),
+            extend_end=request.tokens,
+            start_send_idx=prefix,
+            disagg_decode_prefix_len=prefix,
+            disagg_kv_sender=sender,
+            kv=Namespace(req_pool_idx=REQUEST_ROW),
+        )

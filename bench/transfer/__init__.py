@@ -1,0 +1,1 @@
+"""Our backend, SGLang's built-in one and a plain engine write, side by side."""

@@ -1,0 +1,85 @@
+"""What is measured, and with which settings."""
+
+import itertools
+from dataclasses import dataclass
+
+from bench.rig.driver import Contender
+from bench.rig.shapes import DENSE, HYBRID, MLA, Shape
+
+OURS = Contender("ours")
+CHECKSUM = Contender("ours with checksums", checksum=True)
+
+GRID_TOKENS = (128, 512, 2048, 8192, 32768)
+# The built-in backend needs a descriptor for each token of each layer in these two cases.
+SLICING_TOKENS = 512
+SCATTERED_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Series:
+    """Request sizes that take turns within each round, on the same processes."""
+
+    shape: Shape
+    prefill_tp: int
+    decode_tp: int
+    page_size: int
+    shuffled: bool
+    tokens: tuple[int, ...]
+    busy_loop: bool = False
+
+    @property
+    def name(self) -> str:
+        order = "shuffled" if self.shuffled else "in order"
+        pairing = f"P{self.prefill_tp}→D{self.decode_tp}"
+        return f"{self.shape.name} {pairing} page {self.page_size} {order}"
+
+    @property
+    def built_in_cap(self) -> int | None:
+        if self.prefill_tp != self.decode_tp:
+            return SLICING_TOKENS
+        return SCATTERED_TOKENS if self.shuffled and self.page_size == 1 else None
+
+    def built_in_tokens(self, tokens: int) -> int:
+        return min(tokens, self.built_in_cap or tokens)
+
+    def built_in_settings(self) -> list[Contender]:
+        """The fastest of these is the contender. Its defaults overflow Mooncake's TCP queue."""
+        env = {
+            "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+            "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+            "MC_TCP_ADMISSION_TIMEOUT_MS": "600000",
+        }
+        if self.built_in_cap:
+            env["SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES"] = "256"
+        return [
+            Contender(
+                f"built-in, {lanes} lanes", "mooncake", env | {"MC_TCP_LANES_PER_PEER": lanes}
+            )
+            for lanes in ("1", "4", "16")
+        ]
+
+
+DEFAULT = (
+    Series(DENSE, 1, 4, 1, True, (512, 2048, 20480)),
+    Series(DENSE, 4, 1, 64, True, (2048,)),
+    Series(HYBRID, 4, 1, 64, True, (2048,)),
+    Series(HYBRID, 2, 4, 64, True, (2048,)),
+    Series(DENSE, 1, 1, 1, True, (2048,)),
+    Series(DENSE, 1, 1, 64, False, (128, 2048), busy_loop=True),
+    Series(DENSE, 1, 1, 64, True, (128, 2048), busy_loop=True),
+    Series(MLA, 1, 1, 64, False, (128, 2048)),
+    Series(MLA, 1, 1, 64, True, (128, 2048)),
+)
+
+_PAIRINGS = (
+    (DENSE, 1, 1),
+    (MLA, 1, 1),
+    (DENSE, 1, 4),
+    (DENSE, 4, 1),
+    (HYBRID, 4, 1),
+    (HYBRID, 2, 4),
+)
+GRID = tuple(
+    Series(*pairing, page_size, shuffled, GRID_TOKENS)
+    for pairing, page_size, shuffled in itertools.product(_PAIRINGS, (1, 64), (False, True))
+)

@@ -1,0 +1,59 @@
+"""Recurrent and sliding-window models through real servers, against Transformers."""
+
+import pytest
+
+from tests.e2e.harness import assert_matches_transformers, assert_same
+
+FLAGS = ["--chunked-prefill-size", 64, "--disaggregation-enable-kv-checksum"]
+# Shorter and longer than Gemma-3's window of 16, and longer than a chunk.
+LENGTHS = (1, 3, 16, 17, 40, 150)
+
+
+def case(family, prefill_tp, decode_tp, *flags, matrix=False, **config):
+    words = [family, f"P{prefill_tp}D{decode_tp}", *flags, *(f"{k}{v}" for k, v in config.items())]
+    marks = [pytest.mark.matrix] if matrix else []
+    return pytest.param(
+        family, config, prefill_tp, decode_tp, flags, id="-".join(map(str, words)), marks=marks
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "prefill_tp", "decode_tp", "flags"),
+    [
+        case("qwen3_5", 1, 2),
+        case("qwen3_5", 4, 1),
+        case("nemotron_h", 1, 2, n_groups=2),
+        case("nemotron_h", 2, 1, n_groups=2),
+        case("nemotron_h", 1, 2, n_groups=1),
+        case("nemotron_h", 2, 1, n_groups=1),
+        case("gemma3", 1, 2),
+        case("gemma3", 2, 1, "--page-size", 8),
+        case("kimi_linear", 1, 2),
+        case("kimi_linear", 2, 1, matrix=True),
+        case("qwen3_next", 2, 1, matrix=True),
+        case("falcon_h1", 1, 2, matrix=True),
+        case("granite_hybrid", 2, 1, matrix=True),
+        case("gpt_oss", 1, 2, matrix=True),
+    ],
+)
+def test_equals_transformers(cluster, models, family, config, prefill_tp, decode_tp, flags):
+    model = models(family, **config)
+    pair = cluster.pair(model, prefill_tp, decode_tp, flags=[*FLAGS, *flags])
+
+    assert_matches_transformers(pair, model, model.prompts(*LENGTHS))
+    assert "copied whole" not in pair.decode.log()
+
+
+def test_bfloat16_with_float32_state_equals_a_plain_server(cluster, models):
+    # bfloat16 sums depend on the TP size, so only equal TP can equal a plain server exactly.
+    model = models("qwen3_5", dtype="bfloat16")
+    flags = ["--mamba-ssm-dtype", "float32", "--disable-radix-cache"]
+    plain = cluster.start(model, tp=2, flags=flags)
+    pair = cluster.pair(model, 2, 2, flags=flags)
+    plain.wait()
+
+    for prompt in model.prompts(5, 40, 150):
+        assert_same(pair.generate(prompt), plain.generate(prompt), tolerance=1e-6)
+    assert {"bfloat16", "float32"} == {
+        part.dtype for part in pair.topology().layouts[0].stream("mamba").parts
+    }

@@ -1,0 +1,170 @@
+"""Real ranks inside the test's own process, where their parts can be watched or broken."""
+
+import ctypes
+import itertools
+from dataclasses import dataclass
+
+import msgspec
+
+from bench.bare import BareDecode, BarePrefill, Spec, await_status
+from sgl_disagg_ext.protocol.states import Status
+from sgl_disagg_ext.settings import Settings
+
+ROOMS = itertools.count(1)
+
+
+def spec(path="auto", token=None, withhold_limit=0.25, **fields):
+    settings = Settings(staging_mb=8, path=path, token=token)
+    return Spec(settings=msgspec.structs.replace(settings, withhold_limit=withhold_limit), **fields)
+
+
+class Spy:
+    """Stands between a rank and Mooncake. `before_write` may return a handle's final status."""
+
+    def __init__(self, engine):
+        self.registered, self.writes, self.most_outstanding = [], [], 0
+        self.before_write = lambda source, target, length: None
+        self._real, self._outstanding, self._faked = engine._engine, set(), {}
+        engine._engine = self
+        # Mooncake's destructor holds the GIL for up to a second, in whichever test collects it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._real))
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def batch_register_memory(self, addresses, sizes):
+        self.registered += [range(a, a + size) for a, size in zip(addresses, sizes, strict=True)]
+        return self._real.batch_register_memory(addresses, sizes)
+
+    def transfer_submit_write(self, session, source, target, length):
+        self.writes.append(
+            (session, range(source, source + length), range(target, target + length))
+        )
+        if status := self.before_write(source, target, length):
+            self._faked[-len(self.writes)] = status
+            return -len(self.writes)
+        handle = self._real.transfer_submit_write(session, source, target, length)
+        self._outstanding.add(handle)
+        self.most_outstanding = max(self.most_outstanding, len(self._outstanding))
+        return handle
+
+    def transfer_check_status(self, handle):
+        status = self._faked.get(handle) or self._real.transfer_check_status(handle)
+        if status:
+            self._outstanding.discard(handle)
+        return status
+
+
+class Spied:
+    def start_engine(self, host):
+        engine = super().start_engine(host)
+        self.spy = Spy(engine)
+        return engine
+
+
+class Prefill(Spied, BarePrefill):
+    pass
+
+
+class Decode(Spied, BareDecode):
+    pass
+
+
+class Gate:
+    """Stands for a CUDA event: work behind it happens only once the test opens it."""
+
+    def __init__(self):
+        self.is_open, self.jobs = False, []
+
+    def query(self):
+        return self.is_open
+
+    def delay(self, copier, kernel):
+        run = getattr(copier, kernel)
+
+        def enqueue(*arguments):
+            self.jobs.append(DelayedJob(self, lambda: run(*arguments)))
+            return self.jobs[-1]
+
+        setattr(copier, kernel, enqueue)
+        return self
+
+
+class DelayedJob:
+    def __init__(self, gate, work):
+        self._gate, self._work, self._done = gate, work, None
+
+    def query(self):
+        if self._gate.is_open and self._done is None:
+            self._done = self._work()
+        return self._done is not None
+
+    def digests(self):
+        return self._done.digests()
+
+
+@dataclass
+class Transfer:
+    room: int
+    pages: list
+    decodes: list
+    outgoing: list
+    incoming: list
+
+    def outcomes(self):
+        """Waits for every rank, and returns prefill's failures then decode's, None for success."""
+        rooms = self.outgoing + self.incoming
+        for room in rooms:
+            await_status(room, Status.SUCCESS)
+        return [room.failure for room in rooms]
+
+    def assert_arrives(self):
+        assert not any(self.outcomes()), self.outcomes()
+        for decode in self.decodes:
+            assert decode.holds(self.room, self.pages)
+            assert self.room in decode.first_tokens
+
+
+class Ranks:
+    def __init__(self):
+        self._started = []
+
+    def prefills(self, tp_size=1, **fields):
+        group = []
+        for tp_rank in range(tp_size):
+            address = group[0].address if group else None
+            group.append(Prefill(spec(tp_rank=tp_rank, tp_size=tp_size, **fields), address))
+        self._started += group
+        return group
+
+    def decodes(self, tp_size=1, **fields):
+        group = [Decode(spec(tp_rank=r, tp_size=tp_size, **fields)) for r in range(tp_size)]
+        self._started += group
+        return group
+
+    def pair(self, prefill_tp=1, decode_tp=1, **fields):
+        return self.prefills(prefill_tp, **fields), self.decodes(decode_tp, **fields)
+
+    def close(self):
+        for rank in reversed(self._started):
+            rank.close()
+
+
+def begin(prefills, decodes, source=range(3, 43), target=None, event=None, send=True):
+    """Takes a request as far as `send`, or as far as it gets."""
+    room, source = next(ROOMS), list(source)
+    target = list(target or reversed(source))
+    outgoing = [prefill.rank.open(room) for prefill in prefills]
+    incoming = [decode.connect(room, prefills[0].address) for decode in decodes]
+    transfer = Transfer(room, target, decodes, outgoing, incoming)
+    for decode, each in zip(decodes, incoming, strict=True):
+        if await_status(each, Status.WAITING_FOR_INPUT) is Status.FAILED:
+            transfer.outgoing = []
+            return transfer
+        decode.request(each, target)
+    for prefill, each in zip(prefills, outgoing, strict=True):
+        if event is None:
+            prefill.fill(room, source)
+        if await_status(each, Status.WAITING_FOR_INPUT) is not Status.FAILED and send:
+            prefill.rank.send(each, prefill.computed(room, source, event))
+    return transfer

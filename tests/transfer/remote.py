@@ -1,0 +1,162 @@
+"""Real ranks in processes of their own, which can be frozen and killed."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+from functools import partial
+
+import psutil
+
+from bench.bare import BareDecode, BarePrefill, await_status
+from sgl_disagg_ext.protocol.states import Status
+from sgl_disagg_ext.protocol.withheld import Withheld
+from tests.transfer.ranks import Gate
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload([__name__])
+
+
+class Commands:
+    def outcome(self, room):
+        await_status(self.rooms[room], Status.SUCCESS)
+        return self.rooms[room].failure
+
+    def metric(self, name):
+        return self.node.metrics.total(name)
+
+    def hog_the_gil(self, seconds):
+        ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+    def _signal_at(self, owner, method, calls, number):
+        """The process signals itself just before that call, so that it is in mid-transfer."""
+        original, left = getattr(owner, method), iter(range(calls, -1, -1))
+
+        def counted(*arguments):
+            if next(left, None) == 0:
+                signal.raise_signal(number)
+            return original(*arguments)
+
+        setattr(owner, method, counted)
+
+
+class PrefillCommands(Commands, BarePrefill):
+    def send(self, room, pages):
+        self.fill(room, pages)
+        self.rooms[room] = outgoing = self.rank.open(room)
+        if await_status(outgoing, Status.WAITING_FOR_INPUT) is not Status.FAILED:
+            self.rank.send(outgoing, self.computed(room, pages))
+
+    def signal_after(self, chunks, number):
+        self._signal_at(self.node.engine, "write", chunks, number)
+
+    def slots_in_use(self):
+        return self.rank.sender.slots.in_use
+
+
+class DecodeCommands(Commands, BareDecode):
+    def receive(self, room, pages, address):
+        self.rooms[room] = incoming = self.connect(room, address)
+        if await_status(incoming, Status.WAITING_FOR_INPUT) is not Status.FAILED:
+            self.request(incoming, pages)
+
+    def signal_after(self, chunks, number):
+        self._signal_at(self.rank, "land", chunks, number)
+
+    def settled(self, room):
+        return self.rooms[room].settled
+
+    def slots_in_use(self):
+        return self.rank.receiver.slots.in_use
+
+    def holds_back(self):
+        return len(self.rank.receiver.withheld.holds)
+
+    def delay_scatters(self):
+        self.gate = Gate().delay(self.copier, "scatter")
+
+    def scatters_waiting(self):
+        return len(self.gate.jobs)
+
+    def run_scatters(self):
+        self.gate.is_open = True
+
+    def turn_withholding_off(self):
+        add = Withheld.add
+
+        def add_and_release(withheld, *arguments):
+            add(withheld, *arguments)
+            for hold in list(withheld.holds):
+                withheld.release(hold)
+
+        Withheld.add = add_and_release
+
+
+def _serve(connection, kind, arguments):
+    rank = kind(*arguments)
+    rank.rooms = {}
+    while True:
+        name, arguments = connection.recv()
+        member = getattr(rank, name)
+        connection.send(member(*arguments) if callable(member) else member)
+
+
+class Remote:
+    """Any member of the rank is called, or read, by calling it here."""
+
+    def __init__(self, kind, *arguments):
+        self._connection, theirs = CONTEXT.Pipe()
+        self._child = CONTEXT.Process(target=_serve, args=(theirs, kind, arguments), daemon=True)
+        self._child.start()
+        theirs.close()
+        self.process = psutil.Process(self._child.pid)
+
+    def post(self, name, *arguments):
+        self._connection.send((name, arguments))
+
+    def reply(self):
+        assert self._connection.poll(90), "the rank did not answer"
+        return self._connection.recv()
+
+    def _call(self, name, *arguments):
+        self.post(name, *arguments)
+        return self.reply()
+
+    def __getattr__(self, name):
+        return partial(self._call, name)
+
+    def resume(self):
+        os.kill(self._child.pid, signal.SIGCONT)
+
+    def kill(self):
+        self._child.kill()
+        self._child.join()
+
+
+class Remotes:
+    def __init__(self):
+        self._started = []
+
+    def prefill(self, spec, address=None, port=0):
+        self._started.append(Remote(PrefillCommands, spec, address, port))
+        return self._started[-1]
+
+    def decode(self, spec):
+        self._started.append(Remote(DecodeCommands, spec))
+        return self._started[-1]
+
+    def close(self):
+        for remote in self._started:
+            remote.kill()
+
+
+def move(room, prefills, decodes, source, target):
+    """One whole request, which must arrive."""
+    for decode in decodes:
+        decode.receive(room, target, prefills[0].address())
+    for prefill in prefills:
+        prefill.post("send", room, source)
+    for prefill in prefills:
+        prefill.reply()
+    assert [rank.outcome(room) for rank in prefills + decodes] == [None] * len(prefills + decodes)
+    assert all(decode.holds(room, target) for decode in decodes)
