@@ -50,7 +50,8 @@ class Worker:
         while waiting or flights:
             # A room's metadata row must be free before the room that shares it opens.
             while waiting and len(flights) < in_flight and waiting[0] - AUX_ROWS not in flights:
-                flights[waiting[0]] = self._open(waiting.popleft())
+                room = waiting.popleft()
+                flights[room] = self._open(room)
             counts["most in flight"] = max(counts["most in flight"], len(flights))
             for room, flight in list(flights.items()):
                 if outcome := self._step(flight):

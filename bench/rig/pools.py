@@ -35,7 +35,8 @@ class Arena(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is not torch.zeros:
+        # Index tables stay outside, where a plain write leaves them alone.
+        if function is not torch.zeros or kwargs.get("dtype") in (torch.int32, torch.int64):
             return function(*args, **kwargs)
         like = function(*args, **kwargs | {"device": "meta"})
         start = self.used

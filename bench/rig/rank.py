@@ -61,8 +61,8 @@ class Rank:
         publish(flags.install(), role="scheduler", ranks=SpawnRanks(tp_rank, None, self._gpu))
         get_parallel().override_permanently(pp_group=None)
         self._pools = Pools(shape, tp_size, page_size, tokens, device)
-        self._oracle = Oracle(shape, self._pools, tp_rank, tp_size)
-        self._scheduler = StandIn(role, self._pools, tp_rank, shape.kv_dtype)
+        self.oracle = Oracle(shape, self._pools, tp_rank, tp_size)
+        self.scheduler = StandIn(role, self._pools, tp_rank, shape.kv_dtype)
         self._backends: dict[str, tuple[Any, Any, str]] = {}
         self._services: list[Any] = []
 
@@ -84,12 +84,12 @@ class Rank:
             disaggregation_enable_kv_checksum=checksum,
         )
         if backend == BACKEND_NAME:
-            manager.adopt_scheduler(self._scheduler)
+            manager.adopt_scheduler(self.scheduler)
         else:
             shared_engine._mooncake_transfer_engine = None
             shared_engine.init_mooncake_transfer_engine(self._host, self._gpu, self._ib_device)
-        built = self._scheduler.build_manager(backend)
-        kind = KVClassType.SENDER if self._scheduler.role == "prefill" else KVClassType.RECEIVER
+        built = self.scheduler.build_manager(backend)
+        kind = KVClassType.SENDER if self.scheduler.role == "prefill" else KVClassType.RECEIVER
         handle_class = get_kv_class(TransferBackend(backend), kind)
         self._backends[name] = built, handle_class, join_address(host, port)
         for variable in env:
@@ -97,18 +97,18 @@ class Rank:
 
     def assign(self, request: Request) -> int:
         """Takes pages for the request, and returns the bytes that this rank holds of it."""
-        self._request, self._at = request, self._scheduler.place(request)
-        if self._scheduler.role == "prefill":
-            self._oracle.fill(request, self._at)
-        return self._oracle.bytes_needed(request, self._at)
+        self._request, self._at = request, self.scheduler.place(request)
+        if self.scheduler.role == "prefill":
+            self.oracle.fill(request, self._at)
+        return self.oracle.bytes_needed(request, self._at)
 
     def clear(self) -> None:
-        self._oracle.clear(self._request)
+        self.oracle.clear(self._request)
 
     def open(self, name: str, room: int) -> None:
         """Everything before the first `send`."""
         backend, handle_class, address = self._backends[name]
-        scheduler, request = self._scheduler, self._request
+        scheduler, request = self.scheduler, self._request
         scheduler.kv_manager, self._spent, self._room = backend, 0.0, room
         first_token = scheduler.metadata_buffers.output_ids[AUX_ROW]
         if scheduler.role == "decode":
@@ -137,10 +137,10 @@ class Rank:
     def transfer(self, busy: bool = False) -> dict[str, float]:
         """With `busy`, decode's main thread counts in Python between its polls."""
         began = time.monotonic()
-        if self._scheduler.role == "prefill":
+        if self.scheduler.role == "prefill":
             for args, kwargs in self._sends:
                 self._timed(self._handle.send, *args, **kwargs)
-        counted = self._poll_until(KVPoll.Success, busy and self._scheduler.role == "decode")
+        counted = self._poll_until(KVPoll.Success, busy and self.scheduler.role == "decode")
         ended = time.monotonic()
         self._timed(self._handle.poll)
         self._handle.clear()
@@ -155,11 +155,11 @@ class Rank:
 
     def check(self, strays: bool = False) -> list[str]:
         """The buffers of a decode rank that do not hold what they should."""
-        wrong = self._oracle.wrong_buffers(self._request, self._at)
-        if self._scheduler.metadata_buffers.output_ids[AUX_ROW][0] != self._room:
+        wrong = self.oracle.wrong_buffers(self._request, self._at)
+        if self.scheduler.metadata_buffers.output_ids[AUX_ROW][0] != self._room:
             wrong.append("first token")
         if strays:
-            wrong += self._oracle.buffers_with_strays(self._request, self._at)
+            wrong += self.oracle.buffers_with_strays(self._request, self._at)
         return wrong
 
     def bytes_counted(self, name: str) -> float:
@@ -201,15 +201,15 @@ class Rank:
         self._spent += time.thread_time() - began
 
     def _poll_until(self, wanted: int, busy: bool = False) -> int:
-        counted, deadline = 0, time.monotonic() + _PATIENCE_SECONDS
+        counted, began = 0, time.monotonic()
         while (status := self._handle.poll()) < wanted:
-            if status == KVPoll.Failed or time.monotonic() > deadline:
+            if status == KVPoll.Failed or time.monotonic() - began > _PATIENCE_SECONDS:
                 cause = getattr(self._handle, "own_failure", self._handle.failure_exception)()
                 raise RuntimeError(f"the transfer failed: {cause}")
             if busy:
                 counted += _count()
             else:
-                time.sleep(_POLL_SECONDS)
+                _pause(began)
         return counted
 
 
@@ -220,9 +220,14 @@ def _count() -> int:
     return total
 
 
+def _pause(began: float) -> None:
+    """Polling takes CPU from the transfer, so do it only as often as it takes to be within 2%."""
+    time.sleep(max(_POLL_SECONDS, (time.monotonic() - began) / 50))
+
+
 def _wait(condition: Callable[[], Any]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    began = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
+        if time.monotonic() - began > _PATIENCE_SECONDS:
             raise TimeoutError(f"still waiting after {_PATIENCE_SECONDS} s")
-        time.sleep(_POLL_SECONDS)
+        _pause(began)

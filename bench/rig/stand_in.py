@@ -77,7 +77,7 @@ class StandIn:
     def sends(self, request: Request, prefix: int) -> list[Call]:
         """The arguments of the scheduler's calls to `send`."""
         calls: list[Call] = []
-        sender = Namespace(send=lambda *a, **k: calls.append((a, k)), kv_mgr=self.kv_manager)
+        sender = Namespace(send=lambda *a, **k: calls.append((a, k)), kv_mgr=None)
         req = self._req(request, sender, prefix)
         scheduler = Namespace(**vars(self), disaggregation_mode=None, enable_staging=False)
         scheduler.kv_checksum_computer = None

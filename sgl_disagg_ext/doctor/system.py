@@ -18,8 +18,7 @@ _WANTED_FILES, _AMPLE_FILES, _MIN_FILES = 65535, 16384, 4096
 
 
 def read_settings(host: Host) -> Settings:
-    # The key is the command line's own variable, which the backend does not know.
-    return Settings.from_env({k: v for k, v in host.environ.items() if k != "SGL_DISAGG_API_KEY"})
+    return Settings.from_env(host.environ)
 
 
 def check_settings(host: Host) -> Check:

@@ -1,8 +1,9 @@
 """What the pack kernels do, on either kind of memory.
 
 Packed, a chunk is its pieces one after another, each with all its rows. A piece's digest is the
-sum, modulo 2**64, of its words times an odd key that follows from the word's index, so it changes
-with any one word. It is read from the pool, never from the slot, and is the same on host and GPU.
+sum, modulo 2**64, of each word times two odd keys: that of its place in its block, and that of the
+block's number. Each row is cut into blocks of `KEY_BLOCK` words. So it changes with any one word.
+It is read from the pool, never from the slot, and is the same on host and GPU.
 """
 
 from typing import TYPE_CHECKING, Protocol
@@ -14,6 +15,12 @@ if TYPE_CHECKING:
 
 KEY_STEP = 0x9E3779B1
 KEY_SHIFT = 15
+KEY_BLOCK = 256
+
+
+def digest_key(index: int) -> int:
+    spread = index * KEY_STEP % (1 << 32)
+    return spread ^ spread >> KEY_SHIFT | 1
 
 
 class Job(Protocol):

@@ -17,8 +17,6 @@ from sgl_disagg_ext.transfer.transport import TCP, TransportRequest
 
 _TCP_DEFAULTS = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-    # All lanes share one I/O thread, so more of them only interleave the writes.
-    "MC_TCP_LANES_PER_PEER": "1",
     # An overflow wedges a peer for good, and writes from a lost link stay queued.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
@@ -26,6 +24,7 @@ _TCP_DEFAULTS = {
 _DONE, _FAILED = 1, -1
 # No process can have registered this address.
 _NOWHERE = 8
+_DEFAULT_LANES = 4
 
 
 class PendingWrite:
@@ -66,6 +65,8 @@ class Engine:
         # Only the TCP transport listens on a second port.
         self.data_port = min(listening_ports() - ports_before - {self.handshake_port}, default=0)
         self.transport = self._installed_transport(request)
+        lanes = os.environ.get("MC_TCP_LANES_PER_PEER", "")
+        self._lanes = min(int(lanes), 16) if lanes.isdecimal() else _DEFAULT_LANES
         self._registered: list[Region] = []
         self._epochs: dict[str, tuple[str, int]] = {}
 
@@ -107,8 +108,7 @@ class Engine:
 
     def hang_up(self, session: str, source: int) -> PendingWrite:
         """Mooncake closes a TCP connection only when a write on it fails, so make one fail."""
-        lanes = int(os.environ["MC_TCP_LANES_PER_PEER"])
-        return self.write(session, Descriptors([source] * lanes, [_NOWHERE] * lanes, [1] * lanes))
+        return self._write_on_every_lane(session, Descriptors([source], [_NOWHERE], [1]))
 
     def greet(self, session: str, descriptors: Descriptors, timeout: float) -> bool:
         """Make first contact. Blocks, so it has a thread of its own.
@@ -118,9 +118,9 @@ class Engine:
         deadline = time.monotonic() + timeout
         if self._engine.send_probe(session):
             return False
-        # A pooled connection to an earlier process at the same port fails once.
+        # Each pooled connection to an earlier process at the same port fails once.
         while time.monotonic() < deadline:
-            pending = self.write(session, descriptors)
+            pending = self._write_on_every_lane(session, descriptors)
             while not pending.query():
                 if time.monotonic() > deadline:
                     return False
@@ -129,6 +129,9 @@ class Engine:
                 return True
             time.sleep(0.1)
         return False
+
+    def _write_on_every_lane(self, session: str, descriptors: Descriptors) -> PendingWrite:
+        return self.write(session, Descriptors(*(column * self._lanes for column in descriptors)))
 
     def _installed_transport(self, request: TransportRequest) -> str:
         if request.protocol == TCP:

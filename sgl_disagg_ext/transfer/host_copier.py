@@ -12,10 +12,13 @@ from numba.extending import intrinsic
 
 from sgl_disagg_ext.layout.plan import Indices
 from sgl_disagg_ext.layout.regions import Pieces, Region
-from sgl_disagg_ext.transfer.copier import KEY_SHIFT, KEY_STEP, Finished
+from sgl_disagg_ext.transfer.copier import KEY_BLOCK, KEY_SHIFT, KEY_STEP, Finished, digest_key
 
 _GATHER, _SCATTER, _READ = range(3)
 _NO_DIGESTS = np.empty(0, dtype=np.uint64)
+_WORD_KEYS = np.array([digest_key(index) for index in range(KEY_BLOCK)], dtype=np.uint32)
+_PREFETCH_BYTES = 2048
+_LINE_BYTES = 64
 
 
 @intrinsic
@@ -35,18 +38,37 @@ def _memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        read, keep, data = word(0), word(3), word(1)
+        builder.call(prefetch, [builder.inttoptr(args[0], cgutils.voidptr_t), read, keep, data])
+
+    return types.void(types.int64), emit
+
+
 @njit(inline="always")
-def _weighted_sum(words: Any, first_index: int) -> Any:
+def _key(index: Any) -> Any:
+    spread = np.uint32(index * KEY_STEP)
+    return np.uint32(spread ^ np.uint32(spread >> np.uint32(KEY_SHIFT)) | np.uint32(1))
+
+
+@njit(inline="always")
+def _row_digest(words: Any, keys: Any, row: int) -> Any:
+    blocks = (len(words) + KEY_BLOCK - 1) // KEY_BLOCK
     total = np.uint64(0)
-    spread = np.uint32(first_index * KEY_STEP)
-    for i in range(len(words)):
-        key = np.uint32((spread ^ np.uint32(spread >> np.uint32(KEY_SHIFT))) | np.uint32(1))
-        total += np.uint64(words[i]) * np.uint64(key)
-        spread = np.uint32(spread + np.uint32(KEY_STEP))
+    for block in range(blocks):
+        part, inner = words[block * KEY_BLOCK : (block + 1) * KEY_BLOCK], np.uint64(0)
+        for i in range(len(part)):
+            inner += np.uint64(part[i]) * np.uint64(keys[i])
+        total += inner * np.uint64(_key(row * blocks + block))
     return total
 
 
-@njit("void(i8, i8[::1], i8[::1], i8, i8, i8[::1], i8, u8[::1])", nogil=True, cache=True)
+@njit("void(i8, i8[::1], i8[::1], i8, i8, i8[::1], i8, u8[::1], u4[::1])", nogil=True, cache=True)
 def _run(
     mode: int,
     address: Indices,
@@ -56,11 +78,20 @@ def _run(
     rows: Indices,
     slot: int,
     digests: Any,
+    keys: Any,
 ) -> None:
-    words = length // 4
+    # Scattered rows defeat the processor's own prefetcher, so ask for each some rows early.
+    next_piece, next_row = divmod(1 + _PREFETCH_BYTES // length, max(1, len(rows)))
     for piece in range(len(address)):
         total = np.uint64(0)
         for i in range(len(rows)):
+            if next_piece < len(address):
+                coming = address[next_piece] + rows[next_row] * stride[next_piece]
+                for line in range(0, min(length, _PREFETCH_BYTES), _LINE_BYTES):
+                    _prefetch(coming + line)
+                next_row += 1
+                if next_row == len(rows):
+                    next_piece, next_row = next_piece + 1, 0
             pool = address[piece] + rows[i] * stride[piece]
             if mode == _GATHER:
                 _memcpy(slot, pool, length)
@@ -68,9 +99,9 @@ def _run(
                 _memcpy(pool, slot, length)
             slot += length
             if len(digests) and alignment >= 4:
-                total += _weighted_sum(carray(_pointer(pool), words, np.uint32), i * words)
+                total += _row_digest(carray(_pointer(pool), length // 4, np.uint32), keys, i)
             elif len(digests):
-                total += _weighted_sum(carray(_pointer(pool), length, np.uint8), i * length)
+                total += _row_digest(carray(_pointer(pool), length, np.uint8), keys, i)
         if len(digests):
             digests[piece] = total
 
@@ -106,5 +137,5 @@ class HostCopier:
 
 def _finish(mode: int, pieces: Pieces, rows: Indices, slot: int, digest: bool) -> Finished:
     digests = np.empty(len(pieces.address), dtype=np.uint64) if digest else _NO_DIGESTS
-    _run(mode, *pieces, rows, slot, digests)
+    _run(mode, *pieces, rows, slot, digests, _WORD_KEYS)
     return Finished(digests.tobytes())

@@ -5,6 +5,7 @@ The scheduler only appends to a queue and reads a room's status, so it never wai
 
 import logging
 import os
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -22,6 +23,7 @@ TICK_SECONDS = 0.25
 PING_SECONDS = 1.0
 # Frames read from one socket before the others get a turn.
 FRAMES_PER_TURN = 64
+_SWITCH_SECONDS = 0.0005
 _NAP_SECONDS = 0.0001
 _NAP_WHILE_YOUNGER_THAN = 0.002
 
@@ -55,6 +57,8 @@ def control_socket(
 
 class Reactor(ABC):
     def __init__(self, name: str) -> None:
+        # A chunk needs the GIL several times, and waits this long for a busy scheduler each time.
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
         self.now = time.monotonic()
         self.context: zmq.Context[Any] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 1 << 15)

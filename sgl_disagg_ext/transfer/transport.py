@@ -18,8 +18,8 @@ class Tuning:
 
 
 # docs/performance.md says where these come from.
-TCP_TUNING = Tuning(slot_bytes=4 * MIB, min_direct_run=256 << 10)
-RDMA_TUNING = Tuning(slot_bytes=8 * MIB, min_direct_run=MIB)
+TCP_TUNING = Tuning(slot_bytes=8 * MIB, min_direct_run=MIB)
+RDMA_TUNING = Tuning(slot_bytes=8 * MIB, min_direct_run=512 << 10)
 
 
 def tuning_for(transport: str) -> Tuning:

@@ -13,6 +13,13 @@ from sgl_disagg_ext.transfer import copier
 
 _KEY_STEP = tl.constexpr(copier.KEY_STEP)
 _KEY_SHIFT = tl.constexpr(copier.KEY_SHIFT)
+_KEY_BLOCK = tl.constexpr(copier.KEY_BLOCK)
+
+
+@triton.jit
+def _key(index):
+    spread = (index.to(tl.int64) * _KEY_STEP) & 0xFFFFFFFF
+    return (spread ^ (spread >> _KEY_SHIFT)) | 1
 
 
 @triton.jit
@@ -66,6 +73,8 @@ def digest_kernel(
     pool = _pool_addresses(table, pieces, unit, units_per_row, inside, UNIT)
     word: tl.constexpr = tl.uint8 if UNIT == 1 else tl.uint32
     words = tl.load(pool.to(tl.pointer_type(word)), mask=inside, other=0)
-    spread = (unit.to(tl.int64) * _KEY_STEP) & 0xFFFFFFFF
-    key = (spread ^ (spread >> _KEY_SHIFT)) | 1
+    column = unit % units_per_row
+    row = (unit // units_per_row).to(tl.int64)
+    block = row * tl.cdiv(units_per_row, _KEY_BLOCK) + column // _KEY_BLOCK
+    key = _key(column % _KEY_BLOCK) * _key(block)
     tl.atomic_add(digests + tl.program_id(1), tl.sum(words.to(tl.int64) * key))

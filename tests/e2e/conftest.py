@@ -5,8 +5,6 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.harness import Cluster, Models
-from tests.e2e.harness.servers import base_environment
-from tests.e2e.harness.zygote import Zygotes
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -14,13 +12,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.e2e)
-
-
-@pytest.fixture(scope="session")
-def zygotes(tmp_path_factory):
-    zygotes = Zygotes(base_environment(), tmp_path_factory.mktemp("zygote") / "zygote.log")
-    yield zygotes
-    zygotes.close()
 
 
 @pytest.fixture(scope="session")

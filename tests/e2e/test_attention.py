@@ -1,5 +1,8 @@
 """Attention models through real servers, against Transformers."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from tests.e2e.harness import assert_matches_transformers
@@ -37,3 +40,15 @@ def test_llama_equals_transformers(cluster, models, kv_heads, prefill_tp, decode
     for server in (pair.prefill, pair.decode):
         assert server.metrics().total("sgl_disagg_bytes_total", path=path) == needed
         assert "transport tcp" in server.log()
+
+
+def test_the_comparison_fails_when_a_transferred_range_is_zeroed(cluster, models, tmp_path):
+    shutil.copy(Path(__file__).with_name("zeroing_plugin.py"), tmp_path)
+    (info := tmp_path / "zeroing-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: zeroing\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nzero = zeroing_plugin:register\n")
+    model = models("llama")
+    pair = cluster.pair(model, 1, 2, cwd=tmp_path)
+
+    with pytest.raises(AssertionError, match=r"tokens \[|log-probabilities \["):
+        assert_matches_transformers(pair, model, model.prompts(64))

@@ -57,14 +57,22 @@ class Scene:
         return self.memory.get(0, len(self.before))
 
 
-def digests(pieces_bytes, alignment):
+def digests(pieces_bytes, alignment, row_bytes):
     """The wire format's checksum, in Python's own integers."""
+
+    def key(index):
+        spread = index * 0x9E3779B1 % 2**32
+        return spread ^ spread >> 15 | 1
+
     sums = []
     for piece in pieces_bytes:
-        total = 0
-        for index, word in enumerate(piece.view("<u4" if alignment >= 4 else "u1").tolist()):
-            spread = index * 0x9E3779B1 % 2**32
-            total += word * (spread ^ spread >> 15 | 1)
+        rows = piece.reshape(-1, row_bytes).view("<u4" if alignment >= 4 else "u1").tolist()
+        blocks = [row[at : at + 256] for row in rows for at in range(0, len(row), 256)]
+        total = sum(
+            word * key(place) * key(number)
+            for number, block in enumerate(blocks)
+            for place, word in enumerate(block)
+        )
         sums.append((total % 2**64).to_bytes(8, "little"))
     return b"".join(sums)
 
@@ -97,10 +105,10 @@ def check_digests(copier, memory_type):
     for shape in SHAPES:
         scene = Scene(memory_type, shape)
         place = scene.pieces, scene.rows
-        of_pools = digests(scene.before[scene.in_pools], shape.alignment)
+        of_pools = digests(scene.before[scene.in_pools], shape.alignment, shape.length)
         assert finish(copier.digest(*place)) == of_pools, shape
         assert (scene.after() == scene.before).all(), shape
-        of_slot = digests(scene.before[scene.in_slot], shape.alignment)
+        of_slot = digests(scene.before[scene.in_slot], shape.alignment, shape.length)
         assert finish(copier.scatter(*place, scene.slot, True)) == of_slot, shape
         assert finish(copier.gather(*place, scene.slot, True)) == of_slot, shape
 
@@ -131,7 +139,7 @@ def check_rows_past_2_and_4_gib(copier, memory_type):
             memory.put(row * stride, data)
         summed = finish(copier.gather(pieces, rows, memory.address + slot, True))
         assert (memory.get(slot, held.size) == held.ravel()).all()
-        assert summed == digests([held.ravel()], alignment)
+        assert summed == digests([held.ravel()], alignment, held.shape[-1])
         memory.put(slot, arriving.ravel())
         finish(copier.scatter(pieces, rows, memory.address + slot))
         assert (np.array([memory.get(row * stride, length) for row in rows]) == arriving).all()

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from sgl_disagg_ext.protocol.messages import SPARE_BYTES
 from sgl_disagg_ext.protocol.states import Status, failure
 from tests.transfer.ranks import Gate, begin
 from tests.waiting import wait_for
@@ -76,11 +77,10 @@ def test_the_wire_waits_for_the_gather(ranks):
     transfer = begin(prefills, decodes, LARGE_PAGES)
     wait_for(lambda: gate.jobs)
     time.sleep(WHILE)
-    greeting, *others = prefills[0].spy.writes
+    sizes = {len(source) for _, source, _ in prefills[0].spy.writes}
     gate.is_open = True
 
-    assert len(greeting[1]) == 256
-    assert others == []
+    assert sizes == {SPARE_BYTES}
     transfer.assert_arrives()
 
 
@@ -92,7 +92,7 @@ def test_slot_reuse_and_success_wait_for_the_scatter(ranks):
     large = begin(prefills, decodes, LARGE_PAGES)
     wait_for(lambda: len(gate.jobs) > 1)
     time.sleep(WHILE)
-    slots = [target.start for _, _, target in prefills[0].spy.writes]
+    slots = [target.start for _, _, target in prefills[0].spy.writes if len(target) > SPARE_BYTES]
 
     assert len(slots) == len(set(slots))
     assert small.incoming[0].status is small.outgoing[0].status is Status.TRANSFERRING

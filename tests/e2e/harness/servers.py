@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.launch import commands
 from sgl_disagg_ext.launch.metrics import Metrics
@@ -33,6 +34,7 @@ def base_environment():
 @dataclass
 class Server(Service):
     role: str | None = None
+    host: str = LOOPBACK
     bootstrap_port: int | None = None
     zygotes: Zygotes | None = None
     _log_start: int = 0
@@ -106,7 +108,7 @@ class Pair(Endpoint):
 
     def targets(self):
         fields = {
-            "bootstrap_host": LOOPBACK,
+            "bootstrap_host": self.prefill.host,
             "bootstrap_port": self.prefill.bootstrap_port,
             "bootstrap_room": int.from_bytes(os.urandom(8), "little") >> 1,
         }
@@ -117,6 +119,11 @@ class Pair(Endpoint):
 
 
 class Daemon(Service):
+    def restart(self):
+        self.stop()
+        self.start()
+        wait_until_ready([self], START_TIMEOUT)
+
     def instances(self):
         headers = {"Authorization": f"Bearer {self.environment['SGL_DISAGG_TOKEN']}"}
         with loopback_session() as session:
@@ -150,15 +157,16 @@ class Cluster:
         bootstrap_port=None,
         command=None,
         cwd=None,
+        host=LOOPBACK,
     ):
         """Starts a server and does not wait for it. Later flags override the harness's own.
 
         `command` starts it as a user would, such as `[python, "-m", "sglang.launch_server"]` or
         `[sglang, "serve"]`. Every process then imports SGLang itself.
         """
-        port = free_port()
+        port, env = free_port(), {"SGLANG_HOST_IP": host} | (env or {})
         arguments = commands.server_flags(str(model.path), tp, port)
-        arguments += ["--device", "cpu", "--enable-metrics", *model.flags]
+        arguments += ["--device", "cpu", "--enable-metrics", "--host", host, *model.flags]
         if role:
             bootstrap_port = bootstrap_port or free_port()
             arguments += commands.role_flags(role, backend, bootstrap_port)
@@ -168,11 +176,12 @@ class Cluster:
         server = (Server if role else PlainServer)(
             name=name,
             command=[str(word) for word in (*launcher, *arguments, *flags)],
-            url=commands.loopback_url(port),
+            url=f"http://{join_address(host, port)}",
             log_path=self._log_directory / f"{name}.log",
-            environment=self._zygotes.environment | {k: str(v) for k, v in (env or {}).items()},
+            environment=self._zygotes.environment | {k: str(v) for k, v in env.items()},
             directory=cwd or self._log_directory,
             role=role,
+            host=host,
             bootstrap_port=bootstrap_port,
             zygotes=None if command else self._zygotes,
         )

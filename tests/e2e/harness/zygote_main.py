@@ -1,6 +1,7 @@
 """The process that imports SGLang once and forks every test server. `zygote.py` is its client."""
 
 import contextlib
+import ctypes
 import os
 import select
 import signal
@@ -15,6 +16,15 @@ from sgl_disagg_cpu.warm.preload import preload
 
 # Among a job's descriptors, the socket on which the server's pid and exit status are reported.
 STATUS = -1
+# In a job's environment, the file of the network namespace to run it in.
+NAMESPACE = "TEST_NETWORK_NAMESPACE"
+
+
+def enter_namespace(path):
+    """Moves the calling thread, and whatever it starts."""
+    with open(path) as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+            raise OSError(ctypes.get_errno(), f"cannot enter {path}")
 
 
 def supervise(pid, status):
@@ -56,6 +66,10 @@ def main():
     channel.send(msgspec.json.encode([imported.values, dict(os.environ)]))
     job = serve(channel)
     job.enter()
+    # As `python -m` does.
+    sys.path.insert(0, os.getcwd())
+    if namespace := os.environ.get(NAMESPACE):
+        enter_namespace(namespace)
     run_with_fork_server(job.arguments, imported)
 
 

@@ -1,0 +1,64 @@
+import random
+
+import numpy as np
+import pytest
+
+from sgl_disagg_ext.decode.store import RetractionStore
+from sgl_disagg_ext.errors import LayoutError
+from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Shard, Stream
+from sgl_disagg_ext.layout.regions import AddressMap, Region
+from sgl_disagg_ext.layout.rows import RowMap
+from sgl_disagg_ext.transfer.host_copier import HostCopier
+
+ROWS = 64
+WIDTHS = (32, 6)
+
+
+def store_over(pools, capacity):
+    parts = tuple(Part(f"p{w}", (0,), "uint8", (Section(1, w),)) for w in WIDTHS)
+    layout = Layout({}, 1, 1, (Stream(KV, 1, parts),))
+    regions = {KV: [Region(pool.ctypes.data, pool.nbytes) for pool in pools]}
+    return RetractionStore(
+        Shard(layout, Position()), AddressMap(layout, regions), HostCopier(), capacity
+    )
+
+
+def at(rows):
+    return {KV: RowMap(0, np.array(rows, dtype=np.int64))}
+
+
+def test_backups_come_back_exactly_in_any_order_and_keep_to_the_budget():
+    draw, noise = random.Random(0), np.random.default_rng(0)
+    pools = [np.zeros((ROWS, width), np.uint8) for width in WIDTHS]
+    store, saved, refused = store_over(pools, 3000), [], 0
+
+    for _ in range(500):
+        for pool in pools:
+            pool[:] = noise.integers(0, 256, pool.shape)
+        if saved and draw.random() < 0.45:
+            backup, contents = saved.pop(draw.randrange(len(saved)))
+            rows = draw.sample(range(ROWS), len(contents[0]))
+            store.restore(backup, at(rows))
+            assert all((pool[rows] == was).all() for pool, was in zip(pools, contents, strict=True))
+            continue
+        rows = draw.sample(range(ROWS), draw.randint(1, 30))
+        if backup := store.save(at(rows)):
+            saved.append((backup, [pool[rows] for pool in pools]))
+        refused += backup is None
+        assert store.used <= 3000
+
+    assert refused
+    for backup, _ in saved:
+        store.discard(backup)
+    assert store.used == 0
+
+
+def test_another_length_than_was_saved_is_an_error_and_loses_nothing():
+    pools = [np.ones((ROWS, width), np.uint8) for width in WIDTHS]
+    store = store_over(pools, 1000)
+    backup = store.save(at([1, 2]))
+
+    with pytest.raises(LayoutError, match="were saved"):
+        store.restore(backup, at([1, 2, 3]))
+
+    assert store.used == backup.size

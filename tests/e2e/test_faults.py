@@ -1,0 +1,174 @@
+"""Real servers that restart, freeze, disagree or turn a request down."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e.harness import Pair, assert_matches_transformers, assert_same
+from tests.e2e.harness.client import post_generate
+from tests.waiting import wait_for
+
+# A request that is not failed promptly runs into this, far below SGLang's 300 s.
+PROMPTLY = 15
+
+
+@pytest.fixture
+def background():
+    with ThreadPoolExecutor(8) as pool:
+        yield pool
+
+
+def gauge(server, name):
+    return server.metrics().total(f"sgl_disagg_{name}")
+
+
+def halves(pair, prompt):
+    """Two functions, which send one request to decode and to prefill."""
+    urls, routing = pair.targets()
+    body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 4}, **routing}
+    return [lambda url=url, wait=PROMPTLY: post_generate(url, body, wait) for url in urls]
+
+
+def test_each_server_and_the_daemon_can_restart(cluster, models):
+    model, daemon = models("llama"), cluster.daemon(token="s3cret")
+    env = {"SGL_DISAGG_TOKEN": "s3cret", "SGL_DISAGG_BOOTSTRAP_URL": daemon.url}
+    pair = cluster.pair(model, 1, 2, env=env)
+    prompts = model.prompts(5, 40)
+    assert_matches_transformers(pair, model, prompts)
+
+    daemon.stop()
+    assert_matches_transformers(pair, model, prompts)
+    daemon.restart()
+    wait_for(lambda: [instance["whole"] for instance in daemon.instances()] == [True])
+
+    for server in (pair.decode, pair.prefill):
+        server.restart()
+        assert_matches_transformers(pair, model, prompts)
+
+    pair.prefill.kill()
+    orphan = pair.generate(prompts[0], timeout=PROMPTLY)
+    assert "mooncake_ext unreachable (stage handshake, peer prefill at 127.0.0.1" in orphan.error
+
+
+def test_a_frozen_prefill_fails_its_own_requests_and_no_others(cluster, models, background):
+    model = models("llama")
+    other = cluster.start(model, "prefill")
+    frozen = cluster.pair(model, 1, 2)
+    healthy, prompt = Pair(other.wait(), frozen.decode), model.prompt(40)
+    for pair in (frozen, healthy):
+        assert_matches_transformers(pair, model, [prompt])
+
+    frozen.prefill.freeze()
+    stuck = [background.submit(halves(frozen, prompt)[0]) for _ in range(4)]
+    served = 0
+    while not any(request.done() for request in stuck):
+        assert_same(healthy.generate(prompt, timeout=5), model.expected(prompt))
+        served += 1
+
+    assert served > 10
+    for request in stuck:
+        assert "mooncake_ext peer_lost (stage transfer, peer prefill TP0" in request.result().error
+    frozen.prefill.resume()
+    assert_matches_transformers(frozen, model, [prompt])
+
+
+def test_withheld_pages_survive_idling_and_a_cache_flush(cluster, models, background):
+    model = models("qwen3_5")
+    env = {"SGL_DISAGG_PATH": "direct", "SGL_DISAGG_WITHHOLD_LIMIT": "0.01"}
+    other = cluster.start(model, "prefill", env=env)
+    pair = cluster.pair(model, env=env)
+    prefill, decode, prompts = pair.prefill, pair.decode, model.prompts(5, 40)
+    assert_matches_transformers(pair, model, prompts)
+
+    # Decode sleeps through prefill's offer, and then grants it to a prefill that has frozen.
+    to_decode, to_prefill = halves(pair, model.prompt(300))
+    failing = background.submit(to_decode, wait=60)
+    wait_for(lambda: gauge(decode, "rooms"))
+    time.sleep(0.5)
+    decode.freeze()
+    background.submit(to_prefill, wait=120)
+    wait_for(lambda: "#new-token: 300" in prefill.log())
+    time.sleep(1)
+    prefill.freeze()
+    decode.resume()
+    assert "peer_lost" in failing.result().error
+
+    time.sleep(60)
+    decode.post("/flush_cache")
+
+    assert gauge(decode, "tokens_withheld") == 300
+    assert "may still write to them" in decode.get("/health").text
+    assert_matches_transformers(Pair(other.wait(), decode), model, prompts)
+    # Past the limit, nothing more is exposed to direct writes.
+    assert decode.metrics().total("sgl_disagg_bytes_total", path="packed") > 0
+
+    prefill.resume()
+    wait_for(lambda: gauge(decode, "tokens_withheld") == 0 and decode.get("/health").ok)
+    wait_for(lambda: decode.post("/flush_cache").ok)
+    assert_matches_transformers(pair, model, prompts)
+
+
+def test_a_request_that_one_side_turns_down_ends_on_both(cluster, models, background):
+    model = models("llama")
+    pair = cluster.pair(model, 2, 1, prefill={"flags": ["--context-length", 64]})
+
+    too_long = pair.generate(model.prompt(100), timeout=PROMPTLY)
+    assert "prefill turned the request down" in too_long.error
+    assert "context length" in too_long.error
+
+    short = {"sampling_params": {"max_new_tokens": 1}}
+    too_many = pair.generate(model.prompt(9), 100_000, timeout=PROMPTLY, prefill=short)
+    assert too_many.status == 400
+    assert "decode turned the request down" in too_many.prefill.error
+
+    no_room = pair.generate(model.prompt(9), timeout=PROMPTLY, bootstrap_room=0)
+    assert "bootstrap_room must be from 1" in no_room.error
+
+    to_decode, to_prefill = halves(pair, model.prompt(9))
+    aborted = background.submit(to_decode)
+    wait_for(lambda: gauge(pair.decode, "rooms"))
+    pair.decode.post("/abort_request", {"abort_all": True})
+    assert aborted.result().error
+    assert "mooncake_ext aborted" in to_prefill().error
+
+    assert_matches_transformers(pair, model, model.prompts(5, 40))
+    wait_for(lambda: gauge(pair.prefill, "rooms") + gauge(pair.decode, "rooms") == 0)
+
+
+def test_a_mismatched_pair_shows_both_values_and_lives_on(cluster, models):
+    model = models("llama")
+    strangers = {
+        "prefill has float32, decode has float8_e4m3fn": cluster.start(
+            model, "decode", flags=["--kv-cache-dtype", "fp8_e4m3"]
+        ),
+        "prefill has LlamaForCausalLM, decode has Gemma3ForCausalLM": cluster.start(
+            models("gemma3"), "decode"
+        ),
+    }
+    pair = cluster.pair(model)
+
+    for message, decode in strangers.items():
+        answer = Pair(pair.prefill, decode.wait()).generate(model.prompt(9), timeout=PROMPTLY)
+        assert message in answer.error
+        assert message in answer.prefill.error
+        assert decode.get("/health").ok
+
+    assert_matches_transformers(pair, model, model.prompts(9))
+
+
+def test_the_built_in_backend_still_works_but_does_not_pair_with_ours(cluster, models):
+    model = models("llama")
+    ours, built_in = cluster.pair(model), cluster.pair(model, backend="mooncake_tcp")
+    assert_matches_transformers(built_in, model, model.prompts(9))
+    assert "mooncake_ext" not in built_in.decode.log()
+
+    answer = halves(Pair(built_in.prefill, ours.decode), model.prompt(9))[0]()
+    assert "the transfer backend differs: decode has mooncake_ext" in answer.error
+
+    answer = halves(Pair(ours.prefill, built_in.decode), model.prompt(9))[0](wait=60)
+    assert answer.status is not None
+    assert answer.error
+    assert "prefill has mooncake_ext, decode has a built-in one" in built_in.decode.log()
+
+    assert_matches_transformers(ours, model, model.prompts(9))

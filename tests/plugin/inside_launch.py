@@ -1,0 +1,193 @@
+"""What a launch is checked for, through SGLang's own flag parser and resolution."""
+
+import json
+import os
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from bench.rig.shapes import attention_config
+from sgl_disagg_ext.errors import ConfigError
+
+load_plugins()
+PROMETHEUS_CAME_WITH_THE_PLUGIN = "prometheus_client" in sys.modules
+
+from sgl_disagg_ext.plugin import arguments, hooks, memory, unsupported  # noqa: E402
+from sgl_disagg_ext.settings import Settings  # noqa: E402
+
+REFUSED_FLAGS = [
+    "--attn-cp-size 2 --tp-size 2",
+    "--enable-prefill-cp",
+    "--enable-cp-decode-attn-tp",
+    "--dcp-size 2 --tp-size 2",
+    "--enable-dsa-cache-layer-split",
+    "--enable-kv-cache-sharding",
+    "--enable-hisparse",
+    "--enable-unified-memory",
+    "--enable-page-major-kv-layout",
+    "--enable-unified-cache-external-linker",
+    "--enable-pd-role-switch",
+    "--enable-memory-saver",
+    "--enable-linear-replayssm",
+    "--enable-linear-replayssm-spec",
+    "--use-ray",
+    "--dllm-algorithm LowConfidence",
+    "--disaggregation-decode-allocation-policy prefill_complete",
+    "--disaggregation-decode-host-receive-threshold 0.5",
+    "--speculative-algorithm STANDALONE",
+    "--device xpu",
+]
+REFUSED_VARIABLES = {
+    "SGLANG_DISAGG_STAGING_BUFFER": "1",
+    "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE": "0",
+    "SGLANG_MOONCAKE_TRANSFER_ENGINE": "tent",
+    "SGLANG_RUST_SERVER": "1",
+    "SGLANG_USE_HND_KVCACHE": "1",
+}
+
+
+@pytest.fixture
+def launch(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(attention_config(2, 4, 32)))
+
+    def resolve(flags="", backend="mooncake_ext", **environment):
+        words = [
+            "--model-path",
+            str(tmp_path),
+            "--device",
+            "cpu",
+            "--disaggregation-mode",
+            "decode",
+        ]
+        words += ["--disaggregation-transfer-backend", backend, *flags.split()]
+        with mock.patch.dict(os.environ, environment):
+            server_args = prepare_server_args(words)
+            server_args.resolve_once()
+        return resolving_view(server_args)
+
+    return resolve
+
+
+def test_loading_the_plugin_does_not_import_prometheus():
+    assert "sgl_disagg_ext.plugin.manager" in sys.modules
+    assert not PROMETHEUS_CAME_WITH_THE_PLUGIN
+
+
+def test_every_refusal_has_a_case():
+    tested = {flags.split()[0][2:].replace("-", "_") for flags in REFUSED_FLAGS}
+
+    assert {name for name, _, _ in unsupported.FLAGS} - tested == {"enable_cp_tp_group_sharing"}
+    assert list(REFUSED_VARIABLES) == [name for name, _, _ in unsupported.VARIABLES]
+
+
+@pytest.mark.parametrize("flags", REFUSED_FLAGS)
+def test_an_unsupported_flag_is_refused_by_name(launch, flags):
+    with pytest.raises(ConfigError, match=f"{flags.split()[0]}.*transfer-backend mooncake on both"):
+        launch(flags)
+
+
+@pytest.mark.parametrize("variable", REFUSED_VARIABLES)
+def test_an_unsupported_variable_is_refused_by_name(launch, variable):
+    with pytest.raises(ConfigError, match=variable):
+        launch(**{variable: REFUSED_VARIABLES[variable]})
+
+
+def test_a_feature_that_a_model_turns_on_is_refused_too(launch):
+    config = launch()
+    settings = {name: getattr(config, name) for name, _, _ in unsupported.FLAGS}
+
+    with pytest.raises(ConfigError, match="context parallelism"):
+        unsupported.refuse_unsupported(
+            SimpleNamespace(**settings | {"enable_cp_tp_group_sharing": True})
+        )
+
+
+def test_the_built_in_backend_is_left_alone(launch):
+    config = launch("--enable-memory-saver", "mooncake", SGL_DISAGG_PATH="nonsense")
+
+    assert config.disaggregation_decode_retraction_backup is None
+
+
+def test_the_store_is_the_default_and_an_explicit_backup_wins(launch):
+    flag = "--disaggregation-decode-retraction-backup cpu_tensor"
+
+    assert launch().disaggregation_decode_retraction_backup == "mooncake_ext"
+    assert launch(flag).disaggregation_decode_retraction_backup == "cpu_tensor"
+
+
+def test_a_bad_setting_stops_the_launch(launch):
+    with pytest.raises(ConfigError, match="SGL_DISAGG_STAGING_MB='lots'"):
+        launch(SGL_DISAGG_STAGING_MB="lots")
+
+
+def test_the_extra_buffer_needs_the_radix_cache(launch):
+    with pytest.raises(ConfigError, match="add --disaggregation-decode-enable-radix-cache"):
+        launch("--mamba-radix-cache-strategy extra_buffer")
+
+
+def test_an_ib_device_is_validated_unless_tcp_was_asked_for(launch):
+    flag = "--disaggregation-ib-device no_such_device"
+
+    with pytest.raises(
+        ConfigError, match=r"--disaggregation-ib-device: .*SGL_DISAGG_TRANSPORT=tcp"
+    ):
+        launch(flag)
+    assert launch(flag, SGL_DISAGG_TRANSPORT="tcp").disaggregation_ib_device is None
+
+
+@pytest.mark.parametrize("form", ["list", "json", "file"])
+def test_every_form_of_the_ib_device_reaches_the_engine(tmp_path, monkeypatch, form):
+    by_gpu = json.dumps({"0": "mlx5_0", "1": "mlx5_2,mlx5_3"})
+    (file := tmp_path / "devices.json").write_text(by_gpu)
+    given = {"list": "mlx5_2,mlx5_3", "json": by_gpu, "file": str(file)}[form]
+    monkeypatch.setattr(memory, "Engine", lambda host, request: request)
+
+    request = memory.start_engine("", SimpleNamespace(ib_device=given, gpu_id=1), Settings(), True)
+
+    assert (request.protocol, request.ib_devices) == ("rdma", "mlx5_2,mlx5_3")
+
+
+@pytest.mark.parametrize(
+    "allocator",
+    [
+        {"SGLANG_MOONCAKE_CUSTOM_MEM_POOL": "NVLINK"},
+        {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+    ],
+)
+def test_efa_refuses_virtual_memory(launch, allocator):
+    with pytest.raises(ConfigError, match="incompatible with MOONCAKE_PROTOCOL=efa"):
+        launch(MOONCAKE_PROTOCOL="efa", **allocator)
+
+
+@pytest.mark.parametrize(("protocol", "planned"), [("efa", False), ("rdma", True)])
+def test_efa_turns_post_capture_sizing_off(monkeypatch, protocol, planned):
+    monkeypatch.setenv("MOONCAKE_PROTOCOL", protocol)
+    hook = hooks.HOOKS["sglang.srt.arg_groups.overrides.post_capture_kv_sizing_planned"]
+
+    assert (
+        hook(lambda _: True, SimpleNamespace(disaggregation_transfer_backend="mooncake_ext"))
+        is planned
+    )
+
+
+def test_a_hook_that_did_not_take_hold_stops_the_launch(launch, monkeypatch):
+    monkeypatch.setattr("sglang.srt.mem_cache.common.restore_kv_cache", lambda: None)
+
+    with pytest.raises(ConfigError, match=r"could not hook sglang.srt.mem_cache.common.restore_kv"):
+        launch()
+
+
+def test_an_untested_sglang_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(arguments, "sglang_version", lambda: "1.1.0")
+    arguments.register()
+
+    monkeypatch.setattr(sys, "argv", ["serve", "--disaggregation-transfer-backend=mooncake_ext"])
+    with pytest.raises(
+        SystemExit, match=r"1.1.0 is not a tested release. Run: pip install 'sglang"
+    ):
+        arguments.register()

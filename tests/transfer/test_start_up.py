@@ -1,0 +1,71 @@
+"""Real Mooncake on a machine without RDMA, where it would quietly use TCP."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.installation import load_mooncake
+from sgl_disagg_ext.layout.regions import Region
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.transfer.engine import Engine
+from sgl_disagg_ext.transfer.transport import TransportRequest
+from tests.transfer.remote import CONTEXT
+
+without_rdma = pytest.mark.skipif(os.path.isdir("/sys/class/infiniband"), reason="has RDMA")
+
+
+def transport_or_error(*resolved):
+    try:
+        return Engine("127.0.0.1", TransportRequest.resolve(*resolved, {})).transport
+    except ConfigError as error:
+        return str(error)
+
+
+@without_rdma
+@pytest.mark.parametrize(
+    ("transport", "ib_devices", "cuda", "outcome"),
+    [
+        ("auto", None, False, "tcp"),
+        ("tcp", "mlx5_0", True, "tcp"),
+        ("auto", "mlx5_0", False, "fell back to TCP, but --disaggregation-ib-device names mlx5_0"),
+        ("auto", None, True, "fell back to TCP, but the KV cache is on a GPU"),
+        ("rdma", None, False, "fell back to TCP, but SGL_DISAGG_TRANSPORT is rdma"),
+    ],
+)
+def test_a_silent_fall_back_to_tcp_stops_start_up(transport, ib_devices, cuda, outcome):
+    with CONTEXT.Pool(1) as fresh:
+        said = fresh.apply(transport_or_error, (Settings(transport=transport), ib_devices, cuda))
+
+    assert said == outcome if outcome == "tcp" else outcome in said
+
+
+@pytest.mark.parametrize("environ", [{"MC_FORCE_TCP": "1"}, {"MOONCAKE_PROTOCOL": "tcp"}])
+def test_sglangs_own_ways_to_ask_for_tcp_count(environ):
+    assert TransportRequest.resolve(Settings(), "mlx5_0", True, environ).needs_fabric is None
+    with pytest.raises(ConfigError, match="contradicts"):
+        TransportRequest.resolve(Settings(transport="rdma"), None, True, environ)
+
+
+def test_mooncakes_treacherous_variables_are_refused(monkeypatch):
+    with pytest.raises(ConfigError, match="MC_FORCE_TCP='0' forces TCP"):
+        TransportRequest.resolve(Settings(), None, False, {"MC_FORCE_TCP": "0"})
+    monkeypatch.setenv("MC_TCP_PROTO", "1")
+    with pytest.raises(ConfigError, match="before they have landed"):
+        Engine("127.0.0.1", TransportRequest(protocol="tcp"))
+
+
+def test_a_registration_error_stops_start_up(ranks):
+    (decode,), memory = ranks.decodes(), np.zeros(4096, np.uint8)
+
+    with pytest.raises(ConfigError, match=r"could not register 2 buffers.*overlap"):
+        decode.node.engine.register([Region(memory.ctypes.data + at, 2048) for at in (0, 1024)])
+
+
+def test_a_missing_mooncake_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
+
+    with pytest.raises(ConfigError, match="pip install 'mooncake-transfer-engine"):
+        load_mooncake()
