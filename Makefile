@@ -1,9 +1,10 @@
 # Each target installs what it needs into .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := PATH="$(abspath $(BIN)):$$PATH" pytest
 INSTALLED := .venv/.installed
 RUNTIME_PACKAGES := libibverbs1 libnuma1 libcurl4
-TEST_PACKAGES := iproute2 nftables chromium prometheus systemd
+TEST_PACKAGES := git iproute2 chromium systemd
 
 .PHONY: demo test test-fast test-matrix lint bench setup test-setup
 
@@ -12,13 +13,13 @@ demo: setup
 		--prefill-tp 1 --decode-tp 3 --ask "What is the capital of France?" $(ARGS)
 
 test: lint test-setup
-	$(BIN)/pytest -m "not matrix" $(ARGS)
+	$(PYTEST) -m "not matrix" $(ARGS)
 
 test-fast: test-setup
-	$(BIN)/pytest -m "not e2e and not slow and not matrix" $(ARGS)
+	$(PYTEST) -m "not e2e and not slow and not matrix" $(ARGS)
 
 test-matrix: test-setup
-	$(BIN)/pytest -m matrix $(ARGS)
+	$(PYTEST) -m matrix $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,6 +34,7 @@ setup: $(INSTALLED)
 
 test-setup: setup
 	@scripts/install-system-packages $(TEST_PACKAGES)
+	@scripts/install-promtool $(BIN)
 
 $(INSTALLED): pyproject.toml deploy/cpu/pyproject.toml $(wildcard deploy/cpu/requirements*.txt)
 	@PYTHON=$(PYTHON) scripts/install-python-packages

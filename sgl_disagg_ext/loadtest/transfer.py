@@ -17,7 +17,7 @@ Scrape = dict[tuple[str, str], dict[str, float]]
 # A time histogram, its unit in seconds, a size total, its unit in bytes. Ours comes first,
 # because SGLang fills its own under any backend.
 _SOURCES = (
-    ("sgl_disagg_transfer_seconds", 1.0, "sgl_disagg_bytes_total", 1),
+    ("sgl_disagg_transfer_seconds", 1.0, "sgl_disagg_transfer_bytes_total", 1),
     ("sglang:kv_transfer_latency_ms", 1e-3, "sglang:kv_transfer_total_mb_sum", 2**20),
 )
 

@@ -106,7 +106,7 @@ def size_prefill(budget: Budget, context_len: int) -> Pools:
         # SGLang sizes this pool before staging is charged.
         share = budget.free_bytes * _MAMBA_FULL_MEMORY_RATIO / (1 + _MAMBA_FULL_MEMORY_RATIO)
         slots = max(0, int(share // slot_bytes) - 1)
-        each = slots_per_request(radix_cache=True, extra_buffer=True, lazy=False, overlap=True)
+        each = slots_per_request(radix_cache=True, extra_buffer=True, overlap=True)
         limits["Mamba state"] = slots // each
     cell = budget.token_bytes + _SWA_FULL_TOKENS_RATIO * budget.row_bytes(WINDOW)
     tokens = budget.pages_down(max(0, budget.for_pools - budget.mamba_bytes(slots)) // cell)
@@ -188,8 +188,6 @@ def _decode_mamba_slots(budget: Budget, running: int, cap: int | None, spent: in
         affordable=affordable,
         max_running=running,
         extra_slots=_extra_slots(running),
-        per_request=slots_per_request(
-            radix_cache=False, extra_buffer=False, lazy=False, overlap=True
-        ),
+        per_request=slots_per_request(radix_cache=False, extra_buffer=False, overlap=True),
         radix_cache=False,
     ).slots

@@ -71,7 +71,6 @@ def _check_launch(server_args: Any, config: Any) -> None:
     refuse_unsupported(config)
     request = TransportRequest.resolve(Settings.from_env(), config.disaggregation_ib_device, False)
     load_mooncake()
-    _check_efa_allocator()
     os.environ[health.SERVER_ID] = health.new_server_id()
     decided: dict[str, Any] = {}
     if config.disaggregation_ib_device is not None:
@@ -94,16 +93,6 @@ def _check_launch(server_args: Any, config: Any) -> None:
             decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME
     if decided:
         declare_resolution(server_args, BACKEND_NAME, **decided)
-
-
-def _check_efa_allocator() -> None:
-    """EFA cannot move CUDA virtual memory. SGLang checks this in its own manager only."""
-    from sglang.srt.disaggregation.mooncake import utils
-
-    try:
-        utils._validate_efa_allocator_compatibility(*utils.check_mooncake_custom_mem_pool_enabled())
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
 
 
 def _when_resolved(server_args: Any, previous: Step) -> None:

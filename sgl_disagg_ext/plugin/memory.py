@@ -11,6 +11,7 @@ from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 
+from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.plugin.facts import ModelFacts
 from sgl_disagg_ext.plugin.placement import own_position
@@ -68,6 +69,7 @@ def copier_for(pool: Any, gpu_id: int) -> Copier:
 
 
 def start_engine(host: str, kv_args: Any, settings: Settings, cuda: bool) -> Engine:
+    _check_efa_allocator()
     devices = get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id)
     request = TransportRequest.resolve(settings, devices, cuda)
     # Mooncake holds the GIL while it starts, so only a watchdog outside Python can end a hang.
@@ -77,3 +79,14 @@ def start_engine(host: str, kv_args: Any, settings: Settings, cuda: bool) -> Eng
         return Engine(host, request)
     finally:
         faulthandler.cancel_dump_traceback_later()
+
+
+def _check_efa_allocator() -> None:
+    """EFA cannot move CUDA virtual memory. SGLang checks this in its own manager only."""
+    # This imports prometheus_client, so it has to wait until a scheduler runs.
+    from sglang.srt.disaggregation.mooncake import utils
+
+    try:
+        utils._validate_efa_allocator_compatibility(*utils.check_mooncake_custom_mem_pool_enabled())
+    except ValueError as error:
+        raise ConfigError(str(error)) from None

@@ -68,6 +68,12 @@ class Metrics(Observer):
             registry=registry,
             buckets=_SECONDS,
         ).labels(*own)
+        self._timed_bytes = prometheus.Counter(
+            "sgl_disagg_transfer_bytes",
+            "Bytes of the requests that sgl_disagg_transfer_seconds has timed.",
+            names,
+            registry=registry,
+        ).labels(*own)
 
     def count(self, name: str, label: str, amount: float = 1) -> None:
         self._counters[name, label].inc(amount)
@@ -99,3 +105,4 @@ class Metrics(Observer):
             self.count("failures", room.failure.cause)
         elif room.seconds is not None:
             self._seconds.observe(room.seconds)
+            self._timed_bytes.inc(room.bytes)

@@ -24,10 +24,6 @@ MODES = {
         [*CACHE, "--mamba-radix-cache-strategy", "extra_buffer", "--disable-overlap-schedule"],
         {"radix_cache": True, "extra_buffer": True, "overlap": False},
     ),
-    "lazy_extra_buffer": (
-        [*CACHE, "--mamba-radix-cache-strategy", "extra_buffer_lazy"],
-        {"radix_cache": True, "extra_buffer": True, "lazy": True},
-    ),
 }
 EXTRA_SLOTS = 2
 
@@ -48,7 +44,6 @@ def case(*values, matrix=False):
         case("extra_buffer", 27, 4, 5, 27, 4, 1),
         case("extra_buffer", 5, 4, 5, 5, 1, 0, matrix=True),
         case("extra_buffer_no_overlap", 15, 4, 4, 15, 3, 0, matrix=True),
-        case("lazy_extra_buffer", 15, 4, 4, 15, 3, 0, matrix=True),
     ],
 )
 def test_the_cap_holds(
@@ -64,7 +59,7 @@ def test_the_cap_holds(
         affordable=None,
         max_running=max_running,
         extra_slots=EXTRA_SLOTS,
-        per_request=slots_per_request(**{"lazy": False, "overlap": True} | features),
+        per_request=slots_per_request(**{"overlap": True} | features),
         radix_cache=features["radix_cache"],
     )
 

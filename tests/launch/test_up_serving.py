@@ -1,4 +1,4 @@
-"""`up` with real servers and the real router, on SGLang's built-in backend."""
+"""`up` with real servers and the real router."""
 
 import json
 import signal
@@ -19,7 +19,7 @@ UP = [sys.executable, "-c", "import typer; from sgl_disagg_ext.cli.up import up;
 
 def test_up_serves_until_interrupted_and_leaves_nothing_running(tmp_path):
     port = free_port()
-    options = ["--device", "cpu", "--backend", "mooncake_tcp", "--port", str(port), "--json"]
+    options = ["--device", "cpu", "--port", str(port), "--json"]
     command = [*UP, MODEL, *options, "--log-dir", str(tmp_path), "--", "--api-key", "secret"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -37,7 +37,7 @@ def test_up_serves_until_interrupted_and_leaves_nothing_running(tmp_path):
         finally:
             process.send_signal(signal.SIGTERM)
     assert "Paris" in reply.answer
-    assert reply.transfer_bytes is None
+    assert reply.transfer_bytes > 0
     assert process.returncode == 0
     assert is_free(port)
     _, left = psutil.wait_procs(started, timeout=5)

@@ -7,7 +7,7 @@ def totals(count):
     return {
         "sgl_disagg_transfer_seconds_count": count,
         "sgl_disagg_transfer_seconds_sum": count / 4,
-        "sgl_disagg_bytes_total": count * 100,
+        "sgl_disagg_transfer_bytes_total": count * 100,
     }
 
 

@@ -15,7 +15,6 @@ from bench.rig.shapes import attention_config
 from sgl_disagg_ext.errors import ConfigError
 
 load_plugins()
-PROMETHEUS_CAME_WITH_THE_PLUGIN = "prometheus_client" in sys.modules
 
 from sgl_disagg_ext.plugin import arguments, hooks, memory, unsupported  # noqa: E402
 from sgl_disagg_ext.settings import Settings  # noqa: E402
@@ -73,9 +72,12 @@ def launch(tmp_path):
     return resolve
 
 
-def test_loading_the_plugin_does_not_import_prometheus():
+def test_loading_the_plugin_and_checking_a_launch_do_not_import_prometheus(launch):
+    """It comes first, because the tests that start an engine do import it."""
+    launch()
+
     assert "sgl_disagg_ext.plugin.manager" in sys.modules
-    assert not PROMETHEUS_CAME_WITH_THE_PLUGIN
+    assert "prometheus_client" not in sys.modules
 
 
 def test_every_refusal_has_a_case():
@@ -159,9 +161,12 @@ def test_every_form_of_the_ib_device_reaches_the_engine(tmp_path, monkeypatch, f
         {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     ],
 )
-def test_efa_refuses_virtual_memory(launch, allocator):
-    with pytest.raises(ConfigError, match="incompatible with MOONCAKE_PROTOCOL=efa"):
-        launch(MOONCAKE_PROTOCOL="efa", **allocator)
+def test_efa_refuses_virtual_memory(allocator):
+    with (
+        mock.patch.dict(os.environ, MOONCAKE_PROTOCOL="efa", **allocator),
+        pytest.raises(ConfigError, match="incompatible with MOONCAKE_PROTOCOL=efa"),
+    ):
+        memory.start_engine("", None, Settings(), True)
 
 
 @pytest.mark.parametrize(("protocol", "planned"), [("efa", False), ("rdma", True)])

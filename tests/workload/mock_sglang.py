@@ -117,8 +117,7 @@ class MockServer:
             ours, theirs = f'role="{self.mode}",rank="{rank}"', f'{{tp_rank="{rank}"}}'
             if self.metrics == "ours":
                 lines += [
-                    f'sgl_disagg_bytes_total{{{ours},path="packed"}} {rooms * 2**19}',
-                    f'sgl_disagg_bytes_total{{{ours},path="direct"}} {rooms * 2**19}',
+                    f"sgl_disagg_transfer_bytes_total{{{ours}}} {rooms * 2**20}",
                     f"sgl_disagg_transfer_seconds_count{{{ours}}} {rooms}",
                     f"sgl_disagg_transfer_seconds_sum{{{ours}}} {rooms * 0.002}",
                 ]

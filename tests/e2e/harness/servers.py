@@ -115,7 +115,9 @@ class Pair(Endpoint):
         return [self.decode.url, self.prefill.url], fields
 
     def topology(self):
-        return BootstrapClient(Settings(), 30).topology(f"{LOOPBACK}:{self.prefill.bootstrap_port}")
+        return BootstrapClient(Settings(), 30).topology(
+            join_address(self.prefill.host, self.prefill.bootstrap_port)
+        )
 
 
 class Daemon(Service):
