@@ -51,12 +51,13 @@ class PathRule:
 def packed_chunks(
     index: int, band: Band, start: int, stop: int, slot_bytes: int
 ) -> Iterator[Chunk]:
-    pieces = min(len(band), slot_bytes // band.length)
-    positions = slot_bytes // (pieces * band.length)
-    for first in range(start, stop, positions):
+    """Many rows of few buffers pack twice as fast as the reverse, which misses the TLB more."""
+    most_rows = slot_bytes // band.length
+    for first in range(start, stop, most_rows):
+        end = min(first + most_rows, stop)
+        pieces = most_rows // (end - first)
         for piece in range(0, len(band), pieces):
-            last_piece = min(piece + pieces, len(band))
-            yield Chunk(index, piece, last_piece, first, min(first + positions, stop))
+            yield Chunk(index, piece, min(piece + pieces, len(band)), first, end)
 
 
 def direct_chunks(

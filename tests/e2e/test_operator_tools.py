@@ -47,7 +47,6 @@ def test_a_load_test_ends_by_itself_and_names_a_frozen_prefill(cluster, models, 
     result = run_json("loadtest", router.url, *sides(pair), *load, exit_code=1)
 
     counts = result["counts"]
-    print(counts, result["steps"][0]["diagnosis"])
     assert result["steps"][0]["diagnosis"]["side"] == "prefill"
     assert counts["done"] > 0
     assert counts["unsent"] > 0
@@ -66,7 +65,6 @@ def test_all_of_gsm8k_under_retraction_equals_a_plain_server(cluster, models):
 
     result = run_json("verify", router.url, "--reference", plain.wait().url, *options)
 
-    print({k: v for k, v in result.items() if k != "findings"})
     assert result["counts"]["match"] + result["counts"]["noise"] == 1319
     assert result["retractions"] > 0
 

@@ -10,6 +10,10 @@ DECODE_CACHE = ["--disaggregation-decode-enable-radix-cache"]
 LENGTHS = (1, 3, 16, 17, 40, 150)
 
 
+def in_matrix(*values):
+    return pytest.param(*values, marks=pytest.mark.matrix)
+
+
 def bytes_moved(server):
     return server.metrics().total("sgl_disagg_bytes_total")
 
@@ -73,7 +77,7 @@ def test_two_prefills_feed_two_decodes_behind_the_router(cluster, models):
 
 @pytest.mark.parametrize(
     ("family", "decode_tp", "decode_pp"),
-    [("llama", 2, 1), ("qwen3_5", 2, 1), ("llama", 2, 2)],
+    [in_matrix("llama", 2, 1), ("qwen3_5", 2, 1), in_matrix("llama", 2, 2)],
 )
 def test_pipeline_prefill(cluster, models, family, decode_tp, decode_pp):
     model = models(family)
@@ -89,7 +93,7 @@ def test_pipeline_prefill(cluster, models, family, decode_tp, decode_pp):
     assert_matches_transformers(pair, model, model.prompts(*LENGTHS))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("family", [in_matrix("llama"), "gemma3"])
 @pytest.mark.parametrize(("prefill_page", "decode_page"), [(1, 16), (16, 1)])
 def test_unequal_page_sizes_with_decodes_prefix_cache(
     cluster, models, family, prefill_page, decode_page
@@ -111,7 +115,7 @@ def test_unequal_page_sizes_with_decodes_prefix_cache(
     assert second < first / 2
 
 
-@pytest.mark.parametrize(("prefill_page", "decode_page"), [(4, 16), (16, 1)])
+@pytest.mark.parametrize(("prefill_page", "decode_page"), [(4, 16), in_matrix(16, 1)])
 def test_unequal_page_sizes_with_a_window(cluster, models, prefill_page, decode_page):
     model = models("gemma3")
     pair = cluster.pair(
@@ -123,7 +127,7 @@ def test_unequal_page_sizes_with_a_window(cluster, models, prefill_page, decode_
     assert_matches_transformers(pair, model, model.prompts(*LENGTHS), 24)
 
 
-@pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize(("prefill_tp", "decode_tp"), [in_matrix(1, 2), (2, 1)])
 def test_mla_crosses_the_wire_once_for_each_decode_rank(cluster, models, prefill_tp, decode_tp):
     model = models("deepseek_v3")
     pair = cluster.pair(model, prefill_tp, decode_tp, flags=CHECKSUM)
@@ -174,7 +178,9 @@ def test_a_draft_with_its_own_head_count_arrives_intact(cluster, models):
     }
 
 
-@pytest.mark.parametrize("on_prefill", [True, False], ids=["both_sides", "decode_only"])
+@pytest.mark.parametrize(
+    "on_prefill", [in_matrix(True), in_matrix(False)], ids=["both", "decode_only"]
+)
 def test_eagle(cluster, models, on_prefill):
     model = models("llama")
     eagle = {"flags": drafts.eagle_flags(model)}
@@ -184,6 +190,7 @@ def test_eagle(cluster, models, on_prefill):
     assert ("runs no draft model" in pair.decode.log()) != on_prefill
 
 
+@pytest.mark.matrix
 def test_fp8_kv_equals_a_plain_server(cluster, models):
     model, flags = models("llama"), ["--kv-cache-dtype", "fp8_e4m3", "--disable-radix-cache"]
     plain = cluster.start(model, flags=flags)
