@@ -60,7 +60,7 @@ class Series:
 
 
 DEFAULT = (
-    Series(DENSE, 1, 4, 1, True, (2048, 20480)),
+    Series(DENSE, 1, 4, 1, True, (512, 2048, 20480)),
     Series(DENSE, 4, 1, 64, True, (2048,)),
     Series(HYBRID, 4, 1, 64, True, (2048,)),
     Series(HYBRID, 2, 4, 64, True, (2048,)),

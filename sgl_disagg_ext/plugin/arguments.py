@@ -1,8 +1,10 @@
 """Checks a launch while SGLang resolves its flags, long before any weights are loaded."""
 
+import json
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from sgl_disagg_ext import BACKEND_NAME
@@ -75,8 +77,9 @@ def _check_launch(server_args: Any, config: Any) -> None:
     decided: dict[str, Any] = {}
     if config.disaggregation_ib_device is not None:
         try:
-            devices = None if request.protocol == TCP else validate_ib_devices(request.ib_devices)
-        except (RuntimeError, ValueError) as error:
+            over_tcp = request.protocol == TCP
+            devices = None if over_tcp else validate_ib_devices(_inlined(request.ib_devices))
+        except (OSError, RuntimeError, ValueError) as error:
             raise ConfigError(
                 f"--disaggregation-ib-device: {str(error).rstrip('.')}. Fix it, or set "
                 "SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP."
@@ -93,6 +96,16 @@ def _check_launch(server_args: Any, config: Any) -> None:
             decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME
     if decided:
         declare_resolution(server_args, BACKEND_NAME, **decided)
+
+
+def _inlined(ib_devices: str) -> str:
+    """SGLang cannot read a JSON file that was saved with a BOM or as UTF-16."""
+    if not ib_devices.strip().endswith(".json"):
+        return ib_devices
+    by_gpu = json.loads(Path(ib_devices.strip()).read_bytes())
+    if not isinstance(by_gpu, dict):
+        raise ValueError(f"{ib_devices} does not map GPU numbers to devices")
+    return json.dumps(by_gpu)
 
 
 def _when_resolved(server_args: Any, previous: Step) -> None:

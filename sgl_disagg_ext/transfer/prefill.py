@@ -102,6 +102,8 @@ class PrefillRank(Reactor):
                 reason = error
             else:
                 return int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        # An open socket would keep the process from exiting.
+        self.context.destroy(linger=0)
         raise ConfigError(
             f"Cannot listen for decode ranks on {self.node.host}: {reason}. "
             "Check SGLANG_HOST_IP and SGL_DISAGG_CONTROL_PORTS."

@@ -95,8 +95,7 @@ def test_withheld_pages_survive_idling_and_a_cache_flush(cluster, models, backgr
     assert "peer_lost" in failing.result().error
 
     time.sleep(60)
-    decode.post("/flush_cache")
-
+    assert not decode.post("/flush_cache").ok
     assert gauge(decode, "tokens_withheld") == 300
     assert "may still write to them" in decode.get("/health").text
     assert_matches_transformers(Pair(other.wait(), decode), model, prompts)

@@ -142,6 +142,18 @@ def test_an_ib_device_is_validated_unless_tcp_was_asked_for(launch):
     assert launch(flag, SGL_DISAGG_TRANSPORT="tcp").disaggregation_ib_device is None
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_ib_device_file_is_read_however_it_was_saved(launch, tmp_path, monkeypatch, encoding):
+    (file := tmp_path / "devices.json").write_text('{\r\n"0": "mlx5_0"}\r\n', encoding)
+    sysfs, isdir, listdir = "/sys/class/infiniband", os.path.isdir, os.listdir
+    monkeypatch.setattr(os.path, "isdir", lambda path: path == sysfs or isdir(path))
+    monkeypatch.setattr(os, "listdir", lambda path: ["mlx5_0"] if path == sysfs else listdir(path))
+
+    config = launch(f"--disaggregation-ib-device {file}")
+
+    assert json.loads(config.disaggregation_ib_device) == {"0": "mlx5_0"}
+
+
 @pytest.mark.parametrize("form", ["list", "json", "file"])
 def test_every_form_of_the_ib_device_reaches_the_engine(tmp_path, monkeypatch, form):
     by_gpu = json.dumps({"0": "mlx5_0", "1": "mlx5_2,mlx5_3"})

@@ -2,16 +2,20 @@
 
 import os
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from bench.bare import Spec
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.installation import load_mooncake
+from sgl_disagg_ext.launch.ports import free_port
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.transfer.engine import Engine
 from sgl_disagg_ext.transfer.transport import TransportRequest
+from tests.transfer.ranks import Prefill
 from tests.transfer.remote import CONTEXT
 
 without_rdma = pytest.mark.skipif(os.path.isdir("/sys/class/infiniband"), reason="has RDMA")
@@ -69,3 +73,13 @@ def test_a_missing_mooncake_says_what_to_install(monkeypatch):
 
     with pytest.raises(ConfigError, match="pip install 'mooncake-transfer-engine"):
         load_mooncake()
+
+
+def test_control_sockets_keep_to_their_port_range():
+    port = free_port()
+    only_one = Spec(settings=Settings(staging_mb=8, control_ports=f"{port}-{port}"))
+
+    with closing(Prefill(only_one)) as first:
+        assert first.rank.record.port == port
+        with pytest.raises(ConfigError, match="SGL_DISAGG_CONTROL_PORTS"):
+            Prefill(only_one)
