@@ -277,7 +277,8 @@ class PrefillRank(Reactor):
         route, session = self._peers.pop(link)
         del self._links[route]
         if link.hello.link in self.sender.links and link.hello.data_port:
-            due = self.now + self.node.limits.peer_timeout
+            # Not soon: across a partition it would stall the connections that the peer needs next.
+            due = self.now + self.node.limits.bootstrap_timeout
             self._departed.append(Departed(due, session, _data_address(link)))
         self.sender.lose_link(link, why)
 

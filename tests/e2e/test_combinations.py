@@ -5,6 +5,8 @@ import pytest
 from sgl_disagg_ext.launch.ports import free_port
 from tests.e2e.harness import Pair, assert_matches_transformers, drafts
 
+pytestmark = pytest.mark.matrix
+
 CHECKSUM = ["--disaggregation-enable-kv-checksum"]
 LENGTHS = (1, 3, 17, 40, 150)
 FORCED_RETRACTION = {"SGLANG_TEST_RETRACT": 1}
@@ -37,7 +39,6 @@ def test_servers_that_span_two_hosts(cluster, models):
     assert [rank.host for rank in pair.topology().ranks] == ["127.0.0.2", "127.0.0.3"]
 
 
-@pytest.mark.matrix
 def test_a_pipelined_paged_hybrid_feeds_dp_attention(cluster, models):
     model = models("qwen3_5_moe")
     pair = cluster.pair(
@@ -52,7 +53,6 @@ def test_a_pipelined_paged_hybrid_feeds_dp_attention(cluster, models):
     assert_matches_transformers(pair, model, model.prompts(*LENGTHS))
 
 
-@pytest.mark.matrix
 def test_a_dp_decode_has_a_load_balanced_dp_prefill_recompute(cluster, models):
     model = models("qwen3_5")
     pair = cluster.pair(
@@ -65,7 +65,6 @@ def test_a_dp_decode_has_a_load_balanced_dp_prefill_recompute(cluster, models):
     assert retractions(pair.decode, "recomputed") > 0
 
 
-@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("family", "decode_flags"),
     [

@@ -69,7 +69,7 @@ class Network:
         return {"host": f"{prefix}2", "env": {NAMESPACE: namespace}}
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=["ipv4", pytest.param("ipv6", marks=pytest.mark.matrix)])
 def network(request):
     network = Network(request.param)
     yield network

@@ -76,6 +76,7 @@ def test_draft_kv_survives_retraction(cluster, models):
         assert answer.meta["spec_verify_ct"] <= allowed < 40
 
 
+@pytest.mark.matrix
 def test_an_abort_frees_the_backup(cluster, models):
     model = models("qwen3_5")
     flags = ["--max-total-tokens", 2048, "--num-reserved-decode-tokens", 2]

@@ -155,7 +155,7 @@ def test_a_busy_prefill_is_not_declared_dead(remotes):
 
 @pytest.mark.parametrize("leaving", ["prefill", "decode"])
 def test_peers_that_come_and_go_leave_no_descriptors_or_threads(remotes, leaving):
-    port, quick = free_port(), spec(limits={"peer_timeout": 2})
+    port, quick = free_port(), spec(limits={"bootstrap_timeout": 3})
     start = {
         "prefill": lambda: remotes.prefill(quick, None, port),
         "decode": lambda: remotes.decode(quick),
