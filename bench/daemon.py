@@ -5,6 +5,7 @@ SGLang's built-in bootstrap server, holding as many ranks, is asked in alternate
 
 import asyncio
 import contextlib
+import gc
 import os
 import random
 import resource
@@ -15,6 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -105,14 +107,16 @@ class Fleet:
         return samples
 
     async def _keep_lease(self, url: str, rank: RankRecord) -> None:
-        """Like a real rank, on a connection of its own."""
-        body = msgspec.json.encode(Renewal(rank.position, rank.epoch))
-        async with aiohttp.ClientSession() as own:
-            await asyncio.sleep(random.uniform(0, RENEW_SECONDS))
+        """On a connection of its own, like a real rank. HTTP clients would take a core."""
+        body, at = msgspec.json.encode(Renewal(rank.position, rank.epoch)), urlsplit(url)
+        head = f"POST {at.path}/renewals HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        await asyncio.sleep(random.uniform(0, RENEW_SECONDS))
+        reader, writer = await asyncio.open_connection(at.hostname, at.port)
+        with contextlib.closing(writer):
             while True:
-                async with own.post(f"{url}/renewals", data=body) as reply:
-                    await reply.read()
-                self.renewals[reply.status] += 1
+                writer.write(head.encode() + body)
+                reply = await reader.readuntil(b"}")
+                self.renewals[int(reply.split()[1])] += 1
                 await asyncio.sleep(RENEW_SECONDS)
 
     async def _register_built_in(self, server: int, tp_rank: int) -> None:
@@ -139,6 +143,8 @@ async def compare(ours: str, built_in: str, ranks: int, rounds: int) -> dict[str
         leases = await fleet.join()
         # By now a rank that had not renewed would be stale.
         await asyncio.sleep(LEASE_SECONDS)
+        # The client's own pauses would be charged to the servers.
+        gc.disable()
         lookups = {"daemon": fleet.our_lookup, "built-in": fleet.built_in_lookup}
         samples: dict[str, list[list[float]]] = {name: [] for name in lookups}
         began, renewed = time.monotonic(), fleet.renewals[200]
