@@ -42,7 +42,6 @@ class RankRecord(Struct, frozen=True):
     epoch: Identifier
     host: Host
     port: Port
-    data_ports: Annotated[tuple[Port, ...], Meta(max_length=2)] = ()
 
     @property
     def name(self) -> str:

@@ -67,7 +67,6 @@ class Engine:
         self.transport = self._installed_transport(request)
         lanes = os.environ.get("MC_TCP_LANES_PER_PEER", "")
         self._lanes = min(int(lanes), 16) if lanes.isdecimal() else _DEFAULT_LANES
-        self._registered: list[Region] = []
         self._epochs: dict[str, tuple[str, int]] = {}
 
     def register(self, regions: Sequence[Region]) -> None:
@@ -79,12 +78,6 @@ class Engine:
                 f"Mooncake could not register {len(regions)} buffers of {sum(sizes)} bytes "
                 f"(status {status}): {hint}."
             )
-        self._registered += regions
-
-    def unregister_all(self) -> None:
-        if self._registered:
-            self._engine.batch_unregister_memory([region.address for region in self._registered])
-        self._registered = []
 
     def session_for(self, session: str, epoch: str) -> str:
         """Mooncake never forgets what it learnt of a session, so a restarted peer gets a new name.

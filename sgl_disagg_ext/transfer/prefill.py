@@ -70,10 +70,7 @@ class PrefillRank(Reactor):
         self._socket = control_socket(self.context, zmq.ROUTER, node.limits.peer_timeout)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._socket.setsockopt(zmq.IPV6, is_ipv6(node.host))
-        data_ports = tuple(filter(None, (node.engine.handshake_port, node.engine.data_port)))
-        self.record = RankRecord(
-            node.shard.position, node.epoch, node.host, self._bind(), data_ports
-        )
+        self.record = RankRecord(node.shard.position, node.epoch, node.host, self._bind())
         if node.settings.token is None and not is_loopback(node.host):
             logger.warning("%s accepts any peer. Set SGL_DISAGG_TOKEN.", self.record.name)
         self.listen(self._socket, self._read)
