@@ -15,6 +15,7 @@ from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.bootstrap.lease import Lease
 from sgl_disagg_ext.bootstrap.server import BootstrapServer
+from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Shard, Stream
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
@@ -22,12 +23,11 @@ from sgl_disagg_ext.protocol.states import Room, Status
 from sgl_disagg_ext.protocol.topology import Identity, Registration, Serving
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.transfer.decode import DecodeRank
-from sgl_disagg_ext.transfer.engine import Engine
-from sgl_disagg_ext.transfer.host_copier import HostCopier
 from sgl_disagg_ext.transfer.node import AuxRows, Memory, Node
 from sgl_disagg_ext.transfer.prefill import Computed, PrefillRank
 from sgl_disagg_ext.transfer.routing import FIND_DP_RANK, Route
-from sgl_disagg_ext.transfer.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.engine import Engine
+from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 AUX_ROWS = 2048
 

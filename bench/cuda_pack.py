@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from sgl_disagg_ext.kernels.cuda_copier import CudaCopier
 from sgl_disagg_ext.layout.pieces import Pieces
-from sgl_disagg_ext.transfer.cuda_copier import CudaCopier
 
 MIB = 1 << 20
 TARGET = 0.7

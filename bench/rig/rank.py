@@ -23,8 +23,8 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.plugin import manager
 from sgl_disagg_ext.protocol.writes import Descriptors
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.transfer.engine import Engine
-from sgl_disagg_ext.transfer.transport import TransportRequest
+from sgl_disagg_ext.wire.engine import Engine
+from sgl_disagg_ext.wire.transport import TransportRequest
 
 _POLL_SECONDS = 0.0002
 _PATIENCE_SECONDS = 600

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from sgl_disagg_ext.errors import LayoutError
+from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.chunks import packed_chunks
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.plan import Indices, bytes_per_row, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap, Pieces
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div, check_rows
-from sgl_disagg_ext.transfer.copier import Copier
 
 _ALIGNMENT = 16
 _BYTES_PER_LAUNCH = 256 << 20

@@ -7,7 +7,7 @@ from sgl_disagg_ext.doctor.host import Host
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.launch.ports import is_free
 from sgl_disagg_ext.settings import MIB, Settings
-from sgl_disagg_ext.transfer.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 _ACCEPT_TCP = "or set SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP"
 _MOONCAKE_PORTS = {"MC_MIN_RPC_PORT": 15000, "MC_MAX_RPC_PORT": 17000}

@@ -17,7 +17,7 @@ from sgl_disagg_ext.installation import (
 )
 from sgl_disagg_ext.plugin import health
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.transfer.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 Step = Callable[[Any], None]
 

@@ -12,15 +12,15 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.plugin.facts import ModelFacts
 from sgl_disagg_ext.plugin.placement import own_position
 from sgl_disagg_ext.plugin.pools import describe
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.transfer.copier import Copier
-from sgl_disagg_ext.transfer.engine import Engine
 from sgl_disagg_ext.transfer.node import AuxRows, Memory
-from sgl_disagg_ext.transfer.transport import TransportRequest
+from sgl_disagg_ext.wire.engine import Engine
+from sgl_disagg_ext.wire.transport import TransportRequest
 
 
 def memory_of(scheduler: Any, kv_args: Any) -> Memory:
@@ -60,10 +60,10 @@ def is_cuda(pool: Any) -> bool:
 
 def copier_for(pool: Any, gpu_id: int) -> Copier:
     if is_cuda(pool):
-        from sgl_disagg_ext.transfer.cuda_copier import CudaCopier
+        from sgl_disagg_ext.kernels.cuda_copier import CudaCopier
 
         return CudaCopier(f"cuda:{gpu_id}", pool.maybe_get_custom_mem_pool())
-    from sgl_disagg_ext.transfer.host_copier import HostCopier
+    from sgl_disagg_ext.kernels.host_copier import HostCopier
 
     return HostCopier()
 

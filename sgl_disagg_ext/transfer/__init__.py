@@ -1,1 +1,1 @@
-"""Moves the bytes: Mooncake, pack kernels, control sockets and the thread that drives them."""
+"""The threads that connect the protocol, the kernels and the wire."""

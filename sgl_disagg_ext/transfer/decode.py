@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
+from sgl_disagg_ext.kernels.copier import Finished, Job
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.withheld import Hold
-from sgl_disagg_ext.transfer.copier import Finished, Job
 from sgl_disagg_ext.transfer.dialer import Dialer
-from sgl_disagg_ext.transfer.fences import Fences
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.reactor import Reactor
 from sgl_disagg_ext.transfer.routing import Route, Routing
+from sgl_disagg_ext.wire.fences import Fences
 
 logger = logging.getLogger(__name__)
 

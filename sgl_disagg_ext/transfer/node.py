@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.regions import AddressMap, Regions
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
 from sgl_disagg_ext.settings import MIB, Settings
-from sgl_disagg_ext.transfer.copier import Copier
-from sgl_disagg_ext.transfer.engine import Engine
 from sgl_disagg_ext.transfer.metrics import Metrics
-from sgl_disagg_ext.transfer.transport import path_rule, tuning_for
+from sgl_disagg_ext.wire.engine import Engine
+from sgl_disagg_ext.wire.transport import path_rule, tuning_for
 
 logger = logging.getLogger(__name__)
 

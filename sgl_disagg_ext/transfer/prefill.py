@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address, split_address
 from sgl_disagg_ext.errors import ConfigError, DisaggError, LayoutError, ProtocolError
+from sgl_disagg_ext.kernels.copier import Finished, Job
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.channel import FROM_DECODE, Channel, lone_frame
 from sgl_disagg_ext.protocol.limits import MAX_LINKS
@@ -21,10 +22,9 @@ from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.states import Cause, Failure, failure, lost_peer
 from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.protocol.writes import Descriptors, Write
-from sgl_disagg_ext.transfer.copier import Finished, Job
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.reactor import FRAMES_PER_TURN, Pollable, Reactor, control_socket
-from sgl_disagg_ext.transfer.sockets import connections_to
+from sgl_disagg_ext.wire.sockets import connections_to
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import pytest
 
 from sgl_disagg_ext.decode.store import RetractionStore
 from sgl_disagg_ext.errors import LayoutError
+from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Shard, Stream
 from sgl_disagg_ext.layout.regions import AddressMap, Region
 from sgl_disagg_ext.layout.rows import RowMap
-from sgl_disagg_ext.transfer.host_copier import HostCopier
 
 ROWS = 64
 WIDTHS = (32, 6)

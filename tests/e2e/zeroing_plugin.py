@@ -4,7 +4,7 @@ import ctypes
 
 
 def register():
-    from sgl_disagg_ext.transfer.host_copier import HostCopier
+    from sgl_disagg_ext.kernels.host_copier import HostCopier
 
     scatter = HostCopier.scatter
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from sgl_disagg_ext.transfer.cuda_copier import CudaCopier
+from sgl_disagg_ext.kernels.cuda_copier import CudaCopier
 from tests.kernels.oracle import CHECKS, SHAPES, Scene, finish
 
 # Some seconds on any GPU.

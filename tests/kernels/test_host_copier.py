@@ -3,7 +3,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from sgl_disagg_ext.transfer.host_copier import HostCopier
+from sgl_disagg_ext.kernels.host_copier import HostCopier
 from tests.kernels.oracle import CHECKS, check_gather
 
 

@@ -42,7 +42,7 @@ def test_the_kernels_compile_for_sm_90_with_64_bit_addresses(
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, compile
 
-    from sgl_disagg_ext.transfer import cuda_copier
+    from sgl_disagg_ext.kernels import cuda_copier
 
     kernel = getattr(cuda_copier, name)
     # The scalars' types are the kernel's own annotations, as at a launch.

@@ -12,8 +12,8 @@ from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.installation import load_mooncake
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.writes import Descriptors
-from sgl_disagg_ext.transfer.sockets import listening_ports
-from sgl_disagg_ext.transfer.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.sockets import listening_ports
+from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 _TCP_DEFAULTS = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",

@@ -9,7 +9,7 @@ variants compiled at start-up serve every shape.
 import triton
 import triton.language as tl
 
-from sgl_disagg_ext.transfer import copier
+from sgl_disagg_ext.kernels import copier
 
 _KEY_STEP = tl.constexpr(copier.KEY_STEP)
 _KEY_SHIFT = tl.constexpr(copier.KEY_SHIFT)

@@ -10,9 +10,9 @@ from numba import carray, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from sgl_disagg_ext.kernels.copier import KEY_BLOCK, KEY_SHIFT, KEY_STEP, Finished, digest_key
 from sgl_disagg_ext.layout.plan import Indices
 from sgl_disagg_ext.layout.regions import Pieces, Region
-from sgl_disagg_ext.transfer.copier import KEY_BLOCK, KEY_SHIFT, KEY_STEP, Finished, digest_key
 
 _GATHER, _SCATTER, _READ = range(3)
 _NO_DIGESTS = np.empty(0, dtype=np.uint64)

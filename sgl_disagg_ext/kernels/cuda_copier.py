@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from sgl_disagg_ext.kernels.triton_kernels import copy_kernel, digest_kernel
 from sgl_disagg_ext.layout.pieces import Indices, Pieces
-from sgl_disagg_ext.transfer.triton_kernels import copy_kernel, digest_kernel
 
 if TYPE_CHECKING:
     from sgl_disagg_ext.layout.regions import Region

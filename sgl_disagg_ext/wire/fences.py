@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sgl_disagg_ext.protocol.withheld import Hold
-from sgl_disagg_ext.transfer.sockets import own_tcp_sockets
+from sgl_disagg_ext.wire.sockets import own_tcp_sockets
 
 
 @dataclass
