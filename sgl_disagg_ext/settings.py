@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     staging_mb: Annotated[int, Meta(ge=8, le=16384)] = 256
     retraction_store_mb: Annotated[float, Meta(ge=0, le=1 << 22)] = 4096
     withhold_limit: Annotated[float, Meta(ge=0, le=1)] = 0.25
+    write_timeout: Annotated[float, Meta(gt=0, le=86400)] = 30
     control_ports: Annotated[str, Meta(pattern=r"^\d{1,5}-\d{1,5}$")] | None = None
     bootstrap_url: str | None = None
     token: Annotated[str, Meta(pattern=r"^[!-~]+$", max_length=512)] | None = None
@@ -64,6 +65,7 @@ _EXPECTED = {
     "staging_mb": "a whole number of MiB from 8 to 16384",
     "retraction_store_mb": "a number of MiB, 0 or more",
     "withhold_limit": "a fraction from 0 to 1",
+    "write_timeout": "a number of seconds above 0, and at most 86400",
     "control_ports": "a port range like 17100-17199",
     "token": "at most 512 printable ASCII characters without spaces",
 }

@@ -21,7 +21,7 @@ from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.errors import DisaggError
 
-_REPOSITORY = Path(__file__).parents[2]
+REPOSITORY = Path(__file__).parents[2]
 
 
 class RankError(DisaggError):
@@ -61,7 +61,10 @@ def call(ranks: Sequence[Connection], command: str, **arguments: Any) -> list[An
 
 
 class Rig:
-    """With two hosts, `on_invitation` gets the command to run on the decode machine."""
+    """With two hosts, `on_invitation` gets the command to run on the decode machine.
+
+    The ranks are instances of `rank_class`, and run the code in `checkout`.
+    """
 
     def __init__(
         self,
@@ -72,7 +75,10 @@ class Rig:
         ib_device: str | None = None,
         env: Mapping[str, str] | None = None,
         on_invitation: Callable[[str], None] = print,
+        rank_class: str = "bench.rig.rank:Rank",
+        checkout: Path = REPOSITORY,
     ) -> None:
+        self._rank_class = rank_class
         self.hosts = {"prefill": prefill_host, "decode": decode_host}
         self.device, self.ib_device, self._env = device, ib_device, dict(env or {})
         key = secrets.token_hex(16)
@@ -81,7 +87,7 @@ class Rig:
         self._process = subprocess.Popen(
             [sys.executable, *command],
             env=os.environ | {KEY_VARIABLE: key},
-            cwd=_REPOSITORY,
+            cwd=checkout,
             stdout=log,
             stderr=log,
         )
@@ -106,7 +112,7 @@ class Rig:
 
     def _admit_host(self) -> Connection:
         agent = self._accept()
-        agent.send_bytes(msgspec.json.encode(self.device))
+        agent.send_bytes(msgspec.json.encode([self.device, self._rank_class]))
         try:
             agent.recv_bytes()
         except EOFError:
@@ -128,6 +134,8 @@ class Outcome:
     # How far decode rank 0's busy loop counted, and for how long.
     counted: float
     busy_seconds: float
+    # How often that loop had to wait, which it does whenever another thread takes the GIL.
+    interruptions: int = 0
 
 
 class Servers:
@@ -143,6 +151,7 @@ class Servers:
         env: Mapping[str, str] | None = None,
     ) -> None:
         self._rig, self._rooms = rig, itertools.count(1)
+        self.needed = 0
         self.prefill, self.decode = sides = [
             [rig.fork(role, env or {}) for _ in range(size)]
             for role, size in zip(rig.hosts, tp_sizes, strict=True)
@@ -179,7 +188,8 @@ class Servers:
 
     def assign(self, request: Request) -> int:
         """Returns the bytes that the decode ranks need."""
-        return int(sum(call(self.ranks, "assign", request=request)[len(self.prefill) :]))
+        self.needed = int(sum(call(self.ranks, "assign", request=request)[len(self.prefill) :]))
+        return self.needed
 
     def transfer(self, name: str, busy: bool = False) -> Outcome:
         """From the first `send` to the last decode rank's success."""
@@ -193,6 +203,7 @@ class Servers:
             sum(max(reply["scheduler"] for reply in side) for side in (senders, receivers)),
             receivers[0]["counted"],
             receivers[0]["ended"] - receivers[0]["began"],
+            receivers[0]["interruptions"],
         )
 
     def wrong_buffers(self, strays: bool = False) -> list[str]:

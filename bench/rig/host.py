@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from multiprocessing.connection import Client, Connection
+from pkgutil import resolve_name
 from typing import Any, get_type_hints
 
 import msgspec
@@ -20,7 +21,7 @@ _PRELOADED = (
     "sglang.launch_server",
     "sglang.srt.managers.scheduler",
     "sglang.srt.models.registry",
-    "sgl_disagg_ext.kernels.host_copier",
+    "sgl_disagg_ext.transfer.host_copier",
 )
 
 
@@ -30,7 +31,7 @@ def connect(address: str) -> Connection:
 
 def run_host(address: str) -> None:
     driver = connect(address)
-    device = msgspec.json.decode(driver.recv_bytes())
+    device, rank_class = msgspec.json.decode(driver.recv_bytes())
     if device == "cpu":
         from sgl_disagg_cpu import NAME, set_default_environment
 
@@ -42,7 +43,7 @@ def run_host(address: str) -> None:
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    importlib.import_module("bench.rig.rank")
+    new_rank = resolve_name(rank_class)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     driver.send_bytes(b"ready")
@@ -56,15 +57,13 @@ def run_host(address: str) -> None:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.environ.update(environment)
             try:
-                _serve(connect(address))
+                _serve(connect(address), new_rank())
             finally:
                 os._exit(0)
 
 
-def _serve(driver: Connection) -> None:
-    from bench.rig.rank import Rank
-
-    rank, parent = Rank(), os.pidfd_open(os.getppid())
+def _serve(driver: Connection, rank: Any) -> None:
+    parent = os.pidfd_open(os.getppid())
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     while True:
         name, given = msgspec.json.decode(driver.recv_bytes())

@@ -27,9 +27,9 @@ class Arena(TorchFunctionMode):
     Without a size it only measures, and hands out memory that is never touched.
     """
 
-    def __init__(self, device: str, size: int = 0) -> None:
+    def __init__(self, device: str, size: int = 0, allocate: Any = torch.zeros) -> None:
         super().__init__()
-        self.memory = torch.zeros(size + _ALIGNMENT, dtype=torch.uint8, device=device)
+        self.memory = allocate(size + _ALIGNMENT, dtype=torch.uint8, device=device)
         self.used = -self.memory.data_ptr() % _ALIGNMENT
         self._measuring = not size
 
@@ -53,6 +53,8 @@ def model_config(config: dict[str, Any]) -> Any:
 
 
 class Pools:
+    allocate = staticmethod(torch.zeros)
+
     def __init__(
         self, shape: Shape, tp_size: int, page_size: int, tokens: int, device: str
     ) -> None:
@@ -63,7 +65,7 @@ class Pools:
         self._shape, self._tp_size = shape, tp_size
         with Arena(device) as measured:
             self._build()
-        with Arena(device, measured.used) as self.arena:
+        with Arena(device, measured.used, self.allocate) as self.arena:
             self._build()
         sizes = {"size": self.size, "page_size": page_size, "dtype": self.kv.dtype}
         common = sizes | {"device": device, "kvcache": self.kv, "need_sort": False}

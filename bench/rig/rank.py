@@ -1,12 +1,18 @@
-"""One rank's process. Each public method is a command that the driver can send."""
+"""One rank's process. Each public method is a command that the driver can send.
+
+It imports the backend by its released names only, so that it can also run an earlier release.
+"""
 
 import logging
 import os
+import resource
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from sgl_disagg_ext.transfer.engine import Engine
+from sgl_disagg_ext.transfer.transport import TransportRequest
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv_class
 from sglang.srt.distributed.device_communicators import mooncake_transfer_engine as shared_engine
@@ -23,14 +29,14 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.plugin import manager
 from sgl_disagg_ext.protocol.writes import Descriptors
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.wire.engine import Engine
-from sgl_disagg_ext.wire.transport import TransportRequest
 
 _POLL_SECONDS = 0.0002
 _PATIENCE_SECONDS = 600
 
 
 class Rank:
+    pools_class = Pools
+
     def set_up(
         self,
         role: str,
@@ -60,7 +66,7 @@ class Rank:
         )
         publish(flags.install(), role="scheduler", ranks=SpawnRanks(tp_rank, None, self._gpu))
         get_parallel().override_permanently(pp_group=None)
-        self._pools = Pools(shape, tp_size, page_size, tokens, device)
+        self._pools = self.pools_class(shape, tp_size, page_size, tokens, device)
         self.oracle = Oracle(shape, self._pools, tp_rank, tp_size)
         self.scheduler = StandIn(role, self._pools, tp_rank, shape.kv_dtype)
         self._backends: dict[str, tuple[Any, Any, str]] = {}
@@ -136,15 +142,21 @@ class Rank:
 
     def transfer(self, busy: bool = False) -> dict[str, float]:
         """With `busy`, decode's main thread counts in Python between its polls."""
-        began = time.monotonic()
+        waits, began = _voluntary_waits(), time.monotonic()
         if self.scheduler.role == "prefill":
             for args, kwargs in self._sends:
                 self._timed(self._handle.send, *args, **kwargs)
         counted = self._poll_until(KVPoll.Success, busy and self.scheduler.role == "decode")
-        ended = time.monotonic()
+        ended, waits = time.monotonic(), _voluntary_waits() - waits
         self._timed(self._handle.poll)
         self._handle.clear()
-        return {"began": began, "ended": ended, "scheduler": self._spent, "counted": counted}
+        return {
+            "began": began,
+            "ended": ended,
+            "scheduler": self._spent,
+            "counted": counted,
+            "interruptions": waits,
+        }
 
     def count_for(self, seconds: float) -> int:
         """The busy loop alone."""
@@ -207,10 +219,17 @@ class Rank:
                 cause = getattr(self._handle, "own_failure", self._handle.failure_exception)()
                 raise RuntimeError(f"the transfer failed: {cause}")
             if busy:
-                counted += _count()
+                counted += self._keep_busy()
             else:
                 _pause(began)
         return counted
+
+    def _keep_busy(self) -> int:
+        return _count()
+
+
+def _voluntary_waits() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def _count() -> int:

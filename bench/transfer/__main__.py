@@ -1,7 +1,6 @@
 """`python -m bench.transfer`, which `make bench` runs."""
 
 import dataclasses
-import os
 import tempfile
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,14 +9,13 @@ import msgspec
 import typer
 from rich.progress import Progress
 
-from bench.command import run
+from bench.command import check_writable, run
 from bench.rig.driver import Rig
 from bench.transfer import cells as plan
 from bench.transfer.chart import draw
 from bench.transfer.measure import Cell, measure
 from bench.transfer.report import print_report
 from sgl_disagg_ext.cli.output import stderr
-from sgl_disagg_ext.errors import DisaggError
 
 FORMAT_VERSION = 1
 
@@ -41,15 +39,10 @@ def main(
 
     Example: python -m bench.transfer --only "dense P1→D4" --json results.json
     """
-    words = set(only.replace("-", "→").split())
-    chosen = [s for s in (plan.GRID if grid else plan.DEFAULT) if words <= set(s.name.split())]
-    if not chosen:
-        raise DisaggError(f"No case matches {only!r}. One is named {plan.DEFAULT[0].name!r}.")
+    chosen = plan.matching(plan.GRID if grid else plan.DEFAULT, only)
     if tokens:
         chosen = [dataclasses.replace(each, tokens=tuple(sorted({*tokens}))) for each in chosen]
-    for output in filter(None, (json, chart)):
-        if output.is_dir() or not os.access(output.parent, os.W_OK):
-            raise DisaggError(f"Cannot write {output}.")
+    check_writable(json, chart)
     env = {"MOONCAKE_PROTOCOL": protocol} | ({"MC_FORCE_TCP": "1"} if protocol == "tcp" else {})
     setting = f"{protocol.upper()} on {'host' if device == 'cpu' else 'GPU'} memory"
     results: list[Cell] = []

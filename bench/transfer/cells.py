@@ -1,10 +1,12 @@
 """What is measured, and with which settings."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench.rig.driver import Contender
 from bench.rig.shapes import DENSE, HYBRID, MLA, Shape
+from sgl_disagg_ext.errors import DisaggError
 
 OURS = Contender("ours")
 CHECKSUM = Contender("ours with checksums", checksum=True)
@@ -57,6 +59,14 @@ class Series:
             )
             for lanes in ("1", "4", "16")
         ]
+
+
+def matching(cases: Sequence[Series], only: str) -> list[Series]:
+    """Those with all the words of `only` in their name, where a dash may stand for the arrow."""
+    words = set(only.replace("-", "→").split())
+    if chosen := [case for case in cases if words <= set(case.name.split())]:
+        return chosen
+    raise DisaggError(f"No case matches {only!r}. One is named {cases[0].name!r}.")
 
 
 DEFAULT = (

@@ -3,13 +3,14 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from msgspec import Struct
 
-from bench.rig.driver import Contender, Outcome, Rig, Servers, call, collect, post
+from bench.rig.driver import Contender, Outcome, Rig, Servers, call
 from bench.rig.shapes import Request
 from bench.transfer.cells import CHECKSUM, OURS, Series
+from bench.transfer.plain import PlainWrites
 from sgl_disagg_ext.errors import DisaggError
 
 _TRIALS = 3
@@ -73,9 +74,7 @@ class _Run:
         self._timings: dict[tuple[str, int], Timing] = {}
         for contender in (OURS, CHECKSUM, *series.built_in_settings()):
             servers.start(contender)
-        engines = call(servers.ranks, "start_raw_engine")
-        self._source_bytes = engines[0][2]
-        self._raw = [(session, address) for session, address, _ in engines[len(servers.prefill) :]]
+        self._plain = PlainWrites(servers)
 
     def cells(self, rounds: int, on_round: Callable[[], None]) -> list[Cell]:
         series, servers = self._series, self._servers
@@ -140,41 +139,18 @@ class _Run:
         after = sum(call(self._servers.prefill, "bytes_counted", name=OURS.name))
         if tokens == self._series.tokens[0]:
             self._transfer(CHECKSUM)
-            self._write_plainly()
+            self._plain.time(self._needed)
         return float((after - before) / self._needed)
 
     def _record(self, contender: Contender | None) -> None:
         key = (contender.name if contender else "limit", self._tokens)
         timing = self._timings.setdefault(key, Timing(self._tokens, self._needed, []))
         if contender is None:
-            timing.seconds.append(self._write_plainly())
+            timing.seconds.append(self._plain.time(self._needed))
         else:
             outcome = self._transfer(contender)
             timing.seconds.append(outcome.seconds)
             timing.scheduler_seconds.append(outcome.scheduler_seconds)
-
-    def _write_plainly(self) -> float:
-        """One write for each pair of ranks, between the same pools."""
-        senders = self._servers.prefill
-        size = self._needed // max(len(senders), len(self._raw))
-        # As before any other transfer, so that the caches are in the same state.
-        call(self._servers.decode, "clear")
-        for index, rank in enumerate(senders):
-            post([rank], "write_raw", writes=list(self._plain_writes(index, size)))
-        replies = collect(senders)
-        return float(max(r["ended"] for r in replies) - min(r["began"] for r in replies))
-
-    def _plain_writes(self, sender: int, size: int) -> Iterator[tuple[str, int, int, int]]:
-        senders, receivers = len(self._servers.prefill), len(self._raw)
-        if senders >= receivers:
-            fan_in = senders // receivers
-            session, address = self._raw[sender // fan_in]
-            yield session, 0, address + sender % fan_in * size, size
-            return
-        fan_out = receivers // senders
-        for turn, (session, address) in enumerate(self._raw[sender * fan_out :][:fan_out]):
-            # Replicated heads make the shares add up to more than the pool.
-            yield session, min(turn * size, self._source_bytes - size), address, size
 
     def _busy_loop(self, cell: Cell, built_in: Contender, rounds: int) -> dict[str, BusyLoop]:
         results = {"ours": BusyLoop([], []), "built-in": BusyLoop([], [])}

@@ -134,6 +134,9 @@ class HostCopier:
     def digest(self, pieces: Pieces, rows: Indices) -> Finished:
         return _finish(_READ, pieces, rows, 0, True)
 
+    def follow_default_stream(self) -> Finished:
+        return Finished()
+
 
 def _finish(mode: int, pieces: Pieces, rows: Indices, slot: int, digest: bool) -> Finished:
     digests = np.empty(len(pieces.address), dtype=np.uint64) if digest else _NO_DIGESTS

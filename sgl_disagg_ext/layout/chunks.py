@@ -1,21 +1,24 @@
 """Cuts a band's positions into chunks, each one write's worth, and picks their path."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sgl_disagg_ext.layout.plan import Band, Indices
 
-# Chunks in flight to one peer stay within Mooncake's queue of 1,024 descriptors.
+SLOT_BYTES = 8 << 20
 CHUNKS_IN_FLIGHT = 4
+# Over TCP, the chunks in flight to one peer stay within Mooncake's queue of 1,024 descriptors.
 MAX_DESCRIPTORS = 1024 // CHUNKS_IN_FLIGHT
 MAX_DIRECT_BYTES = 32 << 20
 
 
 class Chunk(Struct, frozen=True, array_like=True):
-    """Some pieces of one band, at some positions. A slot holds it piece by piece."""
+    """Some pieces of one band, at some positions. Staging holds it piece by piece."""
 
     band: int
     first_piece: int
@@ -36,44 +39,89 @@ class Chunk(Struct, frozen=True, array_like=True):
     def size(self, band: Band) -> int:
         return (self.stop_piece - self.first_piece) * (self.stop - self.start) * band.length
 
+    def split(self, band: Band, size: int) -> tuple["Chunk", "Chunk | None"]:
+        """The first pieces, as many as fit `size` bytes but at least one, and the rest if any."""
+        cut = self.first_piece + max(1, size // ((self.stop - self.start) * band.length))
+        if cut >= self.stop_piece:
+            return self, None
+        return replace(self, stop_piece=cut), replace(self, first_piece=cut)
+
+    def ending_by(self, stop: int) -> "Chunk":
+        """Without the positions from `stop` on."""
+        if stop >= self.stop:
+            return self
+        breaks = self.breaks and tuple(at for at in self.breaks if at < stop)
+        return replace(self, stop=stop, breaks=breaks)
+
+
+@dataclass(frozen=True)
+class ChunkLimits:
+    """The largest chunks that a rank handles. The defaults are those of release 0.1.0."""
+
+    # A packed chunk may always fill one slot. Beyond that it takes neighbouring slots.
+    packed_bytes: int = 0
+    direct_bytes: int = MAX_DIRECT_BYTES
+    descriptors: int = MAX_DESCRIPTORS
+
+    def within(self, packed_bytes: int, descriptors: int) -> "ChunkLimits":
+        return dataclasses.replace(
+            self,
+            packed_bytes=min(self.packed_bytes, packed_bytes),
+            descriptors=min(self.descriptors, descriptors),
+        )
+
+
+SMALL_CHUNKS = ChunkLimits()
+
 
 @dataclass(frozen=True)
 class PathRule:
-    """The direct path is taken when the mean descriptor would have at least `min_run_bytes`."""
+    """Packing costs as much as `free_descriptors`, plus a descriptor for each `min_run_bytes`."""
 
     min_run_bytes: float
+    free_descriptors: float = 0
 
     def prefers_direct(self, band: Band, positions: int, runs: int) -> bool:
-        rows_per_run = positions / runs if band.whole else 1
-        return band.length * rows_per_run >= self.min_run_bytes
+        descriptors = len(band) * (runs if band.whole else positions)
+        excess = descriptors - self.free_descriptors
+        return excess * self.min_run_bytes <= len(band) * positions * band.length
 
 
 def packed_chunks(
-    index: int, band: Band, start: int, stop: int, slot_bytes: int
+    index: int, band: Band, start: int, stop: int, slot_bytes: int, chunk_bytes: int = 0
 ) -> Iterator[Chunk]:
-    """Many rows of few buffers pack twice as fast as the reverse, which misses the TLB more."""
+    """Each piece fits one slot, so a chunk can be split to fit whatever staging is free.
+
+    Many rows of few buffers pack twice as fast as the reverse, which misses the TLB more.
+    """
     most_rows = slot_bytes // band.length
     for first in range(start, stop, most_rows):
         end = min(first + most_rows, stop)
-        pieces = most_rows // (end - first)
+        pieces = max(slot_bytes, chunk_bytes) // ((end - first) * band.length)
         for piece in range(0, len(band), pieces):
             yield Chunk(index, piece, min(piece + pieces, len(band)), first, end)
 
 
 def direct_chunks(
-    index: int, band: Band, start: int, stop: int, breaks: Indices
+    index: int,
+    band: Band,
+    start: int,
+    stop: int,
+    breaks: Indices,
+    limits: ChunkLimits = SMALL_CHUNKS,
 ) -> Iterator[Chunk]:
     """`breaks` are the positions, in order, at which the rows of either side jump."""
     if not band.whole:
         breaks = np.arange(start + 1, stop)
     while start < stop:
         breaks = breaks[breaks > start]
-        end = min(stop, start + MAX_DIRECT_BYTES // band.length)
-        if len(breaks) >= MAX_DESCRIPTORS:
-            end = min(end, int(breaks[MAX_DESCRIPTORS - 1]))
+        end = min(stop, start + limits.direct_bytes // band.length)
+        if len(breaks) >= limits.descriptors:
+            end = min(end, int(breaks[limits.descriptors - 1]))
         inner = tuple(breaks[breaks < end].tolist())
         pieces = min(
-            MAX_DESCRIPTORS // (len(inner) + 1), MAX_DIRECT_BYTES // ((end - start) * band.length)
+            limits.descriptors // (len(inner) + 1),
+            limits.direct_bytes // ((end - start) * band.length),
         )
         for piece in range(0, len(band), pieces):
             yield Chunk(index, piece, min(piece + pieces, len(band)), start, end, inner)

@@ -16,7 +16,20 @@ logger = logging.getLogger(__name__)
 
 
 def charge_staging(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
-    available, staging_mb = original(*args, **kwargs), Settings.from_env().staging_mb
+    return _less_staging(original(*args, **kwargs))
+
+
+def charge_staging_after_capture(
+    original: Callable[..., Any], configurator: Any, budget: int, *, cap_tokens: int | None = None
+) -> Any:
+    """Only post-capture sizing gives a cap. It has read the free memory afresh, staging and all."""
+    if cap_tokens is not None:
+        budget = _less_staging(budget)
+    return original(configurator, budget, cap_tokens=cap_tokens)
+
+
+def _less_staging(available: int) -> int:
+    staging_mb = Settings.from_env().staging_mb
     if available <= staging_mb * MIB:
         raise ConfigError(
             f"The KV cache's {available // MIB} MiB cannot spare {staging_mb} MiB for staging. "

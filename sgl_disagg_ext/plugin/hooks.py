@@ -1,12 +1,12 @@
 """Every place where we reach into SGLang. Each hook does nothing under another backend."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
 from sglang.srt.disaggregation.utils import KVClassType, TransferBackend
-from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_disagg
 
@@ -16,6 +16,7 @@ from sgl_disagg_ext.plugin import budget, intake, manager, retraction
 from sgl_disagg_ext.plugin.bootstrap_server import ExtKVBootstrapServer
 from sgl_disagg_ext.plugin.receiver import ExtKVReceiver, choose_dp_rank
 from sgl_disagg_ext.plugin.sender import ExtKVSender
+from sgl_disagg_ext.wire.causes import moves_virtual_memory
 
 Hook = Callable[..., Any]
 
@@ -33,10 +34,10 @@ def _class_for(original: Hook, transfer_backend: Any, class_type: Any) -> Any:
     return original(transfer_backend, class_type)
 
 
-def _keep_efa_off_virtual_memory(original: Hook, server_args: Any) -> bool:
-    """EFA cannot register the pools that post-capture sizing makes."""
+def _keep_pools_reachable(original: Hook, server_args: Any) -> bool:
+    """Turns post-capture sizing off where the transport could not register the pools it makes."""
     ours = server_args.disaggregation_transfer_backend == BACKEND_NAME
-    return not (ours and envs.MOONCAKE_PROTOCOL.get().lower() == "efa") and original(server_args)
+    return (not ours or moves_virtual_memory(os.environ)) and original(server_args)
 
 
 def _build_manager(original: Hook, scheduler: Any) -> None:
@@ -65,6 +66,7 @@ _WHEN_SERVING: dict[str, Hook] = {
     "disaggregation.checksum.KvChecksumComputer.for_kv_args": lambda *_, **__: None,
     f"{_PREALLOC}._resolve_prefill_dp_rank": choose_dp_rank,
     f"{_CONFIGURATOR}._profile_available_bytes": budget.charge_staging,
+    f"{_CONFIGURATOR}.config_from_budget": budget.charge_staging_after_capture,
     f"{_CONFIGURATOR}._handle_max_mamba_cache": budget.cap_mamba_pool,
     "managers.schedule_batch.retract_decode": retraction.finish_step_first,
     "mem_cache.common.backup_kv_cache": retraction.save,
@@ -80,7 +82,7 @@ _WHEN_SERVING: dict[str, Hook] = {
 
 HOOKS: dict[str, Hook] = {
     "sglang.srt.disaggregation.utils.get_kv_class": _class_for,
-    "sglang.srt.arg_groups.overrides.post_capture_kv_sizing_planned": _keep_efa_off_virtual_memory,
+    "sglang.srt.arg_groups.overrides.post_capture_kv_sizing_planned": _keep_pools_reachable,
     **{f"sglang.srt.{target}": _when_serving(hook) for target, hook in _WHEN_SERVING.items()},
 }
 

@@ -53,6 +53,9 @@ class ExtKVManager(BaseKVManager):
     supports_deferred_decode_kv_release = True
     enable_deferred_decode_kv_release = True
     deferred_bootstrap = None
+    # SGLang reads these two before it hands page indices to a sender without waiting for the GPU.
+    kv_shard_size = 1
+    enable_all_cp_ranks_for_transfer = False
 
     def __init__(
         self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: Any = False

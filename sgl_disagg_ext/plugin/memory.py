@@ -18,7 +18,8 @@ from sgl_disagg_ext.plugin.facts import ModelFacts
 from sgl_disagg_ext.plugin.placement import own_position
 from sgl_disagg_ext.plugin.pools import describe
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.transfer.node import AuxRows, Memory
+from sgl_disagg_ext.transfer.aux_rows import AuxRows, DeviceAuxRows
+from sgl_disagg_ext.transfer.node import Memory
 from sgl_disagg_ext.wire.engine import Engine
 from sgl_disagg_ext.wire.transport import TransportRequest
 
@@ -38,9 +39,10 @@ def memory_of(scheduler: Any, kv_args: Any) -> Memory:
         get_parallel().attn_tp_size,
         {name: buffer.shape[1] for name, buffer in aux.items()},
     )
-    return Memory(
-        Shard(layout, own_position()), regions, AuxRows(aux), copier_for(pool, kv_args.gpu_id)
-    )
+    copier: Any = copier_for(pool, kv_args.gpu_id)
+    on_gpu = all(map(torch.is_tensor, aux.values()))
+    rows = DeviceAuxRows(aux, copier) if on_gpu else AuxRows(aux)
+    return Memory(Shard(layout, own_position()), regions, rows, copier)
 
 
 def aux_buffers(metadata: Any) -> dict[str, Any]:

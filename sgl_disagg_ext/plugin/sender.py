@@ -9,10 +9,12 @@ from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
 from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
 from sgl_disagg_ext.protocol.states import Failure, failure
-from sgl_disagg_ext.transfer.prefill import Computed
+from sgl_disagg_ext.transfer.offers import Computed
 
 
 class ExtKVSender(RoomHandle, BaseKVSender):
+    # Otherwise the scheduler copies the page indices itself, and waits out a running forward pass.
+    supports_host_tensor_indices = True
     # SGLang puts an event here when the next send's KV is still being written.
     _next_send_wait_event: Any = None
 
@@ -39,17 +41,20 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         return int(self._outgoing.prefix)
 
     def send(
-        self, kv_indices: Any, state_indices: Any = None, num_kv_tokens: int | None = None
+        self,
+        kv_indices: Any,
+        state_indices: Any = None,
+        num_kv_tokens: int | None = None,
+        indices_event: Any = None,
     ) -> None:
         event, self._next_send_wait_event = self._next_send_wait_event, None
         args = self.kv_mgr.kv_args
         tokens = len(kv_indices) * args.page_size if num_kv_tokens is None else num_kv_tokens
         self._pages_left -= len(kv_indices)
-        if self._pages_left > 0:
-            computed = Computed(kv_indices, tokens, event)
-        else:
+        computed = Computed(kv_indices, tokens, event, indices_event=indices_event)
+        if self._pages_left <= 0:
             states = plain_indices(args.state_types, state_indices)
-            computed = Computed(kv_indices, tokens, event, states, self._aux_index)
+            computed = computed._replace(states=states, aux_index=self._aux_index)
         self.kv_mgr.prefill.send(self._outgoing, computed)
 
     def poll_pp_consensus(self) -> int:

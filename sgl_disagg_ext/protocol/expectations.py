@@ -7,9 +7,10 @@ import numpy as np
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
 from sgl_disagg_ext.layout.chunks import Chunk, PathRule, direct_chunks, packed_chunks
 from sgl_disagg_ext.layout.geometry import KV, Layout
+from sgl_disagg_ext.layout.plan import bytes_per_row
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import ceil_div, check_rows, run_breaks, state_rows
-from sgl_disagg_ext.protocol.incoming import Leg
+from sgl_disagg_ext.protocol.incoming import Arrival, Leg
 from sgl_disagg_ext.protocol.messages import Ready, Span
 
 
@@ -29,6 +30,16 @@ def accept_offer(
         _take_aux(leg, ready.aux, layout)
         leg.heard_last = True
     return chunks
+
+
+def trim_to_offer(arrival: Arrival) -> None:
+    """An early grant covers whole pages, and prefill has written only as far as the prompt goes."""
+    leg, stream = arrival.leg, arrival.band.stream
+    offered, chunk = leg.offered.get(stream, 0), arrival.chunk
+    if chunk.start >= offered or (chunk.stop > offered and not leg.heard_last):
+        raise ProtocolError(f"write {arrival.number} ended before its positions were offered")
+    arrival.chunk = chunk.ending_by(offered)
+    arrival.rows = arrival.rows[: arrival.chunk.stop - chunk.start]
 
 
 def _learn_length(leg: Leg, tokens: int, layout: Layout, targets: AddressMap) -> None:
@@ -77,19 +88,21 @@ def _first_new_position(leg: Leg, span: Span, layout: Layout) -> int:
 def _cut(leg: Leg, span: Span, start: int, rule: PathRule) -> Iterator[Chunk]:
     if start == span.stop:
         return
-    breaks = None
-    if span.breaks is not None:
+    link, breaks = leg.link, None
+    bands = {index: band for index, band in enumerate(link.plan) if band.stream == span.stream}
+    leg.incoming.expected_bytes += (span.stop - start) * bytes_per_row(link.plan, span.stream)
+    if span.breaks is not None and not bands.keys() <= leg.granted_early:
         rows = leg.incoming.rows[span.stream].between(start, span.stop)
         breaks = np.union1d(np.array(span.breaks, dtype=np.int64), run_breaks(rows) + start)
         breaks = breaks[(breaks > start) & (breaks < span.stop)]
-    for index, band in enumerate(leg.link.plan):
-        if band.stream != span.stream:
+    for index, band in bands.items():
+        if index in leg.granted_early:
             continue
-        leg.incoming.expected_bytes += (span.stop - start) * len(band) * band.length
         if breaks is not None and rule.prefers_direct(band, span.stop - start, len(breaks) + 1):
-            yield from direct_chunks(index, band, start, span.stop, breaks)
+            yield from direct_chunks(index, band, start, span.stop, breaks, link.chunks)
         else:
-            yield from packed_chunks(index, band, start, span.stop, leg.link.slot_bytes)
+            sizes = link.slot_bytes, link.chunks.packed_bytes
+            yield from packed_chunks(index, band, start, span.stop, *sizes)
 
 
 def _check_complete(leg: Leg) -> None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from numpy.typing import ArrayLike
 
-from sgl_disagg_ext.layout.chunks import Chunk
+from sgl_disagg_ext.layout.chunks import SMALL_CHUNKS, Chunk
 from sgl_disagg_ext.layout.compatibility import shared_aux
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.pairing import writes_aux
 from sgl_disagg_ext.layout.plan import Band, Indices, make_plan
 from sgl_disagg_ext.layout.regions import Pieces
-from sgl_disagg_ext.layout.rows import RowMap
+from sgl_disagg_ext.layout.rows import RowMap, ceil_div
 from sgl_disagg_ext.protocol.channel import FROM_PREFILL, Channel
 from sgl_disagg_ext.protocol.states import Room
 from sgl_disagg_ext.protocol.topology import RankRecord
@@ -30,9 +30,15 @@ class PrefillLink:
         self.channel = Channel(FROM_PREFILL)
         self.plan = make_plan(source, own)
         self.aux = shared_aux(source.layout, own.layout) if writes_aux(source, own) else None
-        # Both are agreed when prefill welcomes the link; until then `slot_bytes` is 0.
+        # The ranks of its server that feed this one, or a few more.
+        self.siblings = ceil_div(source.layout.tp_size, own.layout.tp_size) * (
+            source.position.pp_size // own.position.pp_size
+        )
+        # These four are agreed when prefill welcomes the link; until then `slot_bytes` is 0.
         self.slot_bytes = 0
         self.checksum = False
+        self.chunks = SMALL_CHUNKS
+        self.takes_early_grants = False
         self.legs: dict[int, Leg] = {}
         # Legs with chunks to grant, in the order of their turns.
         self.turns: deque[Leg] = deque()
@@ -42,6 +48,15 @@ class PrefillLink:
     @property
     def is_open(self) -> bool:
         return bool(self.slot_bytes) and not self.closed
+
+    @property
+    def chunks_in_flight(self) -> int:
+        """Early grants do not count: they may wait for as long as the prefill takes."""
+        return sum(not arrival.early for arrival in self.arrivals.values())
+
+    @property
+    def slots_held(self) -> int:
+        return sum(arrival.slots for arrival in self.arrivals.values())
 
 
 class Incoming(Room):
@@ -57,7 +72,7 @@ class Incoming(Room):
         self.aux_index: int | None = None
         self.aux: dict[str, bytes] = {}
         self.expected_bytes = 0
-        # Direct grants that are unaccounted for, and scatters that are running.
+        # Direct grants that are unaccounted for, and our own copies that are running.
         self.writers = 0
 
     @property
@@ -78,6 +93,8 @@ class Leg:
     offered: dict[str, int] = field(default_factory=dict)
     # Chunks that wait for a grant, each with the number of times that it has failed.
     queue: deque[tuple[Chunk, int]] = field(default_factory=deque)
+    # The bands of the plan that were granted whole, before any offer.
+    granted_early: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -94,6 +111,9 @@ class Arrival:
     landing: bool = False
     landed: bool = False
     source_digests: bytes = b""
+    # How many slots it has, from `slot` on.
+    slots: int = 1
+    early: bool = False
 
     @property
     def band(self) -> Band:

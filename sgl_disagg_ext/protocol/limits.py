@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
-from sgl_disagg_ext.layout.chunks import PathRule
+from sgl_disagg_ext.layout.chunks import SMALL_CHUNKS, ChunkLimits, PathRule
 
 MAX_ROOMS = 1 << 17
 MAX_LINKS = 8192
 WRITE_ATTEMPTS = 3
+# For one request, between two ranks.
+MAX_EARLY_GRANTS = 64
+# To one peer. Each keeps a thread until Mooncake has finished with it.
+MAX_OVERDUE_WRITES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,3 +25,8 @@ class Limits:
     withhold_limit: float = 0.25
     checksum: bool = False
     rule: PathRule
+    chunks: ChunkLimits = SMALL_CHUNKS
+    # Whether prefill invites grants that come before its offer.
+    early_grants: bool = False
+    # How long one write may take, its gather included.
+    write_timeout: float = 30.0

@@ -11,11 +11,13 @@ from sgl_disagg_ext.layout.regions import Region, Regions
 from sgl_disagg_ext.protocol.states import MAX_DETAIL, Failure
 
 MAX_TOKENS = 1 << 25
+MAX_RUNS = 1 << 16
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Text = Annotated[str, Meta(max_length=MAX_DETAIL)]
 Token = Annotated[str, Meta(max_length=512)]
+Outcome = Literal["done", "failed", "skipped"]
 # The sender's ends of its TCP data connections to one decode rank, as `host:port`.
 Connections = Annotated[tuple[Name, ...], Meta(max_length=1024)]
 
@@ -60,12 +62,19 @@ class Hello(Message, frozen=True, kw_only=True):
     session: Name
     transport: Name
     data_port: Annotated[int, Meta(ge=0, lt=65536)]
+    # The transport as Mooncake reports it. Release 0.1.0 has only its guess, `transport`.
+    protocol: Name = ""
 
 
 class Welcome(Message, frozen=True):
+    """The last three fields say what prefill can take. Their defaults describe release 0.1.0."""
+
     slot_bytes: Annotated[int, Meta(ge=MAX_PIECE_BYTES, le=1 << 30)]
     checksum: bool
     connections: Connections = ()
+    packed_bytes: Count = 0
+    descriptors: Annotated[int, Meta(ge=1, le=MAX_RUNS)] = MAX_DESCRIPTORS
+    early_grants: bool = False
 
 
 class Refuse(Message, frozen=True):
@@ -133,22 +142,28 @@ class Ready(Message, frozen=True):
 
 
 class Grant(Message, frozen=True):
-    """Leave to write one chunk, once: into `slot`, or at `rows`, the first row of each run."""
+    """Leave to write one chunk, once: from `slot` on, or at `rows`, the first row of each run.
+
+    An `early` one comes before the offer. Prefill keeps it until it has computed those positions.
+    """
 
     write: Count
     generation: Count
     chunk: Chunk
     checksum: bool
     slot: Count | None = None
-    rows: Annotated[tuple[Count, ...], Meta(max_length=MAX_DESCRIPTORS)] = ()
+    rows: Annotated[tuple[Count, ...], Meta(max_length=MAX_RUNS)] = ()
+    early: bool = False
 
 
 class Written(Message, frozen=True):
     """Answers every grant. After "failed", bytes may still be on their way."""
 
     write: Count
-    outcome: Literal["done", "failed", "skipped"]
+    outcome: Outcome
     digests: bytes = b""
+    # Since prefill's first offer. A busy decode may read that offer and this answer together.
+    seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
 
 
 class Done(Message, frozen=True):

@@ -3,7 +3,10 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from sgl_disagg_ext.errors import ProtocolError
+from sgl_disagg_ext.layout.chunks import Chunk
 from sgl_disagg_ext.layout.compatibility import check_depth, check_pair, shared_aux
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.pairing import partner_seats, writes_aux
@@ -11,7 +14,7 @@ from sgl_disagg_ext.layout.plan import Indices, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import RowMap
 from sgl_disagg_ext.protocol.channel import Channel
-from sgl_disagg_ext.protocol.messages import Grant, Hello
+from sgl_disagg_ext.protocol.messages import Grant, Hello, Outcome
 from sgl_disagg_ext.protocol.states import Room
 
 
@@ -32,8 +35,12 @@ class DecodeLink:
             shared_aux(own.layout, hello.shard.layout) if writes_aux(own, hello.shard) else None
         )
         self.members: dict[int, Member] = {}
-        self.grants: deque[Grant] = deque()
+        # Grants whose rows are ready, and that wait for their turn or for slots.
+        self.grants: deque[Granted] = deque()
+        # Grants that are queued or being written, apart from early ones.
+        self.unanswered = 0
         self.writing = 0
+        self.slots_held = 0
         self.closed = False
 
 
@@ -48,10 +55,12 @@ class Outgoing(Room):
         self.readable: dict[str, list[RowMap]] = {}
 
     def rows(self, stream: str, start: int, stop: int) -> Indices:
-        for known in self.readable.get(stream, ()):
-            if known.start <= start < stop <= known.stop:
-                return known.between(start, stop)
-        raise ProtocolError(f"positions {start} to {stop} of {stream} were never offered")
+        """An early grant may reach over several offers, which follow one another without gaps."""
+        offers = self.readable.get(stream)
+        if not offers or not offers[0].start <= start < stop <= offers[-1].stop:
+            raise ProtocolError(f"positions {start} to {stop} of {stream} were never offered")
+        found = [o.clipped(start, stop).rows for o in offers if o.start < stop and start < o.stop]
+        return found[0] if len(found) == 1 else np.concatenate(found)
 
 
 @dataclass(eq=False)
@@ -65,3 +74,32 @@ class Member:
     outgoing: Outgoing | None = field(default=None, repr=False)
     may_go: bool = False
     done: bool = False
+    # Its early grants that still wait, and how many others are queued or being written.
+    early: list[Grant] = field(default_factory=list)
+    early_admitted: int = 0
+
+
+@dataclass(eq=False)
+class Granted:
+    """A grant on its way to its answer. When slots are short it is written in several parts."""
+
+    grant: Grant
+    unsent: Chunk | None
+    running: int = 0
+    outcome: Outcome = "done"
+    _digests: dict[int, bytes] = field(default_factory=dict)
+
+    def end_part(self, first_piece: int, outcome: Outcome, digests: bytes) -> None:
+        self.running -= 1
+        self._digests[first_piece] = digests
+        # "failed" outranks the others, since only that makes decode withhold the target.
+        if outcome != "done" and self.outcome != "failed":
+            self.outcome = outcome
+
+    def skip_rest(self) -> None:
+        self.unsent = None
+        if self.outcome != "failed":
+            self.outcome = "skipped"
+
+    def joined_digests(self) -> bytes:
+        return b"".join(digests for _, digests in sorted(self._digests.items()))

@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
-from sgl_disagg_ext.layout.chunks import Chunk, PathRule
+from sgl_disagg_ext.layout.chunks import PathRule
 from sgl_disagg_ext.layout.geometry import KV, Shard
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.expectations import accept_offer
+from sgl_disagg_ext.protocol.expectations import accept_offer, trim_to_offer
+from sgl_disagg_ext.protocol.granting import Granting
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, Leg, PrefillLink
 from sgl_disagg_ext.protocol.limits import WRITE_ATTEMPTS, Limits
 from sgl_disagg_ext.protocol.observer import Observer
@@ -28,7 +28,8 @@ class ReceiverIO(Protocol):
     def land(self, arrival: Arrival) -> None:
         """Scatter it if it has a slot, digest the pool if the link asks, then call `landed`."""
 
-    def store_aux(self, incoming: Incoming) -> None: ...
+    def store_aux(self, incoming: Incoming) -> bool | None:
+        """True if that goes on in the background, and will end with a call to `stored_aux`."""
 
     def start_fence(self, hold: Hold) -> None:
         """Call `withheld.release` once nothing that the drained sender sent can still land."""
@@ -58,7 +59,9 @@ class Receiver:
         self._observer = observer
         self._io = io
         self._numbers = itertools.count()
-        self._busy: dict[PrefillLink, None] = {}
+        self._granting = Granting(
+            targets, staging.slot_bytes, self.slots, self.withheld, self._numbers, self.send
+        )
 
     def send(self, link: PrefillLink, message: m.Message) -> None:
         if not link.closed:
@@ -70,7 +73,7 @@ class Receiver:
             return
         link.closed = True
         self.unsent.pop(link, None)
-        self._busy.pop(link, None)
+        self._granting.busy.pop(link, None)
         for leg in list(link.legs.values()):
             self.fail(leg.incoming, why, link.name)
         self.withheld.add(link, [a for a in link.arrivals.values() if not a.landing])
@@ -109,6 +112,10 @@ class Receiver:
         incoming.advance(Status.TRANSFERRING)
         for leg in incoming.legs:
             self.send(leg.link, m.Request(incoming.generation, prefix))
+        try:
+            self._granting.grant_early(incoming, layout, self._rule)
+        except ProtocolError as error:
+            self.fail(incoming, failure("internal", error))
 
     def fail(self, incoming: Incoming, why: Failure, peer: str = "") -> None:
         if not incoming.ended:
@@ -119,11 +126,7 @@ class Receiver:
         """Raises ProtocolError if the link can no longer be trusted."""
         match message:
             case m.Welcome() if not link.is_open:
-                link.slot_bytes = min(message.slot_bytes, self._slot_bytes)
-                link.checksum = message.checksum or self._limits.checksum
-                for hold in self.withheld.awaiting_sender():
-                    if hold.link.epoch == link.epoch:
-                        self.send(link, m.Flush(hold.link.id))
+                self._hear_welcome(link, message)
             case m.Refuse(why, replaced):
                 self.lose_link(link, why)
                 if replaced:
@@ -141,14 +144,8 @@ class Receiver:
                 raise ProtocolError(f"{type(message).__name__} is out of place on an open link")
 
     def grant(self) -> None:
-        """Grant what may be granted, taking links in turn, and the requests of a link in turn."""
-        self._busy = {link: None for link in self._busy if link.turns or link.arrivals}
-        share = self.slots.share(len(self._busy))
-        while ready := [k for k in self._busy if len(k.arrivals) < share and self._can_grant(k)]:
-            for link in ready:
-                if self._can_grant(link):
-                    self._grant_next(link)
-                    self._busy[link] = self._busy.pop(link)
+        """Grant the offered chunks that there is room for."""
+        self._granting.grant()
 
     def landed(self, arrival: Arrival, digests: bytes = b"") -> None:
         leg = arrival.leg
@@ -157,7 +154,7 @@ class Receiver:
         link.arrivals.pop(arrival.number, None)
         incoming.writers -= 1
         if arrival.slot is not None:
-            self.slots.give_back(arrival.slot)
+            self.slots.give_back(arrival.slot, arrival.slots)
         if incoming.ended:
             return
         if link.checksum and digests != arrival.source_digests:
@@ -168,6 +165,12 @@ class Receiver:
         self._observer.moved(arrival.chunk.direct, size)
         self._finish_if_complete(incoming)
 
+    def stored_aux(self, incoming: Incoming) -> None:
+        incoming.writers -= 1
+        if not incoming.ended:
+            incoming.succeed(self.now)
+            self._retire(incoming, m.Done(incoming.generation))
+
     def tick(self) -> None:
         for incoming in [room for room in self.rooms if room.deadline <= self.now]:
             late = next((leg for leg in incoming.legs if not leg.heard_last), incoming.legs[0])
@@ -176,7 +179,8 @@ class Receiver:
                 f"{self._limits.waiting_timeout:g} s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)"
             )
             self.fail(incoming, failure("timeout", detail), late.link.name)
-        for leg in [x for link in self._busy if self.withheld.starves(link) for x in link.turns]:
+        starved = filter(self.withheld.starves, self._granting.busy)
+        for leg in [leg for link in starved for leg in link.turns]:
             if not all(chunk.direct for chunk, _ in leg.queue):
                 detail = (
                     f"{self.withheld.slots} of {self.slots.count} staging slots are withheld "
@@ -187,6 +191,22 @@ class Receiver:
     @property
     def over_withhold_limit(self) -> bool:
         return self.withheld.rows > self._limits.withhold_limit * self._targets.capacity[KV]
+
+    @property
+    def _rule(self) -> PathRule:
+        return _ALWAYS_PACK if self.over_withhold_limit else self._limits.rule
+
+    def _hear_welcome(self, link: PrefillLink, welcome: m.Welcome) -> None:
+        link.slot_bytes = min(welcome.slot_bytes, self._slot_bytes)
+        link.checksum = welcome.checksum or self._limits.checksum
+        link.takes_early_grants = welcome.early_grants
+        own_bytes = self.slots.chunk_slots(link.siblings) * self._slot_bytes
+        link.chunks = self._limits.chunks.within(
+            min(own_bytes, welcome.packed_bytes), welcome.descriptors
+        )
+        for hold in self.withheld.awaiting_sender():
+            if hold.link.epoch == link.epoch:
+                self.send(link, m.Flush(hold.link.id))
 
     def _hear(self, leg: Leg, message: m.Matched | m.Ready | m.Fail) -> None:
         incoming, link = leg.incoming, leg.link
@@ -207,53 +227,23 @@ class Receiver:
         incoming = leg.incoming
         if incoming.started is None:
             incoming.started = self.now
-        rule = _ALWAYS_PACK if self.over_withhold_limit else self._limits.rule
         try:
-            chunks = accept_offer(leg, ready, self.shard.layout, self._targets, rule)
+            chunks = accept_offer(leg, ready, self.shard.layout, self._targets, self._rule)
         except (LayoutError, ProtocolError) as error:
             why = failure("mismatch" if isinstance(error, LayoutError) else "protocol", error)
             self.fail(incoming, why, leg.link.name)
             return
-        self._enqueue(leg, chunks, failures=0)
+        self._granting.enqueue(leg, chunks, failures=0)
         self._finish_if_complete(incoming)
-
-    def _enqueue(self, leg: Leg, chunks: list[Chunk], failures: int) -> None:
-        if chunks and not leg.queue:
-            leg.link.turns.append(leg)
-            self._busy.setdefault(leg.link)
-        leg.queue.extend((chunk, failures) for chunk in chunks)
-
-    def _can_grant(self, link: PrefillLink) -> bool:
-        while link.turns and not link.turns[0].queue:
-            link.turns.popleft()
-        if not link.turns:
-            return False
-        chunk, _ = link.turns[0].queue[0]
-        return chunk.direct or (self.slots.free > 0 and not self.withheld.starves(link))
-
-    def _grant_next(self, link: PrefillLink) -> None:
-        leg = link.turns.popleft()
-        chunk, failures = leg.queue.popleft()
-        if leg.queue:
-            link.turns.append(leg)
-        incoming, band = leg.incoming, link.plan[chunk.band]
-        rows = incoming.rows[band.stream].between(chunk.start, chunk.stop)
-        pieces = self._targets.locate(band, band.target).only(chunk.pieces)
-        slot, run_rows = None, ()
-        if chunk.breaks is None:
-            slot = self.slots.take()
-        else:
-            incoming.writers += 1
-            run_rows = tuple(rows[np.array([chunk.start, *chunk.breaks]) - chunk.start].tolist())
-        number = next(self._numbers)
-        link.arrivals[number] = Arrival(number, leg, chunk, failures, slot, pieces, rows)
-        self.send(link, m.Grant(number, incoming.generation, chunk, link.checksum, slot, run_rows))
 
     def _hear_written(self, link: PrefillLink, written: m.Written) -> None:
         arrival = link.arrivals.get(written.write)
         if arrival is None or arrival.landing:
             raise ProtocolError(f"write {written.write} was not granted")
         incoming = arrival.leg.incoming
+        if arrival.early and not incoming.ended and written.outcome != "skipped":
+            trim_to_offer(arrival)
+            incoming.started = min(incoming.started or self.now, self.now - written.seconds)
         if written.outcome == "failed":
             del link.arrivals[arrival.number]
             self.withheld.add_drained(link, arrival)
@@ -283,7 +273,7 @@ class Receiver:
             self.fail(leg.incoming, failure(why.cause, detail), leg.link.name)
         else:
             self._observer.retried(failure(why.cause, why.detail, leg.link.name))
-            self._enqueue(leg, [arrival.chunk], arrival.failures + 1)
+            self._granting.enqueue(leg, [arrival.chunk], arrival.failures + 1)
 
     def _describe_damage(self, arrival: Arrival, digests: bytes) -> str:
         chunk, band, theirs = arrival.chunk, arrival.band, arrival.source_digests
@@ -298,9 +288,9 @@ class Receiver:
 
     def _finish_if_complete(self, incoming: Incoming) -> None:
         if incoming.bytes == incoming.expected_bytes and all(x.heard_last for x in incoming.legs):
-            self._io.store_aux(incoming)
-            incoming.succeed(self.now)
-            self._retire(incoming, m.Done(incoming.generation))
+            incoming.writers += 1
+            if not self._io.store_aux(incoming):
+                self.stored_aux(incoming)
 
     def _retire(self, incoming: Incoming, farewell: m.Done | m.Fail) -> None:
         self.rooms.pop(incoming, None)

@@ -1,12 +1,10 @@
 """Prefill's state machine. It offers what has been computed and writes what decode grants."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
 from sgl_disagg_ext.layout.geometry import KV, Shard
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import (
@@ -23,9 +21,9 @@ from sgl_disagg_ext.protocol.limits import MAX_ROOMS, Limits
 from sgl_disagg_ext.protocol.lobby import Lobby
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Member, Outgoing
-from sgl_disagg_ext.protocol.slots import SlotPool
 from sgl_disagg_ext.protocol.states import Failure, Status, failure
-from sgl_disagg_ext.protocol.writes import Write, prepare_write
+from sgl_disagg_ext.protocol.writes import Write
+from sgl_disagg_ext.protocol.writing import Writing
 
 
 class Sender:
@@ -41,20 +39,17 @@ class Sender:
     ) -> None:
         self.now = 0.0
         self.shard = shard
-        self.slots = SlotPool(staging.slots)
+        self._writing = Writing(sources, staging, limits, self.send, self._fail_member)
+        self.slots, self.writes = self._writing.slots, self._writing.writes
         self.lobby = Lobby(limits.bootstrap_timeout, self._end)
         self.links: dict[str, DecodeLink] = {}
         self.unsent: dict[DecodeLink, None] = {}
         self.rooms: dict[Outgoing, None] = {}
-        self.writes: dict[Write, None] = {}
         self._sources = sources
         self._staging = staging
         self._limits = limits
         self._observer = observer
-        self._granted: dict[DecodeLink, None] = {}
         self._flushes: dict[str, DecodeLink] = {}
-        # By decode's epoch: writes from a peer's lost links are still in Mooncake's queue for it.
-        self._queued: Counter[str] = Counter()
 
     def send(self, link: DecodeLink, message: m.Message) -> None:
         if not link.closed:
@@ -65,7 +60,10 @@ class Sender:
         if link.hello.link in self.links:
             raise ProtocolError("the link id is in use")
         self.links[link.hello.link] = link
-        self.send(link, m.Welcome(self._staging.slot_bytes, self._limits.checksum, connections))
+        limits, slot_bytes = self._limits, self._staging.slot_bytes
+        packed_bytes = self.slots.chunk_slots(len(link.seats)) * slot_bytes
+        abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants
+        self.send(link, m.Welcome(slot_bytes, limits.checksum, connections, *abilities))
 
     def lose_link(self, link: DecodeLink, why: Failure) -> None:
         if link.closed:
@@ -74,13 +72,9 @@ class Sender:
         if self.links.get(link.hello.link) is link:
             del self.links[link.hello.link]
         self.unsent.pop(link, None)
-        self._granted.pop(link, None)
+        self._writing.lose_link(link)
         for member in list(link.members.values()):
             self._fail_member(member, failure(why.cause, why.detail, link.hello.name))
-        # Decode will never hear that these ended, so it will not use what they carry.
-        for write in self.writes:
-            if write.link is link:
-                self._free_slot(write)
 
     def open(self, outgoing: Outgoing) -> None:
         outgoing.deadline = self.now + self._limits.bootstrap_timeout
@@ -126,6 +120,8 @@ class Sender:
                 self.send(link, m.Ready(member.generation, spans, total, row))
         if total is not None:
             outgoing.advance(Status.TRANSFERRING)
+        for member in outgoing.members:
+            self._writing.admit_early(member)
 
     def handle(self, link: DecodeLink, message: m.Message) -> None:
         """Raises ProtocolError if the link can no longer be trusted."""
@@ -136,10 +132,7 @@ class Sender:
                 link.members[generation] = Member(link, generation, room)
                 self.lobby.add_member(link.members[generation], self.now)
             case m.Grant():
-                if len(link.grants) + link.writing >= CHUNKS_IN_FLIGHT:
-                    raise ProtocolError(f"more than {CHUNKS_IN_FLIGHT} chunks were granted at once")
-                link.grants.append(message)
-                self._granted[link] = None
+                self._writing.hear(link, message)
             case m.Flush(earlier):
                 if earlier in self.links:
                     self.lose_link(self.links[earlier], failure("peer_lost", "decode reconnected"))
@@ -155,16 +148,7 @@ class Sender:
 
     def next_write(self) -> Write | None:
         """The next write to start, taking the links in turn. Report its end to `wrote`."""
-        for link in list(self._granted):
-            while link.grants and self._can_start(link):
-                write = self._accept(link, link.grants.popleft())
-                del self._granted[link]
-                self._granted[link] = None
-                if write is not None:
-                    return write
-            if not link.grants:
-                del self._granted[link]
-        return None
+        return self._writing.next_write(self.now)
 
     def wrote(self, write: Write, succeeded: bool, digests: bytes = b"") -> None:
         """Mooncake has finished with every descriptor of `write`."""
@@ -172,13 +156,23 @@ class Sender:
             size = sum(write.descriptors.lengths)
             write.outgoing.bytes += size
             self._observer.moved(write.grant.chunk.direct, size)
-        self._conclude(
-            write, m.Written(write.grant.write, "done" if succeeded else "failed", digests)
-        )
+        self._conclude(write, "done" if succeeded else "failed", digests)
 
     def skip(self, write: Write) -> None:
         """`write` was never handed to Mooncake, because its request or link has ended."""
-        self._conclude(write, m.Written(write.grant.write, "skipped"))
+        self._conclude(write, "skipped")
+
+    def stalled_links(self) -> dict[DecodeLink, Failure]:
+        """Links with a write past its deadline. The caller must refuse each of them.
+
+        Decode then fails the link's requests, and withholds their targets until the writes end.
+        """
+        detail = (
+            f"a write did not end within {self._limits.write_timeout:g} s "
+            "(SGL_DISAGG_WRITE_TIMEOUT); the link between the two ranks is down or overloaded"
+        )
+        links = (write.link for write in self._writing.newly_overdue(self.now))
+        return {link: failure("write_failed", detail) for link in links if not link.closed}
 
     def tick(self) -> None:
         self.lobby.expire(self.now)
@@ -192,7 +186,7 @@ class Sender:
     def _hear(self, member: Member, message: m.Request | m.Go | m.Done | m.Fail) -> None:
         outgoing = member.outgoing
         if isinstance(message, m.Fail):
-            del member.link.members[member.generation]
+            self._forget(member)
             why = message.failure
             self._fail_member(member, failure(why.cause, why.detail, member.link.hello.name))
         elif isinstance(message, m.Request) and member.prefix is None:
@@ -204,7 +198,7 @@ class Sender:
                 self._start(outgoing)
         elif isinstance(message, m.Done) and outgoing and outgoing.status is Status.TRANSFERRING:
             member.done = True
-            del member.link.members[member.generation]
+            self._forget(member)
             if all(other.done for other in outgoing.members):
                 outgoing.succeed(self.now)
                 self._retire(outgoing)
@@ -272,47 +266,9 @@ class Sender:
         listed = tuple(breaks.tolist()) if worth_listing else None
         return m.Span(stream, located.start, located.stop, listed)
 
-    def _can_start(self, link: DecodeLink) -> bool:
-        has_source = link.grants[0].chunk.direct or self.slots.free > 0
-        return has_source and self._queued[link.hello.epoch] < CHUNKS_IN_FLIGHT
-
-    def _accept(self, link: DecodeLink, grant: m.Grant) -> Write | None:
-        member = link.members.get(grant.generation)
-        if member is not None:
-            slot = None if grant.chunk.direct else self.slots.take()
-            try:
-                if member.outgoing is None:
-                    raise ProtocolError("a chunk was granted before it was offered")
-                write = prepare_write(
-                    link, grant, member.outgoing, self._sources, self._staging, slot
-                )
-            except ProtocolError as error:
-                if slot is not None:
-                    self.slots.give_back(slot)
-                self._fail_member(member, failure("protocol", error, link.hello.name))
-            else:
-                self.writes[write] = None
-                link.writing += 1
-                self._queued[link.hello.epoch] += 1
-                return write
-        self.send(link, m.Written(grant.write, "skipped"))
-        return None
-
-    def _conclude(self, write: Write, outcome: m.Written) -> None:
-        del self.writes[write]
-        write.link.writing -= 1
-        peer = write.link.hello.epoch
-        self._queued[peer] -= 1
-        if not self._queued[peer]:
-            del self._queued[peer]
-        self._free_slot(write)
-        self.send(write.link, outcome)
+    def _conclude(self, write: Write, outcome: m.Outcome, digests: bytes = b"") -> None:
+        self._writing.conclude(write, outcome, digests, self.now)
         self._answer_flushes()
-
-    def _free_slot(self, write: Write) -> None:
-        if write.slot is not None:
-            self.slots.give_back(write.slot)
-            write.slot = None
 
     def _answer_flushes(self) -> None:
         if self._flushes:
@@ -330,8 +286,13 @@ class Sender:
         if isinstance(party, Outgoing):
             party.fail(why)
             self._retire(party)
-        elif party.link.members.pop(party.generation, None) is not None:
+        elif party.generation in party.link.members:
             self.send(party.link, m.Fail(party.generation, why))
+            self._forget(party)
+
+    def _forget(self, member: Member) -> None:
+        del member.link.members[member.generation]
+        self._writing.skip_early(member)
 
     def _retire(self, outgoing: Outgoing) -> None:
         del self.rooms[outgoing]

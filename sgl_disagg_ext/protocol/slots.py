@@ -1,32 +1,53 @@
-"""Equal staging slots, shared fairly among peers. Equal sizes cannot fragment or wedge."""
+"""Equal staging slots, shared fairly among peers.
+
+A chunk takes a run of neighbouring slots. When no run is long enough the chunk is split, and any
+piece fits one slot. So fragmentation can make chunks smaller, but can never stop them.
+"""
 
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
+
+_FREE, _TAKEN = b"\0", b"\1"
+# One chunk can then be gathered, and another scattered, while a third is on the wire.
+_CHUNKS_PER_ALLOWANCE = 3
 
 
 class SlotPool:
     def __init__(self, count: int) -> None:
         self.count = count
-        # Last in, first out: the slot that was just used is still in the cache.
-        self._free = list(reversed(range(count)))
-        self._taken: set[int] = set()
+        self._states = bytearray(_FREE * count)
 
     @property
     def in_use(self) -> int:
-        return len(self._taken)
+        return self._states.count(_TAKEN)
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return self._states.count(_FREE)
 
     def share(self, peers: int) -> int:
         """Chunks that each of `peers` may have in flight. One share is kept for a newcomer."""
         return max(1, min(CHUNKS_IN_FLIGHT, self.count // (peers + 1)))
 
-    def take(self) -> int:
-        slot = self._free.pop()
-        self._taken.add(slot)
-        return slot
+    def allowance(self, peers: int, siblings: int) -> int:
+        """Slots that each of `peers` may hold. The `siblings` of one server get half in all."""
+        return max(self.share(peers), self.count // max(peers + 1, 2 * siblings))
 
-    def give_back(self, slot: int) -> None:
-        self._taken.remove(slot)
-        self._free.append(slot)
+    def chunk_slots(self, siblings: int) -> int:
+        """Slots that one chunk should take, between this rank and one of `siblings` ranks."""
+        return max(1, self.allowance(1, siblings) // _CHUNKS_PER_ALLOWANCE)
+
+    def take(self) -> int:
+        return self.take_run(1).start
+
+    def take_run(self, wanted: int) -> range:
+        """Up to `wanted` neighbours. The lowest come first, being the likeliest to be cached."""
+        for length in range(wanted, 0, -1):
+            if (first := self._states.find(_FREE * length)) >= 0:
+                self._states[first : first + length] = _TAKEN * length
+                return range(first, first + length)
+        raise IndexError("no slot is free")
+
+    def give_back(self, slot: int, count: int = 1) -> None:
+        if self._states[slot : slot + count] != _TAKEN * count:
+            raise KeyError(slot)
+        self._states[slot : slot + count] = _FREE * count

@@ -52,8 +52,8 @@ class Withheld:
             if arrival.slot is None:
                 arrival.leg.incoming.writers -= 1
             else:
-                self._slots.give_back(arrival.slot)
-                self._slots_by_epoch -= Counter([hold.link.epoch])
+                self._slots.give_back(arrival.slot, arrival.slots)
+                self._slots_by_epoch -= Counter({hold.link.epoch: arrival.slots})
 
     def starves(self, link: PrefillLink) -> bool:
         """No slot is left for `link`. Past half of them, the rest are kept for other senders."""
@@ -72,4 +72,5 @@ class Withheld:
 
     def _keep(self, hold: Hold) -> None:
         self.holds[hold] = None
-        self._slots_by_epoch.update(hold.link.epoch for a in hold.arrivals if a.slot is not None)
+        slots = sum(arrival.slots for arrival in hold.arrivals if arrival.slot is not None)
+        self._slots_by_epoch += Counter({hold.link.epoch: slots})

@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
-from sgl_disagg_ext.kernels.copier import Finished, Job
+from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink
 from sgl_disagg_ext.protocol.receiver import Receiver
@@ -26,7 +27,7 @@ class DecodeRank(Reactor):
     """`on_health` is told why the rank has become unhealthy, or None when it has recovered."""
 
     def __init__(self, node: Node, on_health: Callable[[str | None], None] | None = None) -> None:
-        super().__init__("sgl-disagg-decode")
+        super().__init__("sgl-disagg-decode", node.copier.bind_thread)
         self.node = node
         self.client = BootstrapClient(node.settings, node.limits.peer_timeout / 3)
         self.receiver = Receiver(
@@ -37,7 +38,8 @@ class DecodeRank(Reactor):
         self._fences = Fences(node.engine.data_port)
         self._on_health = on_health
         self._healthy = True
-        self.post(node.copier.bind_thread)
+        # TCP acknowledges a write to a GPU while its last copy may still be on the default stream.
+        self._lands_late = node.engine.copies_through_host
         self._thread.start()
 
     def connect(self, route: Route) -> None:
@@ -58,37 +60,50 @@ class DecodeRank(Reactor):
         self.post(self.receiver.fail, incoming, why)
 
     def land(self, arrival: Arrival) -> None:
-        node, checksum, began = self.node, arrival.leg.link.checksum, time.monotonic()
-        job: Job = Finished()
+        if arrival.slot is None and not arrival.leg.link.checksum and not self._lands_late:
+            self.receiver.landed(arrival)
+        else:
+            self.waiters.run(partial(self._scatter, arrival), partial(self._scattered, arrival))
 
-        def report() -> None:
-            node.metrics.count("stage_seconds", "scatter", time.monotonic() - began)
-            self.receiver.landed(arrival, job.digests())
-
-        def give_up(error: Exception) -> None:
-            self._crashed(arrival.leg.incoming, error)
-            if not arrival.landed:
-                self.receiver.landed(arrival)
-
+    def store_aux(self, incoming: Incoming) -> bool:
+        if incoming.aux_index is None:
+            return False
+        write = partial(self.node.aux.write, incoming.aux_index, incoming.aux)
+        if self.node.aux.blocks:
+            self.waiters.run(write, partial(self._stored_aux, incoming))
+            return True
         try:
-            if arrival.slot is not None:
-                slot = node.staging.address(arrival.slot)
-                job = node.copier.scatter(arrival.pieces, arrival.rows, slot, checksum)
-            elif checksum:
-                job = node.copier.digest(arrival.pieces, arrival.rows)
-            if job.query():
-                report()
-            else:
-                self.watch(job, report, give_up)
+            write()
         except Exception as error:
-            give_up(error)
-
-    def store_aux(self, incoming: Incoming) -> None:
-        if incoming.aux_index is not None:
-            self.node.aux.write(incoming.aux_index, incoming.aux)
+            self._crashed(incoming, error)
+        return False
 
     def start_fence(self, hold: Hold) -> None:
         self._fences.start(hold)
+
+    def _scatter(self, arrival: Arrival) -> bytes:
+        """Runs on a waiter. Returns the digests of what is in the pool, if the link wants them."""
+        node, checksum, began = self.node, arrival.leg.link.checksum, time.monotonic()
+        job: Job = node.copier.follow_default_stream() if self._lands_late else Finished()
+        if arrival.slot is not None:
+            slot = node.staging.address(arrival.slot)
+            job = node.copier.scatter(arrival.pieces, arrival.rows, slot, checksum)
+        elif checksum:
+            job = node.copier.digest(arrival.pieces, arrival.rows)
+        block_until(job)
+        node.metrics.count("stage_seconds", "scatter", time.monotonic() - began)
+        return job.digests()
+
+    def _scattered(self, arrival: Arrival, digests: bytes | Exception) -> None:
+        if isinstance(digests, Exception):
+            self._crashed(arrival.leg.incoming, digests)
+            digests = b""
+        self.receiver.landed(arrival, digests)
+
+    def _stored_aux(self, incoming: Incoming, error: Exception | None) -> None:
+        if error is not None:
+            self._crashed(incoming, error)
+        self.receiver.stored_aux(incoming)
 
     def _request(
         self, incoming: Incoming, pages: ArrayLike, states: Sequence[ArrayLike | None], prefix: int

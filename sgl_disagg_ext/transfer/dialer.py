@@ -18,7 +18,7 @@ from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.states import Failure, failure, lost_peer
 from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.transfer.node import Node
-from sgl_disagg_ext.transfer.reactor import FRAMES_PER_TURN, Reactor, control_socket
+from sgl_disagg_ext.transfer.reactor import FRAMES_PER_TURN, Reactor, control_socket, has_frame
 
 logger = logging.getLogger(__name__)
 
@@ -90,25 +90,22 @@ class Dialer:
             regions=node.addresses.regions,
             staging=node.staging,
             session=node.engine.session,
-            transport=node.engine.transport,
+            transport=node.engine.assumed_transport,
+            protocol=node.engine.protocol,
             data_port=node.engine.data_port,
         )
 
     def _read(self, link: PrefillLink) -> None:
+        dealer, _ = self._sockets[link]
         try:
             for _ in range(FRAMES_PER_TURN):
-                for message in link.channel.open(self._sockets[link][0].recv(zmq.NOBLOCK)):
+                if not has_frame(dealer):
+                    return
+                for message in link.channel.open(dealer.recv(zmq.NOBLOCK)):
                     self._on_message(link, message)
                     if isinstance(message, m.Refuse):
                         self._drop(link, message.failure)
                         return
-                # Scattering takes a while, and the sender is waiting for its next grant.
-                self._receiver.grant()
-                self.flush()
-                if link.closed:
-                    return
-        except zmq.Again:
-            pass
         except Exception as error:
             if not isinstance(error, DisaggError):
                 logger.exception("Could not handle a control message")

@@ -2,47 +2,24 @@
 
 import logging
 import secrets
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from sgl_disagg_ext.kernels.copier import Copier
+from sgl_disagg_ext.layout.chunks import SLOT_BYTES
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.regions import AddressMap, Regions
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
 from sgl_disagg_ext.settings import MIB, Settings
+from sgl_disagg_ext.transfer.aux_rows import AuxRows
 from sgl_disagg_ext.transfer.metrics import Metrics
-from sgl_disagg_ext.wire.engine import Engine
-from sgl_disagg_ext.wire.transport import path_rule, tuning_for
+from sgl_disagg_ext.wire.costs import costs_of
+from sgl_disagg_ext.wire.interface import Wire
 
 logger = logging.getLogger(__name__)
 
 _MIN_SLOTS = 8
-
-
-class AuxRows:
-    """The first token's metadata. It travels in a control message, whatever the transport.
-
-    Each buffer is a 2-D array of bytes: a NumPy array, or a torch tensor if it is on a GPU.
-    """
-
-    def __init__(self, buffers: Mapping[str, Any]) -> None:
-        self._buffers = buffers
-
-    def read(self, index: int) -> dict[str, bytes]:
-        rows = {name: buffer[index] for name, buffer in self._buffers.items()}
-        return {
-            name: (row if isinstance(row, np.ndarray) else row.cpu().numpy()).tobytes()
-            for name, row in rows.items()
-        }
-
-    def write(self, index: int, rows: Mapping[str, bytes]) -> None:
-        for name, data in rows.items():
-            buffer, row = self._buffers[name], np.frombuffer(data, dtype=np.uint8)
-            buffer[index] = row if isinstance(buffer, np.ndarray) else buffer.new_tensor(row)
 
 
 @dataclass(frozen=True)
@@ -61,7 +38,7 @@ class Node:
         role: str,
         host: str,
         memory: Memory,
-        engine: Engine,
+        engine: Wire,
         settings: Settings,
         **limits: Any,
     ) -> None:
@@ -72,22 +49,29 @@ class Node:
         self.addresses = AddressMap(memory.shard.layout, memory.regions)
         self.engine = engine
         self.settings = settings
+        costs = costs_of(engine.transport)
+        defaults = {
+            "chunks": costs.chunks,
+            "early_grants": True,
+            "write_timeout": settings.write_timeout,
+        }
         self.limits = Limits(
-            rule=path_rule(engine.transport, settings),
+            rule=costs.rule(settings.path),
             withhold_limit=settings.withhold_limit,
-            **limits,
+            **defaults | limits,
         )
         self.metrics = Metrics(role, str(self.shard.position))
         self.staging = self._allocate_staging()
-        engine.register([*self.addresses.all_regions(), self.staging.region])
+        regions = [*self.addresses.all_regions(), self.staging.region]
+        engine.register(regions, writable=role == "decode")
         self.metrics.set(slots=self.staging.slots, healthy=1)
         logger.info(
             "mooncake_ext %s %s: transport %s, session %s, staging %d MiB in %d slots",
-            *(role, self.shard.position, engine.transport, engine.session),
+            *(role, self.shard.position, engine.protocol, engine.session),
             *(settings.staging_mb, self.staging.slots),
         )
 
     def _allocate_staging(self) -> Staging:
         size = self.settings.staging_mb * MIB
-        slot_bytes = min(tuning_for(self.engine.transport).slot_bytes, size // _MIN_SLOTS)
+        slot_bytes = min(SLOT_BYTES, size // _MIN_SLOTS)
         return Staging(self.copier.allocate(size), slot_bytes, (size - SPARE_BYTES) // slot_bytes)

@@ -4,16 +4,14 @@ import hmac
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import zmq
-from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address, split_address
 from sgl_disagg_ext.errors import ConfigError, DisaggError, LayoutError, ProtocolError
-from sgl_disagg_ext.kernels.copier import Finished, Job
+from sgl_disagg_ext.kernels.copier import block_until
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.channel import FROM_DECODE, Channel, lone_frame
 from sgl_disagg_ext.protocol.limits import MAX_LINKS
@@ -21,24 +19,18 @@ from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.states import Cause, Failure, failure, lost_peer
 from sgl_disagg_ext.protocol.topology import RankRecord
-from sgl_disagg_ext.protocol.writes import Descriptors, Write
+from sgl_disagg_ext.protocol.writes import Descriptors
+from sgl_disagg_ext.transfer.carrier import Carrier
 from sgl_disagg_ext.transfer.node import Node
-from sgl_disagg_ext.transfer.reactor import FRAMES_PER_TURN, Pollable, Reactor, control_socket
+from sgl_disagg_ext.transfer.offers import Computed, Offers
+from sgl_disagg_ext.transfer.reactor import FRAMES_PER_TURN, Reactor, control_socket, has_frame
+from sgl_disagg_ext.transfer.workers import Workers
 from sgl_disagg_ext.wire.sockets import connections_to
 
 logger = logging.getLogger(__name__)
 
-_BYTES_PER_TURN = 1 << 20
-
-
-class Computed(NamedTuple):
-    """KV that may be read once `event` has fired. The last of a request has `states`."""
-
-    pages: ArrayLike
-    tokens: int
-    event: Pollable | None = None
-    states: Sequence[ArrayLike | None] | None = None
-    aux_index: int | None = None
+# Enough for four decode ranks at full speed. More are started when they are needed.
+_KEPT_WRITERS = 16
 
 
 class Peer(NamedTuple):
@@ -60,13 +52,12 @@ def _data_address(link: DecodeLink) -> tuple[str, int]:
 
 class PrefillRank(Reactor):
     def __init__(self, node: Node) -> None:
-        super().__init__("sgl-disagg-prefill")
+        super().__init__("sgl-disagg-prefill", node.copier.bind_thread)
         self.node = node
         self.sender = Sender(node.shard, node.addresses, node.staging, node.limits, node.metrics)
         self._links: dict[bytes, DecodeLink] = {}
         self._peers: dict[DecodeLink, Peer] = {}
         self._departed: deque[Departed] = deque()
-        self._computed: dict[Outgoing, deque[Computed]] = {}
         self._socket = control_socket(self.context, zmq.ROUTER, node.limits.peer_timeout)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._socket.setsockopt(zmq.IPV6, is_ipv6(node.host))
@@ -74,7 +65,11 @@ class PrefillRank(Reactor):
         if node.settings.token is None and not is_loopback(node.host):
             logger.warning("%s accepts any peer. Set SGL_DISAGG_TOKEN.", self.record.name)
         self.listen(self._socket, self._read)
-        self.post(node.copier.bind_thread)
+        self._writers = Workers(
+            "sgl-disagg-writer", node.copier.bind_thread, self.post, _KEPT_WRITERS
+        )
+        self._carrier = Carrier(node, self.sender, self._writers, self._crashed)
+        self._offers = Offers(self, self.sender, node.aux, self._crashed)
         self._thread.start()
 
     def open(self, room: int) -> Outgoing:
@@ -85,10 +80,15 @@ class PrefillRank(Reactor):
     def send(self, outgoing: Outgoing, computed: Computed) -> None:
         if outgoing.started is None:
             outgoing.started = time.monotonic()
-        self.post(self._enqueue, outgoing, computed)
+        self.post(self._offers.add, outgoing, computed)
 
     def fail(self, outgoing: Outgoing, why: Failure) -> None:
         self.post(self.sender.fail, outgoing, why)
+
+    def close(self) -> None:
+        super().close()
+        self.node.engine.close()
+        self._writers.close()
 
     def _bind(self) -> int:
         ports = self.node.settings.control_port_range() or [0]
@@ -101,6 +101,7 @@ class PrefillRank(Reactor):
                 return int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         # An open socket would keep the process from exiting.
         self.context.destroy(linger=0)
+        self.waiters.close()
         raise ConfigError(
             f"Cannot listen for decode ranks on {self.node.host}: {reason}. "
             "Check SGLANG_HOST_IP and SGL_DISAGG_CONTROL_PORTS."
@@ -109,94 +110,21 @@ class PrefillRank(Reactor):
     def _set_time(self) -> None:
         self.sender.now = self.now
 
-    def _enqueue(self, outgoing: Outgoing, computed: Computed) -> None:
-        queue = self._computed.setdefault(outgoing, deque())
-        queue.append(computed)
-        if len(queue) == 1:
-            self._offer_in_order(outgoing)
-
-    def _offer_in_order(self, outgoing: Outgoing) -> None:
-        queue = self._computed[outgoing]
-        try:
-            while queue and not outgoing.ended:
-                pages, tokens, event, states, aux_index = queue[0]
-                if event is not None and not event.query():
-                    resume = partial(self._offer_in_order, outgoing)
-                    self.watch(event, resume, lambda _: self._offer_in_order(outgoing))
-                    return
-                queue.popleft()
-                if aux_index is None:
-                    self.sender.offer(outgoing, pages, tokens, states)
-                else:
-                    # Posted, so that an abort which freed the row meanwhile is seen first.
-                    aux = self.node.aux.read(aux_index)
-                    self.post(self._offer_last, outgoing, pages, tokens, states, aux)
-        except Exception as error:
-            self._crashed(outgoing, error)
-        del self._computed[outgoing]
-
-    def _offer_last(self, outgoing: Outgoing, *offered: Any) -> None:
-        try:
-            self.sender.offer(outgoing, *offered)
-        except Exception as error:
-            self._crashed(outgoing, error)
-
     def _crashed(self, outgoing: Outgoing, error: Exception) -> None:
         logger.error("Room %d failed unexpectedly", outgoing.room, exc_info=error)
         self.sender.fail(outgoing, failure("internal", repr(error), self.record.name))
 
     def _advance(self) -> bool:
-        budget = _BYTES_PER_TURN
+        while (write := self.sender.next_write()) is not None:
+            self._carrier.start(write, self._peers[write.link].session)
         self._flush()
-        while budget > 0 and (write := self.sender.next_write()) is not None:
-            budget -= sum(write.descriptors.lengths)
-            try:
-                self._gather(write)
-            except Exception as error:
-                self._abandon(write, error)
-        self._flush()
-        return budget <= 0
-
-    def _gather(self, write: Write) -> None:
-        copier, began = self.node.copier, time.monotonic()
-        job: Job = Finished()
-        if write.slot is not None:
-            slot = write.descriptors.sources[0]
-            job = copier.gather(write.pieces, write.rows, slot, write.grant.checksum)
-        elif write.grant.checksum:
-            job = copier.digest(write.pieces, write.rows)
-        if job.query():
-            self._transmit(write, job, began)
-        else:
-            self.watch(
-                job, partial(self._transmit, write, job, began), partial(self._abandon, write)
-            )
-
-    def _transmit(self, write: Write, job: Job, began: float) -> None:
-        gathered, digests = time.monotonic(), job.digests()
-        self.node.metrics.count("stage_seconds", "gather", gathered - began)
-        if write.link.closed or write.outgoing.ended:
-            self.sender.skip(write)
-            return
-        pending = self.node.engine.write(self._peers[write.link].session, write.descriptors)
-
-        def report() -> None:
-            self.node.metrics.count("stage_seconds", "wire", time.monotonic() - gathered)
-            self.sender.wrote(write, not pending.failed, digests)
-
-        # If its end cannot be seen, the write is never reported and decode keeps withholding.
-        self.watch(pending, report, partial(self._crashed, write.outgoing))
-
-    def _abandon(self, write: Write, error: Exception) -> None:
-        self._crashed(write.outgoing, error)
-        self.sender.wrote(write, succeeded=False)
+        return False
 
     def _read(self) -> None:
         for _ in range(FRAMES_PER_TURN):
-            try:
-                route, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
-            except zmq.Again:
+            if not has_frame(self._socket):
                 return
+            route, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
             link = self._links.get(route)
             channel = Channel(FROM_DECODE) if link is None else link.channel
             try:
@@ -234,11 +162,9 @@ class PrefillRank(Reactor):
         if hello.target != node.epoch:
             self._refuse(route, m.Refuse(failure("peer_lost", "prefill has restarted"), True))
             return
-        if hello.transport != node.engine.transport:
-            raise LayoutError(
-                f"the transport differs: prefill has {node.engine.transport}, "
-                f"decode has {hello.transport}"
-            )
+        ours = node.engine.protocol if hello.protocol else node.engine.assumed_transport
+        if (theirs := hello.protocol or hello.transport) != ours:
+            raise LayoutError(f"the transport differs: prefill has {ours}, decode has {theirs}")
         if len(self._links) >= MAX_LINKS:
             raise ProtocolError(f"{MAX_LINKS} decode ranks are already connected")
         link = DecodeLink(node.shard, hello, channel)
@@ -257,12 +183,12 @@ class PrefillRank(Reactor):
                 self.sender.add_link(link, connections)
                 return
             detail = (
-                f"prefill cannot write to decode's Mooncake engine at {hello.session}; check "
-                "SGLANG_HOST_IP on decode, and that MC_MIN_RPC_PORT to MC_MAX_RPC_PORT are open"
+                f"prefill cannot write to decode's Mooncake engine at {hello.session}; "
+                + node.engine.why_unreachable()
             )
             self._refuse(route, m.Refuse(failure("write_failed", detail)))
 
-        self.in_background(reach, conclude)
+        self._writers.run(reach, conclude)
 
     def _refuse(self, route: bytes, refusal: m.Refuse) -> None:
         logger.warning("Refused a decode rank: %s", refusal.failure.detail)
@@ -283,8 +209,10 @@ class PrefillRank(Reactor):
         while self._departed and self._departed[0].due <= self.now:
             _, session, address = self._departed.popleft()
             if all(_data_address(link) != address for link in self._peers):
-                pending = self.node.engine.hang_up(session, self.node.staging.spare)
-                self.watch(pending, lambda: None, lambda _: None)
+                self._writers.run(partial(self._hang_up, session), lambda _: None)
+
+    def _hang_up(self, session: str) -> None:
+        block_until(self.node.engine.hang_up(session, self.node.staging.spare))
 
     def _flush(self) -> None:
         while self.sender.unsent:
@@ -304,6 +232,8 @@ class PrefillRank(Reactor):
     def _tick(self, ping: bool) -> None:
         sender = self.sender
         sender.tick()
+        for link, why in sender.stalled_links().items():
+            self._refuse(self._peers[link].route, m.Refuse(why))
         for link in [link for link in self._peers if link.closed]:
             self._drop(link, lost_peer(self.node.limits.peer_timeout))
         self._close_data_connections()

@@ -1,8 +1,10 @@
 """The one thread that owns a rank's state machine and control sockets.
 
 The scheduler only appends to a queue and reads a room's status, so it never waits or sees a fault.
+Whatever can block runs on another thread, which posts its result to the same queue.
 """
 
+import ctypes
 import logging
 import os
 import sys
@@ -11,11 +13,14 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
 import zmq
 
+from sgl_disagg_ext.kernels.copier import Pollable, block_until
 from sgl_disagg_ext.protocol.channel import MAX_FRAME_BYTES
+from sgl_disagg_ext.transfer.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +29,10 @@ PING_SECONDS = 1.0
 # Frames read from one socket before the others get a turn.
 FRAMES_PER_TURN = 64
 _SWITCH_SECONDS = 0.0005
-_NAP_SECONDS = 0.0001
-_NAP_WHILE_YOUNGER_THAN = 0.002
-
-
-class Pollable(Protocol):
-    def query(self) -> bool: ...
+# The GPU works through its events and our kernels in order, so a few waiting threads are enough.
+_WAITERS = 4
+# Calls through this keep the GIL. Each release could cost a wait for a busy scheduler.
+_LIBC = ctypes.PyDLL(None)
 
 
 class Watch(NamedTuple):
@@ -37,6 +40,11 @@ class Watch(NamedTuple):
     then: Callable[[], None]
     on_error: Callable[[Exception], None]
     since: float
+
+
+def has_frame(socket: "zmq.Socket[bytes]") -> bool:
+    """Cheaper than a receive that fails, which also gives up the GIL."""
+    return bool(int(socket.get(zmq.EVENTS)) & int(zmq.POLLIN))
 
 
 def control_socket(
@@ -56,36 +64,40 @@ def control_socket(
 
 
 class Reactor(ABC):
-    def __init__(self, name: str) -> None:
+    """`bind_thread` prepares each thread that may touch the GPU or the wire."""
+
+    def __init__(self, name: str, bind_thread: Callable[[], None] = lambda: None) -> None:
         # A chunk needs the GIL several times, and waits this long for a busy scheduler each time.
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
         self.now = time.monotonic()
         self.context: zmq.Context[Any] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 1 << 15)
         self._commands: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._watches: list[Watch] = []
         self._readers: dict[Any, Callable[[], None]] = {}
         self._poller = zmq.Poller()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poller.register(self._bell, zmq.POLLIN)
-        self._rung = False
+        self._asleep = False
         self._stopping = False
+        self._bind_thread = bind_thread
+        self.waiters = Workers(f"{name}-waiter", bind_thread, self.post, _WAITERS, _WAITERS)
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def post(self, action: Callable[..., None], *args: Any) -> None:
         """Run `action` on the reactor's thread. The only method that other threads may call."""
         self._commands.append((action, args))
-        if not self._rung:
-            self._rung = True
-            os.eventfd_write(self._bell, 1)
+        if self._asleep:
+            self._asleep = False
+            _LIBC.eventfd_write(self._bell, ctypes.c_uint64(1))
 
     def close(self) -> None:
         if self._thread.is_alive():
             self.post(setattr, self, "_stopping", True)
             self._thread.join()
+        self.waiters.close()
 
     def in_background(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
-        """Run blocking `work` on a thread of its own; `then` gets its result or its exception."""
+        """Run a look-up on a thread of its own; `then` gets its result or its exception."""
 
         def run() -> None:
             try:
@@ -100,7 +112,8 @@ class Reactor(ABC):
         self, pending: Pollable, then: Callable[[], None], on_error: Callable[[Exception], None]
     ) -> None:
         """Call `then` once `pending` has finished, after every command posted before it did."""
-        self._watches.append(Watch(pending, then, on_error, self.now))
+        watch = Watch(pending, then, on_error, self.now)
+        self.waiters.run(partial(block_until, pending), partial(self._end_watch, watch))
 
     def listen(self, socket: Any, on_readable: Callable[[], None]) -> None:
         self._readers[socket] = on_readable
@@ -122,21 +135,26 @@ class Reactor(ABC):
     def _tick(self, ping: bool) -> None: ...
 
     def _run(self) -> None:
+        _guarded(self._bind_thread)
         next_tick = next_ping = 0.0
         more = False
         while not self._stopping:
-            readable = self._poller.poll(0 if more else self._patience(next_tick))
+            self._asleep = True
+            patience = max(0.0, next_tick - time.monotonic()) * 1000 + 1
+            readable = self._poller.poll(0 if more or self._commands else int(patience))
+            self._asleep = False
             self.now = time.monotonic()
             self._set_time()
-            # Finished work is noted first and acted on last. The scheduler posts an abort before
-            # it frees pages, so a read that raced with their reuse is never reported as good.
-            finished = self._collect_finished()
-            self._run_commands(rang=any(source == self._bell for source, _ in readable))
-            for watch in finished:
-                _guarded(watch.then, on_error=watch.on_error)
+            # The scheduler posts an abort before it frees pages, and a worker posts after its
+            # read. Commands run in order, so a read that raced with reuse is never called good.
+            self._run_commands()
             for source, _ in readable:
-                if source in self._readers:
+                if source == self._bell:
+                    _LIBC.eventfd_read(self._bell, ctypes.byref(ctypes.c_uint64()))
+                elif source in self._readers:
                     _guarded(self._readers[source])
+            # What those posted in turn need not wait for another poll.
+            self._run_commands()
             if self.now >= next_tick:
                 next_tick, ping = self.now + TICK_SECONDS, self.now >= next_ping
                 next_ping = self.now + PING_SECONDS if ping else next_ping
@@ -144,35 +162,16 @@ class Reactor(ABC):
             more = bool(_guarded(self._advance))
         self.context.destroy(linger=0)
 
-    def _patience(self, next_tick: float) -> int:
-        """Milliseconds to wait. Nothing signals the end of a copy or write, so they are polled."""
-        now = time.monotonic()
-        if not self._watches:
-            return int(max(0.0, next_tick - now) * 1000) + 1
-        age = now - self._watches[-1].since
-        if age < _NAP_WHILE_YOUNGER_THAN:
-            time.sleep(_NAP_SECONDS)
-            return 0
-        return min(max(1, int(age * 100)), 20)
-
-    def _collect_finished(self) -> list[Watch]:
-        finished: list[Watch] = []
-        watches, self._watches = self._watches, []
-        for watch in watches:
-            try:
-                (finished if watch.pending.query() else self._watches).append(watch)
-            except Exception as error:
-                logger.exception("Could not check on a copy")
-                _guarded(watch.on_error, error)
-        return finished
-
-    def _run_commands(self, rang: bool) -> None:
-        if rang:
-            os.eventfd_read(self._bell)
-            self._rung = False
+    def _run_commands(self) -> None:
         for _ in range(len(self._commands)):
             action, args = self._commands.popleft()
             _guarded(action, *args)
+
+    def _end_watch(self, watch: Watch, error: Exception | None) -> None:
+        if error is None:
+            _guarded(watch.then, on_error=watch.on_error)
+        else:
+            watch.on_error(error)
 
 
 def _guarded(

@@ -1,6 +1,6 @@
 """Mooncake's transfer engine, used only through calls that say when a descriptor has ended."""
 
-import json
+import logging
 import os
 import time
 from collections import deque
@@ -9,26 +9,26 @@ from typing import Any
 
 from sgl_disagg_ext.addresses import is_ipv6, join_address, split_address
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.installation import load_mooncake
+from sgl_disagg_ext.kernels.copier import block_until
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.writes import Descriptors
-from sgl_disagg_ext.wire.sockets import listening_ports
+from sgl_disagg_ext.wire import causes
+from sgl_disagg_ext.wire.batches import Batches
+from sgl_disagg_ext.wire.costs import costs_of
+from sgl_disagg_ext.wire.library import load_mooncake, prepare_environment, tcp_lanes
+from sgl_disagg_ext.wire.segment import Segment, ask_segment
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
-_TCP_DEFAULTS = {
-    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-    # An overflow wedges a peer for good, and writes from a lost link stay queued.
-    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
-    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
-}
+logger = logging.getLogger(__name__)
+
 _DONE, _FAILED = 1, -1
+_OVERLAP = -7
 # No process can have registered this address.
 _NOWHERE = 8
-_DEFAULT_LANES = 4
 
 
 class PendingWrite:
-    """Each descriptor has its own handle: a batch reports its first failure while the rest run."""
+    """Descriptors with a handle each. Every look at one gives up the GIL, so keep them few."""
 
     def __init__(self, engine: Any, handles: list[int], failed: bool) -> None:
         self._engine = engine
@@ -48,36 +48,57 @@ class PendingWrite:
 
 
 class Engine:
+    """The `Wire` that Mooncake provides."""
+
     def __init__(self, host: str, request: TransportRequest) -> None:
         # Mooncake reads some of its variables when it is imported.
-        _prepare_environment(host, request)
+        prepare_environment(request.protocol == TCP, is_ipv6(host), request.cuda)
         mooncake = load_mooncake()
-        ports_before = listening_ports()
         self._engine = mooncake.TransferEngine()
+        self._cuda = request.cuda
+        self._loopback = "::1" if is_ipv6(host) else "127.0.0.1"
+        unmet = causes.unmet_request(mooncake, request.protocol, os.environ)
         name = f"[{host}]" if is_ipv6(host) else host
         if self._engine.initialize(name, "P2PHANDSHAKE", request.protocol, request.ib_devices):
             raise ConfigError(
-                f"Mooncake could not start on {host} with protocol {request.protocol}; "
-                "its own log lines above give the cause."
+                f"Mooncake could not start on {host} with protocol {request.protocol}. "
+                + (unmet or "Its own log lines above give the cause.")
             )
         self.handshake_port: int = self._engine.get_rpc_port()
         self.session = join_address(host, self.handshake_port)
-        # Only the TCP transport listens on a second port.
-        self.data_port = min(listening_ports() - ports_before - {self.handshake_port}, default=0)
-        self.transport = self._installed_transport(request)
-        lanes = os.environ.get("MC_TCP_LANES_PER_PEER", "")
-        self._lanes = min(int(lanes), 16) if lanes.isdecimal() else _DEFAULT_LANES
+        # The wheel and the environment decide the transport, whatever protocol was asked for.
+        segment = self._segment()
+        self.protocol = segment.protocol
+        self.transport = "nvlink" if self.protocol == causes.CUDA_IPC else self.protocol
+        self.data_port = segment.tcp_data_port if self.protocol == TCP else 0
+        self.copies_through_host = request.cuda and self.protocol == TCP
+        assumed = "nvlink" if causes.asks_for_nvlink(os.environ) else request.protocol
+        self.assumed_transport = TCP if self.protocol == TCP else assumed
+        if self.protocol == TCP and request.needs_fabric:
+            raise ConfigError(
+                f"Mooncake fell back to TCP, but {request.needs_fabric}. "
+                f"{causes.why_tcp(mooncake, request.protocol, os.environ)} "
+                "To accept TCP, set SGL_DISAGG_TRANSPORT=tcp on both servers."
+            )
+        if unmet and request.protocol != TCP:
+            logger.warning("%s It uses %s instead.", unmet, self.protocol)
+        self._batches = self._open_batches(mooncake.__file__ or "")
+        self._lanes = tcp_lanes()
         self._epochs: dict[str, tuple[str, int]] = {}
 
-    def register(self, regions: Sequence[Region]) -> None:
+    def register(self, regions: Sequence[Region], writable: bool = False) -> None:
         addresses, sizes = [r.address for r in regions], [r.size for r in regions]
         status = self._engine.batch_register_memory(addresses, sizes)
         if status:
-            hint = "two of them overlap" if status == -7 else "check `ulimit -l` and GPUDirect"
+            cause = causes.why_unregistered(self.protocol, self._cuda, os.environ)
             raise ConfigError(
                 f"Mooncake could not register {len(regions)} buffers of {sum(sizes)} bytes "
-                f"(status {status}): {hint}."
+                f"(status {status}): {'two of them overlap.' if status == _OVERLAP else cause}"
             )
+        # MNNVL accepts any memory, but tells its peers only of what they can map.
+        mapped = writable and self.protocol == causes.MNNVL
+        if mapped and not all(map(self._segment().publishes, regions)):
+            raise ConfigError(causes.NEEDS_CUSTOM_POOL)
 
     def session_for(self, session: str, epoch: str) -> str:
         """Mooncake never forgets what it learnt of a session, so a restarted peer gets a new name.
@@ -90,7 +111,16 @@ class Engine:
         host, port = split_address(session)
         return join_address(host, "0" * restarts + str(port))
 
+    def deliver(self, session: str, descriptors: Descriptors) -> bool:
+        if self._batches is None:
+            pending = self.write(session, descriptors)
+            block_until(pending)
+            return not pending.failed
+        batch = self._engine.batch_transfer_async_write(session, *descriptors)
+        return bool(batch) and self._batches.wait(batch, len(descriptors.lengths))
+
     def write(self, session: str, descriptors: Descriptors) -> PendingWrite:
+        """Submit the descriptors one by one, and leave the waiting to the caller."""
         handles: list[int] = []
         for descriptor in zip(*descriptors, strict=True):
             handle = self._engine.transfer_submit_write(session, *descriptor)
@@ -104,10 +134,7 @@ class Engine:
         return self._write_on_every_lane(session, Descriptors([source], [_NOWHERE], [1]))
 
     def greet(self, session: str, descriptors: Descriptors, timeout: float) -> bool:
-        """Make first contact. Blocks, so it has a thread of its own.
-
-        Mooncake holds an engine-wide lock during a first write, so the probe goes first.
-        """
+        """Mooncake holds an engine-wide lock during a first write, so the probe goes first."""
         deadline = time.monotonic() + timeout
         if self._engine.send_probe(session):
             return False
@@ -123,36 +150,27 @@ class Engine:
             time.sleep(0.1)
         return False
 
+    def why_unreachable(self) -> str:
+        return causes.why_unreachable(self.protocol)
+
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+
     def _write_on_every_lane(self, session: str, descriptors: Descriptors) -> PendingWrite:
         return self.write(session, Descriptors(*(column * self._lanes for column in descriptors)))
 
-    def _installed_transport(self, request: TransportRequest) -> str:
-        if request.protocol == TCP:
-            return TCP
-        if not self.data_port or self._sees_adapters(request):
-            over_nvlink = "MC_FORCE_MNNVL" in os.environ or "MC_INTRANODE_NVLINK" in os.environ
-            return "nvlink" if over_nvlink else request.protocol
-        if request.needs_fabric:
-            raise ConfigError(
-                f"Mooncake found no RDMA device and fell back to TCP, but {request.needs_fabric}. "
-                "Check `ibv_devices` and that /dev/infiniband is visible here, or set "
-                "SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP."
+    def _segment(self) -> Segment:
+        return ask_segment(self._loopback, self.handshake_port)
+
+    def _open_batches(self, library: str) -> Batches | None:
+        precision = costs_of(self.transport).wait_precision
+        try:
+            return Batches(library, self._engine.get_engine_ptr(), precision)
+        except AttributeError as error:
+            logger.warning(
+                "This Mooncake cannot report on a batch (%s), so each descriptor is written on "
+                "its own, which is much slower. Releases 0.3.13 and 0.3.14 can.",
+                error,
             )
-        return TCP
-
-    def _sees_adapters(self, request: TransportRequest) -> bool:
-        if not os.path.isdir("/sys/class/infiniband"):
-            return False
-        adapters = json.loads(self._engine.get_local_topology(request.ib_devices) or "{}")
-        return any(any(choices) for choices in adapters.values())
-
-
-def _prepare_environment(host: str, request: TransportRequest) -> None:
-    if os.environ.get("MC_TCP_PROTO") == "1":
-        raise ConfigError("MC_TCP_PROTO=1 reports writes before they have landed. Unset it.")
-    for name, value in _TCP_DEFAULTS.items():
-        os.environ.setdefault(name, value)
-    if request.protocol == TCP:
-        os.environ["MC_FORCE_TCP"] = "1"
-    if is_ipv6(host):
-        os.environ["MC_USE_IPV6"] = "1"
+            return None

@@ -1,34 +1,34 @@
-"""Which Mooncake transport the user asked for, and what suits each."""
+"""Which Mooncake transport the user asked for."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.layout.chunks import PathRule
-from sgl_disagg_ext.settings import MIB, Settings
+from sgl_disagg_ext.layout.chunks import SLOT_BYTES, PathRule
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.wire.costs import costs_of
 
 TCP = "tcp"
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """A summary of a transport's `Costs`, for programs that were written before those."""
+
     slot_bytes: int
     min_direct_run: int
 
 
-# docs/performance.md says where these come from.
-TCP_TUNING = Tuning(slot_bytes=8 * MIB, min_direct_run=MIB)
-RDMA_TUNING = Tuning(slot_bytes=8 * MIB, min_direct_run=512 << 10)
-
-
 def tuning_for(transport: str) -> Tuning:
-    return TCP_TUNING if transport == TCP else RDMA_TUNING
+    return Tuning(SLOT_BYTES, round(costs_of(transport).rule().min_run_bytes))
+
+
+TCP_TUNING, RDMA_TUNING = tuning_for(TCP), tuning_for("rdma")
 
 
 def path_rule(transport: str, settings: Settings) -> PathRule:
-    by_size = tuning_for(transport).min_direct_run
-    return PathRule({"auto": by_size, "packed": float("inf"), "direct": 0}[settings.path])
+    return costs_of(transport).rule(settings.path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,8 @@ class TransportRequest:
     ib_devices: str = ""
     # Why falling back to TCP would be a mistake, if it would.
     needs_fabric: str | None = None
+    # Whether the pools are on a GPU.
+    cuda: bool = False
 
     @classmethod
     def resolve(
@@ -57,11 +59,11 @@ class TransportRequest:
                 "SGL_DISAGG_TRANSPORT=rdma contradicts MC_FORCE_TCP or MOONCAKE_PROTOCOL=tcp."
             )
         if settings.transport == TCP or forced or protocol == TCP:
-            return cls(protocol=TCP)
+            return cls(protocol=TCP, cuda=cuda)
         reasons = {
             f"--disaggregation-ib-device names {ib_devices}": ib_devices,
             "the KV cache is on a GPU": cuda,
             "SGL_DISAGG_TRANSPORT is rdma": settings.transport == "rdma",
         }
         reason = next((text for text, applies in reasons.items() if applies), None)
-        return cls(protocol=protocol, ib_devices=ib_devices or "", needs_fabric=reason)
+        return cls(protocol=protocol, ib_devices=ib_devices or "", needs_fabric=reason, cuda=cuda)

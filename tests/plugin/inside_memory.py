@@ -19,11 +19,11 @@ from bench.rig.rank import Rank
 from bench.rig.shapes import Request, attention_config, gated_delta_shape
 from bench.rig.stand_in import REQUEST_ROW
 from sgl_disagg_ext.errors import ConfigError, LayoutError
+from sgl_disagg_ext.kernels import cuda_copier
 from sgl_disagg_ext.layout.compatibility import check_pair
 from sgl_disagg_ext.plugin import budget, memory, retraction
 from sgl_disagg_ext.plugin.facts import ModelFacts
 from sgl_disagg_ext.plugin.pools import describe
-from sgl_disagg_ext.transfer import cuda_copier
 
 load_plugins()
 

@@ -53,7 +53,14 @@ def bad_grants(good):
     edges = dict.fromkeys(("band", "first_piece", "stop_piece", "start", "stop"), numbers)
     chunks = altered(good.chunk, breaks=st.none() | tuples, **edges)
     rows = st.tuples(numbers, numbers) | tuples
-    return altered(good, generation=numbers, chunk=chunks, slot=st.none() | numbers, rows=rows)
+    return altered(
+        good,
+        generation=numbers,
+        chunk=chunks,
+        slot=st.none() | numbers,
+        rows=rows,
+        early=st.just(True),
+    )
 
 
 def as_one_choice(*strategies):
@@ -139,7 +146,7 @@ def test_prefill_reads_only_what_it_offered_and_writes_only_registered_memory(me
                 assert rows_touched(prefill.regions, source, size) <= set(PAGES)
                 assert inside(decode.regions, target, size)
             else:
-                assert size <= MIB
+                assert size <= write.slots * MIB
                 assert inside([prefill.staging.region], source, size)
                 assert inside([decode.staging.region], target, size)
         prefill.sender.wrote(write, True)
@@ -182,7 +189,7 @@ def grant(good, **changes):
         (grant(0, band=-1), "band -1 is not in the plan"),
         (grant(0, stop_piece=5), "pieces 0 to 5"),
         (grant(0, stop=81), "never offered"),
-        (grant(0, stop=80), "does not fit a staging slot"),
+        (grant(0, stop=80, slot=7), "does not fit the staging"),
         (grant(0, slot=8), "slot 8 is not one of decode's 8"),
         (grant(0, slot=None), "slot None"),
         (grant(1, rows=(0, ROWS - 39)), f"row {ROWS} is outside"),

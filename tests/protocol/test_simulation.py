@@ -9,6 +9,7 @@ from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.withheld import Withheld
+from sgl_disagg_ext.protocol.writing import Writing
 from tests.protocol.simulation.checks import Violation
 from tests.protocol.simulation.schedule import HARMFUL, HARMLESS, run_schedule
 
@@ -18,6 +19,7 @@ MUST_OCCUR = {
     *("direct chunk", "packed chunk", "late landing", "withheld pages", "withheld slot"),
     *("retry after checksum", "retry after write_failed", "recurring room", "several prefills"),
     *("larger than the slots", "unequal TP", "unequal pages", "pipeline", "prefix"),
+    *("early grant", "chunk of several slots", "grant written in parts", "overdue write"),
     *("success", "aborted", "rejected", "peer_lost", "timeout", "write_failed", "checksum"),
 }
 
@@ -102,6 +104,10 @@ def keep_the_slot_of_a_skipped_write(monkeypatch):
     monkeypatch.setattr(Sender, "skip", forgetful)
 
 
+def leave_early_grants_unanswered(monkeypatch):
+    monkeypatch.setattr(Writing, "skip_early", lambda writing, member: None)
+
+
 def never_time_out(monkeypatch):
     monkeypatch.setattr(Receiver, "tick", lambda receiver: None)
 
@@ -115,6 +121,7 @@ def never_time_out(monkeypatch):
         (ignore_checksums, "wrong bytes"),
         pytest.param(hide_an_abort_while_writing, "wrong bytes", marks=pytest.mark.slow),
         (keep_the_slot_of_a_skipped_write, "leak"),
+        (leave_early_grants_unanswered, "leak"),
         (never_time_out, "stuck"),
     ],
 )

@@ -19,12 +19,12 @@ def spec(path="auto", token=None, withhold_limit=0.25, **fields):
 
 
 class Spy:
-    """Stands between a rank and Mooncake. `before_write` may return a handle's final status."""
+    """Stands between a rank and Mooncake. A batch fails if `before_write` is true for any of it."""
 
     def __init__(self, engine):
-        self.registered, self.writes, self.most_outstanding = [], [], 0
+        self.registered, self.writes, self.batches = [], [], []
         self.before_write = lambda source, target, length: None
-        self._real, self._outstanding, self._faked = engine._engine, set(), {}
+        self._real = engine._engine
         engine._engine = self
         # Mooncake's destructor holds the GIL for up to a second, in whichever test collects it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._real))
@@ -36,23 +36,22 @@ class Spy:
         self.registered += [range(a, a + size) for a, size in zip(addresses, sizes, strict=True)]
         return self._real.batch_register_memory(addresses, sizes)
 
-    def transfer_submit_write(self, session, source, target, length):
+    def transfer_submit_write(self, session, *descriptor):
+        self._note(session, *descriptor)
+        return self._real.transfer_submit_write(session, *descriptor)
+
+    def batch_transfer_async_write(self, session, *columns):
+        self.batches.append(len(columns[0]))
+        for descriptor in zip(*columns, strict=True):
+            self._note(session, *descriptor)
+            if self.before_write(*descriptor):
+                return 0
+        return self._real.batch_transfer_async_write(session, *columns)
+
+    def _note(self, session, source, target, length):
         self.writes.append(
             (session, range(source, source + length), range(target, target + length))
         )
-        if status := self.before_write(source, target, length):
-            self._faked[-len(self.writes)] = status
-            return -len(self.writes)
-        handle = self._real.transfer_submit_write(session, source, target, length)
-        self._outstanding.add(handle)
-        self.most_outstanding = max(self.most_outstanding, len(self._outstanding))
-        return handle
-
-    def transfer_check_status(self, handle):
-        status = self._faked.get(handle) or self._real.transfer_check_status(handle)
-        if status:
-            self._outstanding.discard(handle)
-        return status
 
 
 class Spied:

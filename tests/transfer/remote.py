@@ -48,7 +48,7 @@ class PrefillCommands(Commands, BarePrefill):
             self.rank.send(outgoing, self.computed(room, pages))
 
     def signal_after(self, chunks, number):
-        self._signal_at(self.node.engine, "write", chunks, number)
+        self._signal_at(self.node.engine, "deliver", chunks, number)
 
     def slots_in_use(self):
         return self.rank.sender.slots.in_use

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES
 from sgl_disagg_ext.protocol.states import Status, failure
 from tests.transfer.ranks import Gate, begin
@@ -33,7 +34,7 @@ def test_both_ends_of_every_descriptor_are_registered(ranks, path, prefill_tp, d
     registered = {decode.node.engine.session: decode.spy.registered for decode in decodes}
     for prefill in prefills:
         assert prefill.node.metrics.total("chunks_total", path=path) >= 2
-        assert prefill.spy.most_outstanding <= 1024 * decode_tp
+        assert max(prefill.spy.batches) * CHUNKS_IN_FLIGHT <= 1024
         for session, source, target in prefill.spy.writes:
             assert inside(source, prefill.spy.registered)
             assert inside(target, registered[session])
@@ -63,11 +64,13 @@ def test_sending_waits_for_sglangs_event(ranks, path):
 
 def test_a_request_behind_an_event_holds_up_no_other(ranks):
     prefills, decodes = ranks.pair()
-    held = begin(prefills, decodes, range(100, 140), event=Gate())
+    event = Gate()
+    held = begin(prefills, decodes, range(100, 140), event=event)
 
     begin(prefills, decodes).assert_arrives()
 
     assert held.incoming[0].status is Status.TRANSFERRING
+    event.is_open = True
 
 
 def test_the_wire_waits_for_the_gather(ranks):

@@ -18,8 +18,6 @@ from sgl_disagg_ext.protocol.states import Status, failure
 from tests.transfer.ranks import ROOMS, begin
 from tests.waiting import wait_for
 
-FAILED = -1
-
 
 def assert_back_at_rest(prefills, decodes):
     machines = [p.rank.sender for p in prefills] + [d.rank.receiver for d in decodes]
@@ -28,7 +26,7 @@ def assert_back_at_rest(prefills, decodes):
 
 def break_next_writes(prefill, count):
     left = itertools.count(count, -1)
-    prefill.spy.before_write = lambda *_: FAILED if next(left) > 0 else None
+    prefill.spy.before_write = lambda *_: next(left) > 0
 
 
 def damage_next_writes(prefill, count):

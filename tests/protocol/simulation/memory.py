@@ -6,7 +6,7 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
 from tests.protocol.simulation.checks import require
 
-# Each buffer and slot starts a block of its own, as large as the protocol's smallest slot.
+# Each buffer, and the staging, starts a block of its own.
 BLOCK = 1 << 20
 ROWS = 144
 
@@ -23,8 +23,8 @@ class Memory:
             address = self._add(ROWS * buffer.stride)
             self._pools[address // BLOCK] = buffer
             self.regions.setdefault(buffer.stream, []).append(Region(address, ROWS * buffer.stride))
-        first, *_ = [self._add(slot_bytes) for _ in range(slots)]
-        self.staging = Staging(Region(first, slots * BLOCK + SPARE_BYTES), BLOCK, slots)
+        size = slots * slot_bytes + SPARE_BYTES
+        self.staging = Staging(Region(self._add(size), size), slot_bytes, slots)
         self._page_rows = {name: 1 if name == "mamba" else page_size for name in self.regions}
         self._free = {name: list(range(ROWS // n))[::-1] for name, n in self._page_rows.items()}
         self._owners = {name: {} for name in self.regions}

@@ -1,7 +1,9 @@
 """Drives the shipped state machines as transfer/prefill.py and transfer/decode.py do."""
 
+from msgspec.structs import replace
+
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.layout.regions import AddressMap
+from sgl_disagg_ext.layout.regions import AddressMap, Region
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.channel import FROM_DECODE, Channel, lone_frame
 from sgl_disagg_ext.protocol.incoming import PrefillLink
@@ -13,6 +15,21 @@ from sgl_disagg_ext.protocol.states import failure, lost_peer
 from sgl_disagg_ext.protocol.topology import RankRecord
 from tests.protocol.simulation.checks import require
 from tests.protocol.simulation.wire import Connection, Queue, Transfer
+
+# Slots here are tiny, so that small requests need many chunks. A message cannot carry such a size,
+# so `Hello` and `Welcome` travel with this one, and are corrected as they arrive.
+LEGAL_SLOT_BYTES = 1 << 20
+
+
+class WelcomingSender(Sender):
+    """It also invites larger chunks than it has room for, as if its staging were fragmented."""
+
+    def send(self, link, message):
+        if isinstance(message, m.Welcome):
+            message = replace(
+                message, slot_bytes=LEGAL_SLOT_BYTES, packed_bytes=4 * message.packed_bytes
+            )
+        super().send(link, message)
 
 
 class Rank(Observer):
@@ -55,7 +72,7 @@ class Rank(Observer):
 class PrefillRank(Rank):
     def __init__(self, server, shard, memory):
         super().__init__(server, shard, memory)
-        self.machine = self.sender = Sender(
+        self.machine = self.sender = WelcomingSender(
             shard, self.addresses, memory.staging, server.limits, self
         )
         self.record = RankRecord(shard.position, self.epoch, "prefill", 1)
@@ -64,9 +81,12 @@ class PrefillRank(Rank):
 
     def tick(self):
         self.sender.tick()
+        for link, why in self.sender.stalled_links().items():
+            self.world.seen["overdue write"] += 1
+            self._refuse(self._connections[link], m.Refuse(why))
 
     def at_rest(self):
-        return not (self.sender.rooms or len(self.sender.lobby))
+        return not (self.sender.rooms or len(self.sender.lobby) or self.sender.writes)
 
     def check_baseline(self):
         sender = self.sender
@@ -76,6 +96,7 @@ class PrefillRank(Rank):
         )
         for link in sender.links.values():
             require(not (link.members or link.grants), "leak", "prefill remembers a decode request")
+            require(not (link.unanswered or link.slots_held), "leak", "prefill miscounts a link")
             require(not self._connections[link].is_cut, "leak", "prefill keeps a dead link")
 
     def read(self, connection, frame):
@@ -102,6 +123,12 @@ class PrefillRank(Rank):
 
     def advance(self):
         while (write := self.sender.next_write()) is not None:
+            facts = {
+                "early grant": write.grant.early,
+                "chunk of several slots": write.slots > 1,
+                "grant written in parts": write.grant.chunk != write.granted.grant.chunk,
+            }
+            self.world.seen.update(fact for fact, holds in facts.items() if holds)
             self.kernels.put(self.step, self._gather, write, write.slot is not None)
         while self.sender.unsent:
             link, _ = self.sender.unsent.popitem()
@@ -113,6 +140,7 @@ class PrefillRank(Rank):
         if hello.target != self.epoch:
             self._refuse(connection, m.Refuse(failure("peer_lost", "prefill has restarted"), True))
         elif not connection.is_cut:
+            hello = replace(hello, staging=connection.decode.memory.staging)
             link = self._links[connection] = DecodeLink(self.shard, hello, channel)
             self._connections[link] = connection
             self.sender.add_link(link)
@@ -126,6 +154,7 @@ class PrefillRank(Rank):
         if packed:
             self.memory.gather(write.pieces, write.rows, write.descriptors.sources[0])
         digests = self.memory.digests(write.pieces, write.rows) if write.grant.checksum else b""
+        write.gathered = True
         if write.link.closed or write.outgoing.ended:
             self.sender.skip(write)
         else:
@@ -136,18 +165,18 @@ class WatchedReceiver(Receiver):
     """Notes who was last given each slot, from the grants that it sends."""
 
     def send(self, link, message):
-        if isinstance(message, m.Grant):
-            self.slot_holders[message.slot] = message.write
+        if isinstance(message, m.Grant) and message.slot is not None:
+            size = message.chunk.size(link.plan[message.chunk.band])
+            slots = range(message.slot, message.slot - (-size // self._slot_bytes))
+            self.slot_holders.update(dict.fromkeys(slots, message.write))
         super().send(link, message)
 
 
 class DecodeRank(Rank):
     def __init__(self, server, shard, memory):
         super().__init__(server, shard, memory)
-        # The receiver fills only the start of each slot, so that small requests need many chunks.
-        used = m.Staging(memory.staging.region, server.slot_bytes, memory.staging.slots)
         self.machine = self.receiver = WatchedReceiver(
-            shard, self.addresses, used, server.limits, self, self
+            shard, self.addresses, memory.staging, server.limits, self, self
         )
         self.slot_holders = self.receiver.slot_holders = {}
         self.inbound = []
@@ -185,7 +214,17 @@ class DecodeRank(Rank):
         self.kernels.put(self.step, self._scatter, arrival)
 
     def store_aux(self, incoming):
+        """On a GPU it takes a while, and the request's row must stay its own until then."""
+        if self.world.rng.random() < 0.7:
+            self.aux[incoming] = dict(incoming.aux)
+            return False
+        self.kernels.put(self.step, self._copy_aux, incoming)
+        return True
+
+    def _copy_aux(self, incoming):
+        require(not incoming.settled, "late write", "the metadata row has a new owner")
         self.aux[incoming] = dict(incoming.aux)
+        self.receiver.stored_aux(incoming)
 
     def start_fence(self, hold):
         self._fences.append(hold)
@@ -209,6 +248,8 @@ class DecodeRank(Rank):
         if messages is None:
             self._drop(link, failure("protocol", "a frame was lost"))
         for message in messages or ():
+            if isinstance(message, m.Welcome):
+                message = replace(message, slot_bytes=connection.prefill.memory.staging.slot_bytes)
             self.receiver.handle(link, message)
             if isinstance(message, m.Refuse):
                 self._drop(link, message.failure)
@@ -284,7 +325,7 @@ class DecodeRank(Rank):
             name="decode",
             shard=self.shard,
             regions=self.memory.regions,
-            staging=self.memory.staging,
+            staging=m.Staging(Region(1, 2 * LEGAL_SLOT_BYTES), LEGAL_SLOT_BYTES, 1),
             session=self.epoch,
             transport="tcp",
             data_port=0,

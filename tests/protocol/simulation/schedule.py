@@ -1,6 +1,6 @@
 """One seeded schedule: a small fleet serves some requests under faults, then one without."""
 
-from sgl_disagg_ext.layout.chunks import PathRule
+from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.simulation.checks import require
@@ -74,7 +74,6 @@ class Schedule:
         if prefill_tp * decode_tp < 3:
             prefill_pp, decode_pp = rng.choice(((1, 1),) * 6 + ((2, 1), (2, 1), (2, 2)))
         path = PathRule(rng.choice((0, 0, 12, float("inf"), float("inf"))))
-        slot_bytes = rng.choice((96, 256, 1024))
 
         def build(kind, tp, pp):
             limits = Limits(
@@ -84,8 +83,13 @@ class Schedule:
                 withhold_limit=rng.choice((0.0, 0.25)),
                 checksum=rng.random() < (0.7 if "corruption" in world.faults else 0.1),
                 rule=path,
+                # The first is release 0.1.0's.
+                chunks=rng.choice((ChunkLimits(), ChunkLimits(4096, 200, 16), ChunkLimits(4096))),
+                early_grants=rng.random() < 0.7,
+                write_timeout=self.timeout if self.calm else rng.choice((1, self.timeout)),
             )
-            sizes = {"page": rng.choice((1, 2, 4)), "slots": rng.choice((1, 2, 4, 8))}
+            sizes = {"page": rng.choice((1, 2, 4)), "slots": rng.choice((1, 2, 4, 8, 16, 40))}
+            slot_bytes = rng.choice((48, 96, 256, 1024))
             return kind(world, self.model, limits, tp=tp, pp=pp, slot_bytes=slot_bytes, **sizes)
 
         self.prefills = [build(PrefillServer, prefill_tp, prefill_pp)]

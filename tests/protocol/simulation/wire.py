@@ -134,6 +134,11 @@ class Transfer:
             if grant.checksum and self._world.strikes("corruption"):
                 data[rng.randrange(size)] ^= 1 << rng.randrange(8)
             if grant.slot is not None:
-                holder = self._decode.slot_holders[grant.slot]
-                require(holder == grant.write, "late write", "the slot has been granted again")
+                staging = self._decode.memory.staging
+                first, last = (
+                    (at - staging.region.address) // staging.slot_bytes
+                    for at in (target, target + size - 1)
+                )
+                holders = {self._decode.slot_holders.get(slot) for slot in range(first, last + 1)}
+                require(holders == {grant.write}, "late write", "the slot has been granted again")
             self._decode.memory.write(target, data, self._request)

@@ -1,0 +1,66 @@
+"""The model's constants. docs/performance.md says which were fitted to an H200, and how."""
+
+from dataclasses import dataclass
+
+MICROSECOND = 1e-6
+# Tells a rank which profile to model.
+PROFILE_VARIABLE = "BENCH_WIRE_PROFILE"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    title: str
+    # Mooncake's name for the transport, and the variables that would choose it.
+    protocol: str
+    env: dict[str, str]
+    # Each rank sends and receives at this rate, however many peers share it.
+    bytes_per_second: float
+    # An engine sets up one descriptor at a time, while earlier ones are already on the wire.
+    descriptor_seconds: float
+    # From the last byte until the caller can see that the write has ended.
+    latency_seconds: float
+
+
+PROFILES = {
+    "nvlink": Profile(
+        title="NVLink",
+        protocol="nvlink_intra",
+        env={"MC_INTRANODE_NVLINK": "1"},
+        bytes_per_second=2000e9,
+        descriptor_seconds=9.5 * MICROSECOND,
+        latency_seconds=300 * MICROSECOND,
+    ),
+    "400g": Profile(
+        title="400G RDMA",
+        protocol="rdma",
+        env={},
+        bytes_per_second=50e9,
+        descriptor_seconds=2 * MICROSECOND,
+        latency_seconds=300 * MICROSECOND,
+    ),
+}
+
+# A call into Mooncake, apart from its descriptors.
+ENGINE_CALL_SECONDS = 5 * MICROSECOND
+
+# The host's time in each CUDA call: first with the GIL, then without it.
+CUDA_CALLS = {
+    name: (held * MICROSECOND, released * MICROSECOND)
+    for name, (held, released) in {
+        "switch stream": (8, 0),
+        "wrap array": (2, 1),
+        "allocate": (2, 4),
+        "pin": (2, 18),
+        "torch copy": (2, 12),
+        "launch": (22, 8),
+        "torch record": (3, 5),
+        "torch query": (1, 1),
+        "driver copy": (8, 0),
+        "driver event": (3, 0),
+    }.items()
+}
+KERNEL_BYTES_PER_SECOND = 1640e9
+# From a stream's first queued work to its start.
+KERNEL_LATENCY_SECONDS = 10 * MICROSECOND
+# From an event's firing to the return of a thread that sleeps on it.
+WAKE_SECONDS = 50 * MICROSECOND

@@ -1,0 +1,68 @@
+"""A rank of the rig that runs on the model. Its pools have addresses, but are never touched."""
+
+import os
+from importlib import import_module
+from typing import Any, get_type_hints
+
+import torch
+
+from bench.fast_wire.clock import Clock
+from bench.fast_wire.cuda import Gpu, install_cuda
+from bench.fast_wire.profiles import PROFILE_VARIABLE, PROFILES
+from bench.fast_wire.wire import ADAPTERS, Adapter, install_wire
+from bench.rig.pools import Pools
+from bench.rig.rank import Rank
+from bench.rig.shapes import Request
+
+# Once, before the ranks are forked.
+import_module("sgl_disagg_ext.transfer.cuda_copier")
+
+
+class UntouchedPools(Pools):
+    allocate = staticmethod(torch.empty)
+
+
+class ModelRank(Rank):
+    pools_class = UntouchedPools
+
+    def set_up(self, role: str, tp_rank: int, tp_size: int, **rest: Any) -> None:
+        self._clock = Clock()
+        self._has_a_core = tp_size < len(os.sched_getaffinity(0))
+        number = tp_rank + (role == "decode") * ADAPTERS // 2
+        self._adapter = Adapter(number, PROFILES[os.environ[PROFILE_VARIABLE]], self._clock)
+        self._model_gpu = Gpu(self._clock)
+        install_wire(self._adapter)
+        install_cuda(self._model_gpu)
+        super().set_up(role=role, tp_rank=tp_rank, tp_size=tp_size, **rest)
+
+    # The driver's arguments are converted by these.
+    set_up.__annotations__ = get_type_hints(Rank.set_up)
+
+    def assign(self, request: Request) -> int:
+        self._request, self._at = request, self.scheduler.place(request)
+        return self.oracle.bytes_needed(request, self._at)
+
+    def clear(self) -> None:
+        pass
+
+    def transfer(self, busy: bool = False) -> dict[str, float]:
+        self._clock.scheduler_is_busy = busy and self.scheduler.role == "decode"
+        try:
+            return super().transfer(busy)
+        finally:
+            self._clock.scheduler_is_busy = False
+
+    def counts(self) -> dict[str, int]:
+        """Totals since the start."""
+        return {
+            "bytes": self._adapter.bytes,
+            "writes": self._adapter.calls,
+            "launches": self._model_gpu.launches,
+            "releases": self._clock.releases,
+        }
+
+    def _keep_busy(self) -> int:
+        if self._has_a_core:
+            return super()._keep_busy()
+        self._clock.hold_without_a_core()
+        return 0

@@ -1,0 +1,123 @@
+"""Times the contenders in turn, with decode's main thread idle and with it busy in Python."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from bench.rig.driver import Contender, Outcome, Rig, Servers, call
+from bench.rig.shapes import Request
+from bench.transfer.cells import OURS, Series
+from bench.transfer.plain import PlainWrites
+
+BUILT_IN, STAGED, ONE_WRITE = "built-in", "built-in with staging", "one write"
+
+_CALIBRATION_SECONDS = 0.05
+_TRIALS = 3
+
+# Runs one transfer, given a contender's name and whether decode is busy, and checks it.
+Transfer = Callable[[Servers, str, bool], Outcome]
+
+
+class Samples(Struct):
+    """One contender's rounds. Each list has an entry for each round, or none."""
+
+    bytes: int
+    idle: list[float] = []
+    busy: list[float] = []
+    scheduler_seconds: list[float] = []
+    # Only where decode is one rank: the counting that its busy loop lost, and its waits.
+    seconds_lost: list[float] = []
+    interruptions: list[int] = []
+
+    def median(self, name: str) -> float:
+        return float(statistics.median(getattr(self, name)))
+
+    def speed(self, condition: str) -> float:
+        return self.bytes / self.median(condition)
+
+
+class Result(Struct):
+    series: str
+    shape: str
+    prefill_tp: int
+    decode_tp: int
+    page_size: int
+    tokens: int
+    samples: dict[str, Samples]
+
+    @property
+    def ours(self) -> Samples:
+        return self.samples[OURS.name]
+
+
+def measure(
+    rig: Rig,
+    series: Series,
+    rivals: Mapping[str, Sequence[Contender]],
+    rounds: int,
+    transfer: Transfer,
+    env: Mapping[str, str],
+) -> list[Result]:
+    """Each rival runs with whichever of its settings wins a short trial."""
+    tp_sizes, page_sizes = (series.prefill_tp, series.decode_tp), (series.page_size,) * 2
+    with Servers(rig, series.shape, tp_sizes, page_sizes, max(series.tokens), env) as servers:
+        for contender in (OURS, *(each for settings in rivals.values() for each in settings)):
+            servers.start(contender)
+        run = _Run(servers, series, transfer)
+        chosen = {name: run.fastest(name, settings) for name, settings in rivals.items()}
+        return [run.result(tokens, {OURS.name: OURS} | chosen, rounds) for tokens in series.tokens]
+
+
+class _Run:
+    def __init__(self, servers: Servers, series: Series, transfer: Transfer) -> None:
+        self._servers, self._series, self._transfer = servers, series, transfer
+        self._plain = PlainWrites(servers)
+        self._tokens = 0
+
+    def fastest(self, name: str, settings: Sequence[Contender]) -> Contender:
+        def best_time(contender: Contender) -> float:
+            times = (self._transfer(self._servers, contender.name, False) for _ in range(_TRIALS))
+            return min(outcome.seconds for outcome in times)
+
+        self._assign(name, self._series.tokens[len(self._series.tokens) // 2])
+        return settings[0] if len(settings) == 1 else min(settings, key=best_time)
+
+    def result(self, tokens: int, contenders: dict[str, Contender], rounds: int) -> Result:
+        series, names = self._series, [*contenders, ONE_WRITE]
+        # The first round only warms up.
+        for number in range(rounds + 1):
+            if number <= 1:
+                samples = {name: Samples(self._assign(name, tokens)) for name in names}
+            for name in names[number % len(names) :] + names[: number % len(names)]:
+                needed = self._assign(name, tokens)
+                if name == ONE_WRITE:
+                    samples[name].idle.append(self._plain.time(needed))
+                    samples[name].busy.append(self._plain.time(needed, busy=True))
+                else:
+                    self._record(contenders[name], samples[name])
+        sizes = series.prefill_tp, series.decode_tp, series.page_size, tokens
+        return Result(series.name, series.shape.name, *sizes, samples)
+
+    def _assign(self, name: str, tokens: int) -> int:
+        """Returns the bytes that decode needs. Some requests take the built-in backend minutes."""
+        tokens = self._series.built_in_tokens(tokens) if name == BUILT_IN else tokens
+        if tokens != self._tokens:
+            self._tokens = tokens
+            self._servers.assign(Request(tokens=tokens, shuffled=self._series.shuffled))
+        return self._servers.needed
+
+    def _record(self, contender: Contender, samples: Samples) -> None:
+        servers = self._servers
+        idle = self._transfer(servers, contender.name, False)
+        samples.idle.append(idle.seconds)
+        samples.scheduler_seconds.append(idle.scheduler_seconds)
+        began = time.monotonic()
+        (alone,) = call(servers.decode[:1], "count_for", seconds=_CALIBRATION_SECONDS)
+        rate = alone / (time.monotonic() - began)
+        busy = self._transfer(servers, contender.name, True)
+        samples.busy.append(busy.seconds)
+        if len(servers.decode) == 1:
+            samples.seconds_lost.append(busy.busy_seconds - busy.counted / rate)
+            samples.interruptions.append(busy.interruptions)

@@ -1,0 +1,61 @@
+"""What each transport's steps cost, and the path and chunk sizes that follow from that."""
+
+from dataclasses import dataclass
+
+from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
+from sgl_disagg_ext.settings import MIB
+
+MICROSECOND = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """A direct write costs its descriptors. A packed one costs a fixed step, and then its bytes."""
+
+    descriptor_seconds: float
+    # Two kernel launches and a scatter's turn on decode.
+    step_seconds: float
+    # Gather and scatter, plus the time on the wire behind which descriptors are set up for free.
+    seconds_per_mib: float
+    chunks: ChunkLimits
+    # The end of a write is noticed within this fraction, 1 / n, of its duration.
+    wait_precision: int
+
+    def rule(self, path: str = "auto") -> PathRule:
+        """`path` is the setting SGL_DISAGG_PATH."""
+        if path != "auto":
+            return PathRule(0 if path == "direct" else float("inf"))
+        return PathRule(
+            min_run_bytes=MIB * self.descriptor_seconds / self.seconds_per_mib,
+            free_descriptors=self.step_seconds / self.descriptor_seconds,
+        )
+
+
+_LARGE_CHUNKS = ChunkLimits(packed_bytes=256 * MIB, direct_bytes=256 * MIB, descriptors=2048)
+
+# docs/performance.md says which of these are measured, and how.
+TCP_COSTS = Costs(
+    descriptor_seconds=100 * MICROSECOND,
+    step_seconds=100 * MICROSECOND,
+    seconds_per_mib=100 * MICROSECOND,
+    chunks=ChunkLimits(),
+    wait_precision=8,
+)
+RDMA_COSTS = Costs(
+    descriptor_seconds=2 * MICROSECOND,
+    step_seconds=500 * MICROSECOND,
+    seconds_per_mib=23 * MICROSECOND,
+    chunks=_LARGE_CHUNKS,
+    wait_precision=128,
+)
+NVLINK_COSTS = Costs(
+    descriptor_seconds=10 * MICROSECOND,
+    step_seconds=500 * MICROSECOND,
+    seconds_per_mib=8 * MICROSECOND,
+    chunks=_LARGE_CHUNKS,
+    wait_precision=128,
+)
+
+
+def costs_of(transport: str) -> Costs:
+    return {"tcp": TCP_COSTS, "nvlink": NVLINK_COSTS}.get(transport, RDMA_COSTS)
