@@ -60,7 +60,7 @@ CUDA_CALLS = {
     }.items()
 }
 KERNEL_BYTES_PER_SECOND = 1640e9
-# From a stream's first queued work to its start.
-KERNEL_LATENCY_SECONDS = 10 * MICROSECOND
+# From a launch to the kernel's start, on a GPU that other processes use too.
+KERNEL_LATENCY_SECONDS = 700 * MICROSECOND
 # From an event's firing to the return of a thread that sleeps on it.
 WAKE_SECONDS = 50 * MICROSECOND
