@@ -63,7 +63,9 @@ def call(ranks: Sequence[Connection], command: str, **arguments: Any) -> list[An
 class Rig:
     """With two hosts, `on_invitation` gets the command to run on the decode machine.
 
-    The ranks are instances of `rank_class`, and run the code in `checkout`.
+    The ranks are instances of `rank_class`, and run the code in `checkout`. Importing SGLang
+    starts CUDA, which does not survive a fork, so on a GPU each rank imports it for itself.
+    `import_in_ranks` does the same on the CPU.
     """
 
     def __init__(
@@ -77,8 +79,9 @@ class Rig:
         on_invitation: Callable[[str], None] = print,
         rank_class: str = "bench.rig.rank:Rank",
         checkout: Path = REPOSITORY,
+        import_in_ranks: bool = False,
     ) -> None:
-        self._rank_class = rank_class
+        self._host_settings = device, rank_class, import_in_ranks or device == "cuda"
         self.hosts = {"prefill": prefill_host, "decode": decode_host}
         self.device, self.ib_device, self._env = device, ib_device, dict(env or {})
         key = secrets.token_hex(16)
@@ -112,7 +115,7 @@ class Rig:
 
     def _admit_host(self) -> Connection:
         agent = self._accept()
-        agent.send_bytes(msgspec.json.encode([self.device, self._rank_class]))
+        agent.send_bytes(msgspec.json.encode(self._host_settings))
         try:
             agent.recv_bytes()
         except EOFError:

@@ -13,7 +13,8 @@ import torch
 from bench.rig.pools import Pools
 from bench.rig.shapes import Request, Shape
 
-_BLOCK_WORDS = 1 << 18
+# A block fits a CPU's cache. On a GPU each one costs a wait, so they are large.
+_BLOCK_WORDS = {"cpu": 1 << 18, "cuda": 1 << 26}
 
 
 class Placement(NamedTuple):
@@ -59,7 +60,7 @@ class Oracle:
         """Those that are not zero outside the rows that the request's transfer may write."""
         strays = []
         for buffer in self._buffers:
-            outside = torch.ones(len(buffer.words), dtype=torch.bool)
+            outside = torch.ones(len(buffer.words), dtype=torch.bool, device=self._pools.device)
             outside[self._rows(buffer, request, at, request.prefix, whole=True)[1]] = False
             if buffer.words[outside].any():
                 strays.append(buffer.name)
@@ -98,7 +99,7 @@ class Oracle:
             start, rows = self._rows(buffer, request, at, first, whole)
             start += zlib.crc32(f"{request.seed}/{buffer.name}".encode()) % (1 << 20)
             by_row = self._noise[start : start + len(rows), None]
-            block = max(1, _BLOCK_WORDS // len(buffer.columns))
+            block = max(1, _BLOCK_WORDS[self._pools.device] // len(buffer.columns))
             for i in range(0, len(rows), block):
                 yield buffer, rows[i : i + block], by_row[i : i + block] + buffer.columns
 

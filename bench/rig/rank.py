@@ -18,6 +18,7 @@ from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv
 from sglang.srt.distributed.device_communicators import mooncake_transfer_engine as shared_engine
 from sglang.srt.runtime_context import SpawnRanks, get_context, get_parallel, publish
 
+from bench.rig import staging
 from bench.rig.oracle import Oracle
 from bench.rig.pools import Pools
 from bench.rig.shapes import Request, Shape
@@ -59,6 +60,7 @@ class Rank:
         flags = get_context().override_server_args(
             tp_size=tp_size,
             page_size=page_size,
+            chunked_prefill_size=staging.CHUNK_TOKENS,
             host=host,
             device=device,
             disaggregation_mode=role,
@@ -95,6 +97,8 @@ class Rank:
             shared_engine._mooncake_transfer_engine = None
             shared_engine.init_mooncake_transfer_engine(self._host, self._gpu, self._ib_device)
         built = self.scheduler.build_manager(backend)
+        if self.scheduler.enable_staging and self.scheduler.role == "decode":
+            staging.attach_handler(self.scheduler, built)
         kind = KVClassType.SENDER if self.scheduler.role == "prefill" else KVClassType.RECEIVER
         handle_class = get_kv_class(TransferBackend(backend), kind)
         self._backends[name] = built, handle_class, join_address(host, port)
@@ -110,12 +114,14 @@ class Rank:
 
     def clear(self) -> None:
         self.oracle.clear(self._request)
+        self._synchronize()
 
     def open(self, name: str, room: int) -> None:
         """Everything before the first `send`."""
         backend, handle_class, address = self._backends[name]
         scheduler, request = self.scheduler, self._request
-        scheduler.kv_manager, self._spent, self._room = backend, 0.0, room
+        scheduler.switch_to(backend)
+        self._spent, self._room = 0.0, room
         first_token = scheduler.metadata_buffers.output_ids[AUX_ROW]
         if scheduler.role == "decode":
             self.clear()
@@ -130,6 +136,8 @@ class Rank:
             mgr=backend, bootstrap_addr=address, bootstrap_room=room
         )
         if scheduler.role == "decode":
+            if scheduler.enable_staging:
+                self._handle = handle = staging.StagedReceiver(handle, room, request.prefix)
             self._timed(handle.init, 0)
             self._poll_until(KVPoll.WaitingForInput)
             self._timed(handle.send_metadata, *args, **kwargs)
@@ -139,6 +147,8 @@ class Rank:
             self._sends = scheduler.sends(request, prefix)
             pages = -(-(request.tokens - prefix) // self._pools.page_size)
             self._timed(handle.init, pages, AUX_ROW)
+            if scheduler.enable_staging:
+                staging.reserve_staging(scheduler, room, request.tokens, prefix)
 
     def transfer(self, busy: bool = False) -> dict[str, float]:
         """With `busy`, decode's main thread counts in Python between its polls."""
@@ -174,8 +184,19 @@ class Rank:
             wrong += self.oracle.buffers_with_strays(self._request, self._at)
         return wrong
 
-    def bytes_counted(self, name: str) -> float:
-        return float(self._backends[name][0].node.metrics.total("bytes_total"))
+    def bytes_counted(self, name: str, path: str | None = None) -> float:
+        labels = {"path": path} if path else {}
+        return float(self._backends[name][0].node.metrics.total("bytes_total", **labels))
+
+    def describe(self, name: str) -> dict[str, str]:
+        """What one of our backends really runs on."""
+        backend = self._backends[name][0]
+        self.scheduler.switch_to(backend)
+        return {
+            "transport": backend.node.engine.transport,
+            "pools": self._pools.arena.memory.device.type,
+            "metadata": self.scheduler.metadata_buffers.output_ids.device.type,
+        }
 
     def staging_bytes(self, name: str) -> int:
         return int(self._backends[name][0].node.staging.region.size)

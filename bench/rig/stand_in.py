@@ -10,6 +10,7 @@ from sglang.srt.disaggregation.prefill import (
     SchedulerDisaggregationPrefillMixin,
 )
 from sglang.srt.disaggregation.utils import MetadataBuffers, TransferBackend
+from sglang.srt.environ import envs
 from sglang.srt.mem_cache.common import kv_to_page_indices
 from sglang.srt.runtime_context import get_server_args
 
@@ -43,16 +44,25 @@ class StandIn:
             primary_draft_kv_pool=pools.draft,
             _draft_model_runners=lambda: [Namespace(model_config=pools.draft_model)],
         )
+        self.kv_manager: Any = None
+        self._of_manager: dict[int, tuple[Any, bool]] = {}
+
+    def build_manager(self, backend: str) -> Any:
+        """The environment decides where its metadata buffers are, and whether it stages."""
+        self.transfer_backend = TransferBackend(backend)
         # A server without a draft model has the same placeholder for hidden states.
         self.metadata_buffers = MetadataBuffers(AUX_ROW + 1, 16, torch.float32, 0)
         self.disagg_metadata_buffers = self.metadata_buffers
-        self.kv_manager: Any = None
-
-    def build_manager(self, backend: str) -> Any:
-        self.transfer_backend = TransferBackend(backend)
+        self.enable_staging = envs.SGLANG_DISAGG_STAGING_BUFFER.get()
         queue = PrefillBootstrapQueue if self.role == "prefill" else DecodePreallocQueue
         self.kv_manager = queue._init_kv_manager(self)
+        self._of_manager[id(self.kv_manager)] = self.metadata_buffers, self.enable_staging
         return self.kv_manager
+
+    def switch_to(self, manager: Any) -> None:
+        self.kv_manager = manager
+        self.metadata_buffers, self.enable_staging = self._of_manager[id(manager)]
+        self.disagg_metadata_buffers = self.metadata_buffers
 
     def place(self, request: Request) -> Placement:
         """Each side shuffles differently; the ranks of one side agree."""
@@ -79,7 +89,7 @@ class StandIn:
         calls: list[Call] = []
         sender = Namespace(send=lambda *a, **k: calls.append((a, k)), kv_mgr=None)
         req = self._req(request, sender, prefix)
-        scheduler = Namespace(**vars(self), disaggregation_mode=None, enable_staging=False)
+        scheduler = Namespace(**vars(self), disaggregation_mode=None)
         scheduler.kv_checksum_computer = None
         scheduler.tree_cache = Namespace(supports_prefix_sharing=lambda: False)
         scheduler.disagg_metadata_buffers = Namespace(set_buf=lambda req: None)

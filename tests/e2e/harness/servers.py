@@ -1,10 +1,11 @@
-"""Real SGLang servers on the CPU platform, and what a test can do to one."""
+"""Real SGLang servers on the CPU platform or a GPU, and what a test can do to one."""
 
 import os
 import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -16,15 +17,18 @@ from sgl_disagg_ext.launch.ports import LOOPBACK, free_port
 from sgl_disagg_ext.launch.service import Service, loopback_session, wait_until_ready
 from sgl_disagg_ext.settings import Settings
 from tests.e2e.harness.client import Endpoint
-from tests.e2e.harness.zygote import Zygotes
+
+if TYPE_CHECKING:
+    from tests.e2e.harness.zygote import Zygotes
 
 START_TIMEOUT = 400
 
 
-def base_environment():
+def base_environment(device="cpu"):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    if device == "cpu":
+        inherited["SGLANG_PLATFORM"] = "disagg_cpu"
     return inherited | {
-        "SGLANG_PLATFORM": "disagg_cpu",
         "SGLANG_HOST_IP": LOOPBACK,
         "OMP_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
@@ -36,7 +40,7 @@ class Server(Service):
     role: str | None = None
     host: str = LOOPBACK
     bootstrap_port: int | None = None
-    zygotes: Zygotes | None = None
+    zygotes: "Zygotes | None" = None
     _log_start: int = 0
 
     def start(self):
@@ -133,10 +137,14 @@ class Daemon(Service):
 
 
 class Cluster:
-    """Owns the servers that it starts, and kills them when it closes."""
+    """Owns the servers that it starts, and kills them when it closes.
 
-    def __init__(self, zygotes, log_directory):
-        self._zygotes = zygotes
+    Without `zygotes`, as on a GPU, every server imports SGLang itself.
+    """
+
+    def __init__(self, zygotes, log_directory, device="cpu"):
+        self._zygotes, self._device = zygotes, device
+        self._environment = zygotes.environment if zygotes else base_environment(device)
         self._log_directory = Path(log_directory)
         self._services = []
 
@@ -168,11 +176,11 @@ class Cluster:
         """
         port, env = free_port(), {"SGLANG_HOST_IP": host} | (env or {})
         arguments = commands.server_flags(str(model.path), tp, port)
-        arguments += ["--device", "cpu", "--enable-metrics", "--host", host, *model.flags]
+        arguments += ["--device", self._device, "--enable-metrics", "--host", host, *model.flags]
         if role:
             bootstrap_port = bootstrap_port or free_port()
             arguments += commands.role_flags(role, backend, bootstrap_port)
-            arguments += commands.cpu_role_flags(role, backend)
+            arguments += commands.cpu_role_flags(role, backend) if self._device == "cpu" else []
         launcher = command or [sys.executable, *commands.LAUNCH_SERVER]
         name = f"{role or 'plain'}-{len(self._services)}"
         server = (Server if role else PlainServer)(
@@ -180,7 +188,7 @@ class Cluster:
             command=[str(word) for word in (*launcher, *arguments, *flags)],
             url=f"http://{join_address(host, port)}",
             log_path=self._log_directory / f"{name}.log",
-            environment=self._zygotes.environment | {k: str(v) for k, v in env.items()},
+            environment=self._environment | {k: str(v) for k, v in env.items()},
             directory=cwd or self._log_directory,
             role=role,
             host=host,
@@ -213,7 +221,7 @@ class Cluster:
             command=[sys.executable, "-m", "sgl_disagg_ext.cli", "bootstrap", "--port", str(port)],
             url=commands.loopback_url(port),
             log_path=self._log_directory / f"{name}.log",
-            environment=self._zygotes.environment | {"SGL_DISAGG_TOKEN": token},
+            environment=self._environment | {"SGL_DISAGG_TOKEN": token},
         )
         self._services.append(daemon)
         daemon.start()
@@ -231,7 +239,7 @@ class Cluster:
             command=[*command, *map(str, flags)],
             url=commands.loopback_url(port),
             log_path=self._log_directory / f"{name}.log",
-            environment=self._zygotes.environment,
+            environment=self._environment,
             health_path="/readiness",
         )
         self._services.append(router)
