@@ -9,8 +9,8 @@ from numba import njit, types
 _clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
 _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 _CLOCK_MONOTONIC = time.CLOCK_MONOTONIC
-# A sleep overshoots by about this much, so the rest of a wait is spent spinning.
-_SLEEP_OVERSHOOT_SECONDS = 80e-6
+# Linux lets a sleep run this much too long, so a shorter wait is spent spinning.
+_SLEEP_OVERSHOOT_SECONDS = 50e-6
 # Long enough for a thread that waits for the GIL to wake up and take it.
 _HAND_OVER_SECONDS = 100e-6
 _LIBC = ctypes.PyDLL(None)

@@ -35,7 +35,7 @@ PROFILES = {
         protocol="rdma",
         env={},
         bytes_per_second=50e9,
-        descriptor_seconds=2 * MICROSECOND,
+        descriptor_seconds=1 * MICROSECOND,
         latency_seconds=300 * MICROSECOND,
     ),
 }

@@ -1,6 +1,7 @@
 """Where a rank's buffers lie in its memory."""
 
 from typing import Annotated
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -27,6 +28,7 @@ class AddressMap:
         self.regions = regions
         self.capacity: dict[str, int] = {}
         self._bases: dict[str, Indices] = {}
+        self._located: WeakKeyDictionary[Band, dict[int, Pieces]] = WeakKeyDictionary()
         for stream in layout.streams:
             listed, buffers = regions.get(stream.name, []), stream.buffers()
             if len(listed) != len(buffers):
@@ -41,8 +43,12 @@ class AddressMap:
             self._bases[stream.name] = np.array([r.address for r in listed], dtype=np.int64)
 
     def locate(self, band: Band, side: Side) -> Pieces:
-        address = self._bases[band.stream][side.buffer] + side.offset
-        return Pieces(address, side.stride, band.length, band.alignment)
+        """`side` is the band's source or its target. The answer is kept while the band lives."""
+        known = self._located.setdefault(band, {})
+        if id(side) not in known:
+            address = self._bases[band.stream][side.buffer] + side.offset
+            known[id(side)] = Pieces(address, side.stride, band.length, band.alignment)
+        return known[id(side)]
 
     def all_regions(self) -> list[Region]:
         return [region for listed in self.regions.values() for region in listed]

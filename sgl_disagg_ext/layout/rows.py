@@ -73,11 +73,12 @@ def state_rows(
 
 
 def check_rows(stream: str, rows: Indices, capacity: int) -> None:
-    if len(rows) and (rows.min() < 0 or rows.max() >= capacity):
+    # Read as unsigned, a negative row is also too large.
+    if len(rows) and rows.view(np.uint64).max() >= capacity:
         bad = rows[(rows < 0) | (rows >= capacity)][0]
         raise ProtocolError(f"row {bad} is outside the {capacity} registered rows of {stream}")
 
 
 def run_breaks(rows: Indices) -> Indices:
     """The offsets into `rows` at which a row does not follow the one before it."""
-    return np.flatnonzero(np.diff(rows) != 1) + 1
+    return (rows[1:] - rows[:-1] != 1).nonzero()[0] + 1

@@ -1,13 +1,15 @@
-"""The chunks that decode can grant as it names its pages, before prefill has offered anything.
+"""Early grants: those that decode makes as it names its pages, before prefill has offered anything.
 
-Decode knows neither where prefill's rows jump nor how full the last page is. So it assumes a jump
-at each of prefill's pages, and a full last page. Both sides later cut the chunk to the prompt.
+Decode does not know how full the last page is, so both sides later cut the grant to the prompt.
+Nor does it know where prefill's rows jump. So a direct one covers a whole band, and prefill cuts
+it into writes as it computes the KV. Decode then has nothing to do until the one answer comes.
 """
 
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from sgl_disagg_ext.layout.chunks import (
     Chunk,
@@ -17,10 +19,11 @@ from sgl_disagg_ext.layout.chunks import (
     packed_chunks,
 )
 from sgl_disagg_ext.layout.geometry import KV, Layout
-from sgl_disagg_ext.layout.plan import Band, Indices
-from sgl_disagg_ext.layout.rows import RowMap, as_indices, run_breaks
+from sgl_disagg_ext.layout.plan import Band
+from sgl_disagg_ext.layout.rows import RowMap, as_indices, ceil_div, run_breaks
 from sgl_disagg_ext.protocol.incoming import Incoming, PrefillLink
-from sgl_disagg_ext.protocol.limits import MAX_EARLY_GRANTS
+from sgl_disagg_ext.protocol.messages import MAX_RUNS, Grant
+from sgl_disagg_ext.protocol.writes import run_edges
 
 
 def rows_known_early(incoming: Incoming, layout: Layout) -> dict[str, RowMap]:
@@ -31,41 +34,40 @@ def rows_known_early(incoming: Incoming, layout: Layout) -> dict[str, RowMap]:
 
 
 def early_chunks(
-    link: PrefillLink, index: int, located: RowMap, layout: Layout, rule: PathRule
+    link: PrefillLink, index: int, located: RowMap, rule: PathRule, staging_bytes: int
 ) -> list[Chunk]:
-    """All the chunks of one band, or none if it is better to wait for the offer."""
-    band, positions = link.plan[index], len(located.rows)
-    own_breaks = run_breaks(located.rows)
-    their_page = _page_rows(link.source.layout, band) if band.whole else 1
-    size = positions * len(band) * band.length
-    chunks: list[Chunk] = []
-    # Counting is cheaper than listing, and rules out most requests with small pages.
-    if rule.prefers_direct(band, positions, max(len(own_breaks), positions // their_page)):
-        page_starts = np.arange(-located.start % their_page or their_page, positions, their_page)
-        breaks = np.union1d(own_breaks, page_starts) + located.start
-        if rule.prefers_direct(band, positions, len(breaks) + 1):
-            in_order = _by_position(index, band, located, breaks, their_page, link.chunks)
-            chunks = list(islice(in_order, MAX_EARLY_GRANTS + 1))
-            # A chunk that starts inside our last page might turn out to be past the prompt's end.
-            safe = chunks[-1].start <= located.stop - _page_rows(layout, band)
-            return chunks if safe else []
-    surely_packed = not rule.prefers_direct(band, positions, len(own_breaks) + 1)
-    if size <= max(link.slot_bytes, link.chunks.packed_bytes if surely_packed else 0):
-        span = located.start, located.stop
-        chunks = list(packed_chunks(index, band, *span, link.slot_bytes, link.chunks.packed_bytes))
-    return chunks if len(chunks) == 1 else []
+    """Chunks that cover a band, or none if it is better to wait for the offer."""
+    band, positions, theirs = link.plan[index], len(located.rows), link.source.layout
+    breaks = run_breaks(located.rows)
+    their_page = theirs.page_size // theirs.streams[0].row_tokens if band.stream == KV else 1
+    fewest_runs = len(breaks) + 1
+    if rule.prefers_direct(band, positions, max(fewest_runs, ceil_div(positions, their_page))):
+        # A digest covers one write, so with checksums decode has to choose the writes itself.
+        if link.checksum or fewest_runs > MAX_RUNS:
+            return []
+        listed = tuple((breaks + located.start).tolist())
+        return [Chunk(index, 0, len(band), located.start, located.stop, listed)]
+    # Beyond one slot, the offer is worth its round trip if it may show that a direct write is best.
+    large = positions * len(band) * band.length > link.slot_bytes
+    if large and rule.prefers_direct(band, positions, fewest_runs):
+        return []
+    if positions > min(staging_bytes // len(band), link.slot_bytes) // band.length:
+        return []
+    sizes = link.slot_bytes, link.chunks.packed_bytes
+    return list(packed_chunks(index, band, located.start, located.stop, *sizes))
 
 
-def _page_rows(layout: Layout, band: Band) -> int:
-    return layout.page_size // layout.streams[0].row_tokens if band.stream == KV else 1
-
-
-def _by_position(
-    index: int, band: Band, located: RowMap, breaks: Indices, run_rows: int, limits: ChunkLimits
-) -> Iterator[Chunk]:
-    """All the buffers of a few pages at a time, so that a chunked prefill can send as it goes."""
-    runs = min(limits.descriptors, limits.direct_bytes // (run_rows * band.length))
-    runs = max(1, runs // len(band))
-    edges = [located.start, *breaks[runs - 1 :: runs].tolist(), located.stop]
-    for start, stop in pairwise(edges):
-        yield from direct_chunks(index, band, start, stop, breaks, limits)
+def direct_parts(grant: Grant, band: Band, own: RowMap, limits: ChunkLimits) -> Iterator[Grant]:
+    """Prefill's writes for the positions of `own`, as the grants that decode would have made."""
+    chunk = grant.chunk
+    firsts = np.array(run_edges(grant)[:-1], dtype=np.int64)
+    shifts = np.array(grant.rows, dtype=np.int64) - firsts
+    inside = firsts[(firsts > own.start) & (firsts < own.stop)]
+    breaks = np.union1d(inside, run_breaks(own.rows) + own.start)
+    # Every buffer of a few runs at a time makes full batches.
+    runs = max(1, limits.descriptors // len(band))
+    for start, stop in pairwise([own.start, *breaks[runs - 1 :: runs].tolist(), own.stop]):
+        for part in direct_chunks(chunk.band, band, start, stop, breaks, limits):
+            at = np.array([part.start, *(part.breaks or ())], dtype=np.int64)
+            rows = at + shifts[firsts.searchsorted(at, side="right") - 1]
+            yield replace(grant, chunk=part, rows=tuple(rows.tolist()))

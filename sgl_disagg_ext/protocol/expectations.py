@@ -89,15 +89,14 @@ def _cut(leg: Leg, span: Span, start: int, rule: PathRule) -> Iterator[Chunk]:
     if start == span.stop:
         return
     link, breaks = leg.link, None
-    bands = {index: band for index, band in enumerate(link.plan) if band.stream == span.stream}
     leg.incoming.expected_bytes += (span.stop - start) * bytes_per_row(link.plan, span.stream)
-    if span.breaks is not None and not bands.keys() <= leg.granted_early:
-        rows = leg.incoming.rows[span.stream].between(start, span.stop)
-        breaks = np.union1d(np.array(span.breaks, dtype=np.int64), run_breaks(rows) + start)
-        breaks = breaks[(breaks > start) & (breaks < span.stop)]
-    for index, band in bands.items():
-        if index in leg.granted_early:
+    for index, band in enumerate(link.plan):
+        if band.stream != span.stream or index in leg.granted_early:
             continue
+        if breaks is None and span.breaks is not None:
+            rows = leg.incoming.rows[span.stream].between(start, span.stop)
+            breaks = np.union1d(np.array(span.breaks, dtype=np.int64), run_breaks(rows) + start)
+            breaks = breaks[(breaks > start) & (breaks < span.stop)]
         if breaks is not None and rule.prefers_direct(band, span.stop - start, len(breaks) + 1):
             yield from direct_chunks(index, band, start, span.stop, breaks, link.chunks)
         else:

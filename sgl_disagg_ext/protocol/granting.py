@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT, Chunk, PathRule
-from sgl_disagg_ext.layout.geometry import Layout
+from sgl_disagg_ext.layout.geometry import KV, Layout
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div, check_rows
 from sgl_disagg_ext.protocol import messages as m
@@ -58,14 +60,14 @@ class Granting:
         """Grant what prefill can then write without asking. Raises ProtocolError on a bad row."""
         legs = [leg for leg in incoming.legs if self._may_grant_early(leg.link)]
         known = rows_known_early(incoming, layout) if legs else {}
-        for stream, located in known.items():
-            check_rows(stream, located.rows, self._targets.capacity[stream])
+        for stream in known.keys() - {KV}:
+            check_rows(stream, known[stream].rows, self._targets.capacity[stream])
         for leg in legs:
             grants_left = MAX_EARLY_GRANTS
             for index, band in enumerate(leg.link.plan):
                 if band.stream in known and len(known[band.stream].rows):
-                    located = known[band.stream]
-                    chunks = early_chunks(leg.link, index, located, layout, rule)
+                    located, room = known[band.stream], self._early_room(leg.link)
+                    chunks = early_chunks(leg.link, index, located, rule, room * self._slot_bytes)
                     if 0 < len(chunks) <= grants_left and self._issue_early(leg, chunks, located):
                         leg.granted_early.add(index)
                         grants_left -= len(chunks)
@@ -74,26 +76,29 @@ class Granting:
         waiting = {arrival.leg for arrival in link.arrivals.values() if arrival.early}
         return link.takes_early_grants and len(waiting) < _EARLY_REQUESTS
 
-    def _issue_early(self, leg: Leg, chunks: list[Chunk], located: RowMap) -> bool:
-        if chunks[0].direct:
-            for chunk in chunks:
-                self._issue(leg, chunk, located, None, early=True)
-            return True
-        (chunk,), link = chunks, leg.link
+    def _early_room(self, link: PrefillLink) -> int:
+        """A third of a link's allowance is kept for the requests that prefill has finished."""
         self._early_packed = [a for a in self._early_packed if a.number in a.leg.link.arrivals]
-        wanted = self._slots_for(link, chunk)
-        early_in_all = wanted + sum(arrival.slots for arrival in self._early_packed)
-        if (
-            early_in_all > self._slots.count // _EARLY_SLOTS_DIVISOR
-            or wanted + link.slots_held > self._allowance(link) // 2
-            or not self._has_a_slot(link)
-        ):
+        in_all = (self._slots.count + 1) // _EARLY_SLOTS_DIVISOR
+        in_all -= sum(arrival.slots for arrival in self._early_packed)
+        own = self._allowance(link) * 2 // 3 - link.slots_held
+        return min(in_all, own, self._slots.free) if self._has_a_slot(link) else 0
+
+    def _issue_early(self, leg: Leg, chunks: list[Chunk], located: RowMap) -> bool:
+        """Grants all of them or none."""
+        if chunks[0].direct:
+            self._issue(leg, chunks[0], located, None, early=True)
+            return True
+        wanted = [self._slots_for(leg.link, chunk) for chunk in chunks]
+        if sum(wanted) > self._early_room(leg.link):
             return False
-        run = self._slots.take_run(wanted)
-        if len(run) < wanted:
-            self._slots.give_back(run.start, len(run))
+        runs = [self._slots.take_run(count) for count in wanted]
+        if list(map(len, runs)) != wanted:
+            for run in runs:
+                self._slots.give_back(run.start, len(run))
             return False
-        self._early_packed.append(self._issue(leg, chunk, located, run, early=True))
+        for chunk, run in zip(chunks, runs, strict=True):
+            self._early_packed.append(self._issue(leg, chunk, located, run, early=True))
         return True
 
     def _can_grant(self, link: PrefillLink) -> bool:
@@ -137,9 +142,7 @@ class Granting:
         slot, run_rows = None if run is None else run.start, ()
         if chunk.breaks is not None:
             leg.incoming.writers += 1
-            run_rows = tuple(
-                rows[[at - chunk.start for at in (chunk.start, *chunk.breaks)]].tolist()
-            )
+            run_rows = tuple(rows[np.array([chunk.start, *chunk.breaks]) - chunk.start].tolist())
         arrival = link.arrivals[number] = Arrival(
             number, leg, chunk, failures, slot, pieces, rows, slots=len(run or ()), early=early
         )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.layout.chunks import Chunk
 from sgl_disagg_ext.layout.compatibility import check_depth, check_pair, shared_aux
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.pairing import partner_seats, writes_aux
@@ -74,32 +73,32 @@ class Member:
     outgoing: Outgoing | None = field(default=None, repr=False)
     may_go: bool = False
     done: bool = False
-    # Its early grants that still wait, and how many others are queued or being written.
-    early: list[Grant] = field(default_factory=list)
-    early_admitted: int = 0
+    # Its early grants that have not been answered yet.
+    early: list["Granted"] = field(default_factory=list)
+
+    def has_granted_direct(self, band: int, stop: int) -> bool:
+        """Whether prefill may write a band up to `stop` without any more word from decode."""
+        chunks = (granted.grant.chunk for granted in self.early)
+        return any(chunk.band == band and chunk.direct and chunk.stop >= stop for chunk in chunks)
 
 
 @dataclass(eq=False)
 class Granted:
-    """A grant on its way to its answer. When slots are short it is written in several parts."""
+    """A grant on its way to its answer. It may be written in several parts."""
 
     grant: Grant
-    unsent: Chunk | None
+    # For an early grant: the position from which it still waits for an offer.
+    awaited: int | None = None
+    unsent: deque[Grant] = field(default_factory=deque)
     running: int = 0
     outcome: Outcome = "done"
-    _digests: dict[int, bytes] = field(default_factory=dict)
+    # Each part's, by its first piece.
+    digests: dict[int, bytes] = field(default_factory=dict)
+    seconds: float = 0.0
 
-    def end_part(self, first_piece: int, outcome: Outcome, digests: bytes) -> None:
-        self.running -= 1
-        self._digests[first_piece] = digests
-        # "failed" outranks the others, since only that makes decode withhold the target.
+    def note(self, outcome: Outcome) -> None:
+        """The worst outcome stands, and "failed" is worst: it makes decode withhold the target."""
         if outcome != "done" and self.outcome != "failed":
             self.outcome = outcome
-
-    def skip_rest(self) -> None:
-        self.unsent = None
-        if self.outcome != "failed":
-            self.outcome = "skipped"
-
-    def joined_digests(self) -> bytes:
-        return b"".join(digests for _, digests in sorted(self._digests.items()))
+        if outcome != "done":
+            self.awaited = None

@@ -241,7 +241,9 @@ class Receiver:
         if arrival is None or arrival.landing:
             raise ProtocolError(f"write {written.write} was not granted")
         incoming = arrival.leg.incoming
-        if arrival.early and not incoming.ended and written.outcome != "skipped":
+        # A direct one can fail before all of it has been offered, and is never tried again.
+        wanted = written.outcome == "done" or (written.outcome == "failed" and arrival.slots)
+        if arrival.early and wanted and not incoming.ended:
             trim_to_offer(arrival)
             incoming.started = min(incoming.started or self.now, self.now - written.seconds)
         if written.outcome == "failed":

@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.layout.geometry import KV, Shard
+from sgl_disagg_ext.layout.pieces import Indices
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import (
     RowMap,
@@ -111,17 +112,24 @@ class Sender:
         for stream, rows in fresh.items():
             outgoing.readable.setdefault(stream, []).append(rows)
         total = None if states is None else outgoing.tokens_sent
+        breaks = {name: run_breaks(located.rows) for name, located in fresh.items()}
         for member in outgoing.members:
             link = member.link
             streams = {band.stream for band in link.plan} & fresh.keys()
-            spans = tuple(self._span(link, name, fresh[name]) for name in sorted(streams))
+            spans = tuple(
+                self._span(link, name, fresh[name], breaks[name]) for name in sorted(streams)
+            )
             row = None if aux is None or link.aux is None else b"".join(aux[n] for n in link.aux)
-            if spans or total is not None:
-                self.send(link, m.Ready(member.generation, spans, total, row))
+            ready = m.Ready(member.generation, spans, total, row)
+            if spans and self._needs_no_grant(member, fresh):
+                # It rides with the next message, so that decode's scheduler is interrupted once.
+                link.channel.put(ready)
+            elif spans or total is not None:
+                self.send(link, ready)
         if total is not None:
             outgoing.advance(Status.TRANSFERRING)
         for member in outgoing.members:
-            self._writing.admit_early(member)
+            self._writing.use_early_grants(member)
 
     def handle(self, link: DecodeLink, message: m.Message) -> None:
         """Raises ProtocolError if the link can no longer be trusted."""
@@ -256,14 +264,20 @@ class Sender:
             check_rows(stream, located.rows, self._sources.capacity[stream])
         return {name: rows for name, rows in fresh.items() if name != KV or len(rows.rows)}
 
-    def _span(self, link: DecodeLink, stream: str, located: RowMap) -> m.Span:
-        breaks = run_breaks(located.rows) + located.start
+    def _needs_no_grant(self, member: Member, fresh: Mapping[str, RowMap]) -> bool:
+        return all(
+            member.has_granted_direct(index, fresh[band.stream].stop)
+            for index, band in enumerate(member.link.plan)
+            if band.stream in fresh
+        )
+
+    def _span(self, link: DecodeLink, stream: str, located: RowMap, breaks: Indices) -> m.Span:
         worth_listing = any(
             self._limits.rule.prefers_direct(band, len(located.rows), len(breaks) + 1)
             for band in link.plan
             if band.stream == stream
         )
-        listed = tuple(breaks.tolist()) if worth_listing else None
+        listed = tuple((breaks + located.start).tolist()) if worth_listing else None
         return m.Span(stream, located.start, located.stop, listed)
 
     def _conclude(self, write: Write, outcome: m.Outcome, digests: bytes = b"") -> None:
@@ -292,7 +306,7 @@ class Sender:
 
     def _forget(self, member: Member) -> None:
         del member.link.members[member.generation]
-        self._writing.skip_early(member)
+        self._writing.skip_early_grants(member)
 
     def _retire(self, outgoing: Outgoing) -> None:
         del self.rooms[outgoing]

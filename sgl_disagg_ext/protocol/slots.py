@@ -5,10 +5,11 @@ piece fits one slot. So fragmentation can make chunks smaller, but can never sto
 """
 
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
+from sgl_disagg_ext.layout.rows import ceil_div
 
 _FREE, _TAKEN = b"\0", b"\1"
 # One chunk can then be gathered, and another scattered, while a third is on the wire.
-_CHUNKS_PER_ALLOWANCE = 3
+_CHUNKS_PER_SERVER = 3
 
 
 class SlotPool:
@@ -34,7 +35,7 @@ class SlotPool:
 
     def chunk_slots(self, siblings: int) -> int:
         """Slots that one chunk should take, between this rank and one of `siblings` ranks."""
-        return max(1, self.allowance(1, siblings) // _CHUNKS_PER_ALLOWANCE)
+        return max(1, self.allowance(1, siblings) // ceil_div(_CHUNKS_PER_SERVER, siblings))
 
     def take(self) -> int:
         return self.take_run(1).start

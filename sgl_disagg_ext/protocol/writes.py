@@ -11,7 +11,7 @@ from sgl_disagg_ext.layout.chunks import MAX_DESCRIPTORS, Chunk
 from sgl_disagg_ext.layout.plan import Band, Indices
 from sgl_disagg_ext.layout.regions import AddressMap, Pieces
 from sgl_disagg_ext.layout.rows import check_rows, run_breaks
-from sgl_disagg_ext.protocol.messages import Grant, Staging
+from sgl_disagg_ext.protocol.messages import MAX_TOKENS, Grant, Staging
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Granted, Outgoing
 
 
@@ -41,7 +41,7 @@ class Write:
     gathered: bool = False
 
     def __post_init__(self) -> None:
-        self.granted = self.granted or Granted(self.grant, None, running=1)
+        self.granted = self.granted or Granted(self.grant, running=1)
 
 
 def granted_band(link: DecodeLink, chunk: Chunk) -> Band:
@@ -51,6 +51,14 @@ def granted_band(link: DecodeLink, chunk: Chunk) -> Band:
     if not 0 <= chunk.first_piece < chunk.stop_piece <= len(band):
         raise ProtocolError(f"pieces {chunk.first_piece} to {chunk.stop_piece} are not in the plan")
     return band
+
+
+def run_edges(grant: Grant) -> list[int]:
+    """The position at which each run of a direct grant begins, and then the end of the last."""
+    edges = [grant.chunk.start, *(grant.chunk.breaks or ()), grant.chunk.stop]
+    if edges != sorted(set(edges)) or len(grant.rows) != len(edges) - 1 or edges[-1] > MAX_TOKENS:
+        raise ProtocolError("the runs of a direct write do not tile its positions")
+    return edges
 
 
 def prepare_write(
@@ -64,21 +72,20 @@ def prepare_write(
     granted: Granted | None = None,
     most_descriptors: int = MAX_DESCRIPTORS,
 ) -> Write:
-    chunk, granted = grant.chunk, granted or Granted(grant, None, running=1)
+    chunk, granted = grant.chunk, granted or Granted(grant, running=1)
     band = granted_band(link, chunk)
     rows = outgoing.rows(band.stream, chunk.start, chunk.stop)
     pieces = sources.locate(band, band.source).only(chunk.pieces)
     if slot is None:
         descriptors = _direct(link, grant, band, pieces, rows, most_descriptors)
     else:
-        theirs, whole, size = link.hello.staging, granted.grant.chunk, chunk.size(band)
+        theirs, size = link.hello.staging, chunk.size(band)
         if grant.slot is None or grant.slot >= theirs.slots:
             raise ProtocolError(f"slot {grant.slot} is not one of decode's {theirs.slots}")
-        room = (theirs.slots - grant.slot) * theirs.slot_bytes
-        if whole.size(band) > room or size > slots * staging.slot_bytes:
-            raise ProtocolError(f"a chunk of {whole.size(band)} bytes does not fit the staging")
-        earlier_parts = (chunk.first_piece - whole.first_piece) * len(rows) * band.length
-        target = theirs.address(grant.slot) + earlier_parts
+        earlier_pieces = chunk.first_piece - granted.grant.chunk.first_piece
+        target = theirs.address(grant.slot) + earlier_pieces * len(rows) * band.length
+        if target + size > theirs.spare or size > slots * staging.slot_bytes:
+            raise ProtocolError(f"a chunk of {size} bytes does not fit the staging")
         descriptors = Descriptors([staging.address(slot)], [target], [size])
     return Write(link, grant, outgoing, pieces, rows, descriptors, slot, slots, granted)
 
@@ -86,24 +93,15 @@ def prepare_write(
 def _direct(
     link: DecodeLink, grant: Grant, band: Band, pieces: Pieces, rows: Indices, most: int
 ) -> Descriptors:
-    chunk = grant.chunk
-    edges = [chunk.start, *(chunk.breaks or ()), chunk.stop]
-    if edges != sorted(set(edges)) or len(grant.rows) != len(edges) - 1:
-        raise ProtocolError("the runs of a direct write do not tile its positions")
+    chunk, edges = grant.chunk, run_edges(grant)
     if len(grant.rows) * len(pieces.address) > most:
         raise ProtocolError(f"a direct write has more than {most} descriptors")
-    firsts = [edge - chunk.start for edge in edges[:-1]]
-    jumps = set(run_breaks(rows).tolist() if band.whole else range(1, len(rows)))
-    if not jumps <= set(firsts):
+    firsts = np.array(edges[:-1]) - chunk.start
+    counts = np.array([stop - start for start, stop in pairwise(edges)])
+    jumps = run_breaks(rows) if band.whole else np.arange(len(rows))
+    if not set(jumps.tolist()) <= set(firsts.tolist()):
         raise ProtocolError("a run of a direct write is not contiguous on prefill")
-    # An early grant breaks wherever our rows might jump. Where neither side's do, join the runs.
-    runs: list[list[int]] = []
-    for first, target, (start, stop) in zip(firsts, grant.rows, pairwise(edges), strict=True):
-        if runs and first not in jumps and target == runs[-1][1] + runs[-1][2]:
-            runs[-1][2] += stop - start
-        else:
-            runs.append([first, target, stop - start])
-    run_firsts, target_rows, counts = np.array(runs, dtype=np.int64).T
+    target_rows = np.array(grant.rows, dtype=np.int64)
     check_rows(band.stream, target_rows + counts - 1, link.targets.capacity[band.stream])
     targets = link.targets.locate(band, band.target).only(chunk.pieces)
 
@@ -111,5 +109,5 @@ def _direct(
         return (where.address[:, None] + where.stride[:, None] * at).ravel().tolist()
 
     lengths = (counts * band.length).tolist() * len(pieces.address)
-    sources = addresses(pieces, rows[run_firsts])
+    sources = addresses(pieces, rows[firsts])
     return Descriptors(sources, addresses(targets, target_rows), lengths)

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
-from sgl_disagg_ext.layout.geometry import KV
 from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.layout.rows import ceil_div
+from sgl_disagg_ext.layout.rows import RowMap, ceil_div
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol.early import direct_parts
 from sgl_disagg_ext.protocol.limits import MAX_EARLY_GRANTS, MAX_OVERDUE_WRITES, Limits
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Granted, Member, Outgoing
 from sgl_disagg_ext.protocol.slots import SlotPool
@@ -41,36 +41,37 @@ class Writing:
 
     def hear(self, link: DecodeLink, grant: m.Grant) -> None:
         member = link.members.get(grant.generation)
-        if grant.early and member is not None:
-            if len(member.early) >= MAX_EARLY_GRANTS:
-                raise ProtocolError(f"more than {MAX_EARLY_GRANTS} chunks were granted early")
-            member.early.append(grant)
-            self.admit_early(member)
-        elif grant.early:
-            self._send(link, m.Written(grant.write, "skipped"))
-        elif link.unanswered >= CHUNKS_IN_FLIGHT:
-            raise ProtocolError(f"more than {CHUNKS_IN_FLIGHT} chunks were granted at once")
-        else:
+        if not grant.early:
+            if link.unanswered >= CHUNKS_IN_FLIGHT:
+                raise ProtocolError(f"more than {CHUNKS_IN_FLIGHT} chunks were granted at once")
             link.unanswered += 1
-            self._queue(link, grant)
+            self._queue(link, Granted(grant), grant)
+        elif member is None:
+            self._send(link, m.Written(grant.write, "skipped"))
+        elif len(member.early) >= MAX_EARLY_GRANTS:
+            raise ProtocolError(f"more than {MAX_EARLY_GRANTS} chunks were granted early")
+        else:
+            member.early.append(Granted(grant, awaited=grant.chunk.start))
+            self.use_early_grants(member)
 
-    def admit_early(self, member: Member) -> None:
-        """Queue the early grants whose rows are ready, a few at a time so others get a turn."""
-        if member.outgoing is None:
-            return
-        for grant in list(member.early):
-            if member.early_admitted == CHUNKS_IN_FLIGHT:
+    def use_early_grants(self, member: Member) -> None:
+        """Queue as much of each as has been offered."""
+        for granted in list(member.early):
+            if member.outgoing is None:
                 return
-            if (ready := _as_offered(grant, member.link, member.outgoing)) is not None:
-                member.early.remove(grant)
-                member.early_admitted += 1
-                self._queue(member.link, ready)
+            try:
+                self._use_early(member.link, granted, member.outgoing)
+            except ProtocolError as error:
+                self._fail(member, failure("protocol", error, member.link.hello.name))
 
-    def skip_early(self, member: Member) -> None:
-        """Decode holds memory for each early grant until it is answered."""
-        for grant in member.early:
-            self._send(member.link, m.Written(grant.write, "skipped"))
-        member.early.clear()
+    def skip_early_grants(self, member: Member) -> None:
+        """Decode holds memory for each of them until it is answered."""
+        early, member.early = member.early, []
+        for granted in early:
+            if granted.awaited is not None:
+                granted.awaited = None
+                granted.note("skipped")
+                self._answer_if_complete(member.link, granted)
 
     def lose_link(self, link: DecodeLink) -> None:
         self._turns.pop(link, None)
@@ -81,9 +82,10 @@ class Writing:
                 self._free_slots(write)
 
     def next_write(self, now: float) -> Write | None:
+        """Links take turns, and so do the grants of a link."""
         for link in list(self._turns):
             while link.grants and self._can_start(link):
-                write = self._start(link, link.grants[0], now)
+                write = self._start(link, link.grants.popleft(), now)
                 self._turns[link] = self._turns.pop(link)
                 if write is not None:
                     return write
@@ -95,24 +97,49 @@ class Writing:
         del self.writes[write]
         link, granted = write.link, write.granted
         link.writing -= 1
-        tally = self._overdue if write.overdue else self._running
-        tally -= Counter([link.hello.epoch])
+        _count_down(self._overdue if write.overdue else self._running, link.hello.epoch)
         self._free_slots(write)
-        granted.end_part(write.grant.chunk.first_piece, outcome, digests)
-        started = write.outgoing.started
-        self._answer_if_complete(link, granted, 0.0 if started is None else max(0.0, now - started))
+        granted.running -= 1
+        granted.digests[write.grant.chunk.first_piece] = digests
+        granted.note(outcome)
+        if write.outgoing.started is not None:
+            granted.seconds = max(0.0, now - write.outgoing.started)
+        self._answer_if_complete(link, granted)
 
     def newly_overdue(self, now: float) -> list[Write]:
         """They stop counting as in flight, so that they cannot shut their peer out for good."""
         late = [write for write in self.writes if write.deadline <= now and not write.overdue]
         for write in late:
             write.overdue = True
-            self._running -= Counter([write.link.hello.epoch])
+            _count_down(self._running, write.link.hello.epoch)
             self._overdue[write.link.hello.epoch] += 1
         return late
 
-    def _queue(self, link: DecodeLink, grant: m.Grant) -> None:
-        link.grants.append(Granted(grant, grant.chunk))
+    def _use_early(self, link: DecodeLink, granted: Granted, outgoing: Outgoing) -> None:
+        grant, start = granted.grant, granted.awaited
+        if start is None:
+            return
+        band = granted_band(link, grant.chunk)
+        offers = outgoing.readable.get(band.stream)
+        stop = min(grant.chunk.stop, offers[-1].stop) if offers else start
+        last = stop == grant.chunk.stop or outgoing.status is Status.TRANSFERRING
+        if start < stop and grant.chunk.direct:
+            own = RowMap(start, outgoing.rows(band.stream, start, stop))
+            self._queue(link, granted, *direct_parts(grant, band, own, self._limits.chunks))
+            granted.awaited = stop
+        elif start < stop and last:
+            self._queue(link, granted, replace(grant, chunk=grant.chunk.ending_by(stop)))
+        elif last and start == grant.chunk.start:
+            # Nothing of it was offered. The prompts differ, and decode will say how.
+            granted.note("skipped")
+        if last:
+            granted.awaited = None
+            self._answer_if_complete(link, granted)
+
+    def _queue(self, link: DecodeLink, granted: Granted, *parts: m.Grant) -> None:
+        if not granted.unsent:
+            link.grants.append(granted)
+        granted.unsent.extend(parts)
         self._turns[link] = None
 
     def _can_start(self, link: DecodeLink) -> bool:
@@ -121,8 +148,13 @@ class Writing:
         if link.grants[0].grant.chunk.direct:
             return True
         # A running write will soon free its slots, which is better than a sliver of a chunk.
-        enough = self._room(link) >= self.slots.chunk_slots(len(link.seats))
-        return self.slots.free > 0 and (enough or not link.slots_held)
+        enough = not link.slots_held or self._room(link) >= self._slots_wanted(link)
+        return enough and self.slots.free > 0
+
+    def _slots_wanted(self, link: DecodeLink) -> int:
+        chunk = link.grants[0].unsent[0].chunk
+        size = chunk.size(link.plan[chunk.band]) if 0 <= chunk.band < len(link.plan) else 0
+        return ceil_div(size, self._staging.slot_bytes)
 
     def _room(self, link: DecodeLink) -> int:
         """The slots that `link` may still take, so that a slow peer cannot take them all."""
@@ -134,18 +166,18 @@ class Writing:
         if member is not None and (stuck := self._overdue[link.hello.epoch]) >= MAX_OVERDUE_WRITES:
             detail = f"{stuck} earlier writes to this decode rank are stuck in Mooncake"
             self._fail(member, failure("write_failed", detail, link.hello.name))
-        elif member is not None:
+        elif member is not None and granted.outcome == "done":
             try:
                 write = self._next_part(link, granted, member.outgoing)
             except ProtocolError as error:
                 self._fail(member, failure("protocol", error, link.hello.name))
         if write is None:
-            link.grants.popleft()
-            granted.skip_rest()
-            self._answer_if_complete(link, granted, 0.0)
+            granted.unsent.clear()
+            granted.note("skipped")
+            self._answer_if_complete(link, granted)
             return None
-        if granted.unsent is None:
-            link.grants.popleft()
+        if granted.unsent:
+            link.grants.append(granted)
         write.deadline = now + self._limits.write_timeout
         self.writes[write] = None
         link.writing += 1
@@ -154,19 +186,20 @@ class Writing:
         return write
 
     def _next_part(self, link: DecodeLink, granted: Granted, outgoing: Outgoing | None) -> Write:
-        """All that is left of the grant, or as much of it as our free slots hold."""
-        if outgoing is None or granted.unsent is None:
+        """The grant's next part, or as much of that as our free slots hold."""
+        if outgoing is None:
             raise ProtocolError("a chunk was granted before it was offered")
-        part, rest, run = granted.unsent, None, range(0)
-        band, slot_bytes = granted_band(link, granted.grant.chunk), self._staging.slot_bytes
-        if not part.direct:
-            wanted = min(ceil_div(part.size(band), slot_bytes), self._room(link))
+        part, rest, run = granted.unsent[0], None, range(0)
+        band, slot_bytes = granted_band(link, part.chunk), self._staging.slot_bytes
+        if not part.chunk.direct:
+            wanted = min(ceil_div(part.chunk.size(band), slot_bytes), self._room(link))
             run = self.slots.take_run(max(1, wanted))
         try:
-            if run and part.start < part.stop:
-                part, rest = part.split(band, len(run) * slot_bytes)
+            if run and part.chunk.start < part.chunk.stop:
+                head, rest = part.chunk.split(band, len(run) * slot_bytes)
+                part = replace(part, chunk=head)
             write = prepare_write(
-                *(link, replace(granted.grant, chunk=part), outgoing, self._sources, self._staging),
+                *(link, part, outgoing, self._sources, self._staging),
                 slot=run.start if run else None,
                 slots=len(run),
                 granted=granted,
@@ -175,23 +208,25 @@ class Writing:
         except ProtocolError:
             self.slots.give_back(run.start, len(run))
             raise
-        granted.unsent = rest
+        granted.unsent.popleft()
+        if rest is not None:
+            granted.unsent.appendleft(replace(part, chunk=rest))
         granted.running += 1
         return write
 
-    def _answer_if_complete(self, link: DecodeLink, granted: Granted, seconds: float) -> None:
-        if granted.running or granted.unsent is not None:
+    def _answer_if_complete(self, link: DecodeLink, granted: Granted) -> None:
+        if granted.running or granted.unsent or granted.awaited is not None:
             return
         grant = granted.grant
-        answer = m.Written(grant.write, granted.outcome, granted.joined_digests(), seconds)
+        digests = b"".join(part for _, part in sorted(granted.digests.items()))
+        answer = m.Written(grant.write, granted.outcome, digests, granted.seconds)
         member = link.members.get(grant.generation)
         if not grant.early:
             link.unanswered -= 1
         elif member is not None:
-            member.early_admitted -= 1
-            self.admit_early(member)
-            idle_on_decode = grant.chunk.direct and not grant.checksum and answer.outcome == "done"
-            if idle_on_decode and member.early_admitted:
+            member.early.remove(granted)
+            more = any(other.running or other.unsent for other in member.early)
+            if more and grant.chunk.direct and answer.outcome == "done":
                 # It rides with the next message, so that decode's scheduler is interrupted once.
                 link.channel.put(answer)
                 return
@@ -204,21 +239,7 @@ class Writing:
             write.slot = None
 
 
-def _as_offered(grant: m.Grant, link: DecodeLink, outgoing: Outgoing) -> m.Grant | None:
-    """An early grant cut to the prompt's length, or None while its rows have not been offered.
-
-    If they never are, the two sides' prompts differ, and decode ends the request.
-    """
-    chunk = grant.chunk
-    if not 0 <= chunk.band < len(link.plan):
-        return grant
-    stream = link.plan[chunk.band].stream
-    offered = outgoing.readable.get(stream)
-    if not offered or chunk.start >= offered[-1].stop:
-        return None
-    if chunk.stop <= offered[-1].stop:
-        return grant
-    if stream != KV or outgoing.status is not Status.TRANSFERRING:
-        return None
-    chunk = chunk.ending_by(offered[-1].stop)
-    return replace(grant, chunk=chunk, rows=grant.rows[: len(chunk.breaks or ()) + 1])
+def _count_down(counts: Counter[str], key: str) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
-from sgl_disagg_ext.protocol.writes import Write
+from sgl_disagg_ext.protocol.writes import Descriptors, Write
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.workers import Workers
 
@@ -16,6 +17,8 @@ from sgl_disagg_ext.transfer.workers import Workers
 class Carried(NamedTuple):
     arrived: bool
     digests: bytes
+    gather_seconds: float
+    wire_seconds: float
 
 
 class Carrier:
@@ -31,12 +34,22 @@ class Carrier:
         self._workers = workers
         self._on_error = on_error
 
-    def start(self, write: Write, session: str) -> None:
-        self._workers.run(partial(self._carry, write, session), partial(self._report, write))
+    def start(self, writes: list[Write], session: str) -> None:
+        """A request's small direct writes, such as those of its states, share one call."""
+        most, groups = self._node.limits.chunks.descriptors, [writes[:1]]
+        for write in writes[1:]:
+            joined = [*groups[-1], write]
+            plain = all(w.slot is None and not w.grant.checksum for w in joined)
+            if plain and write.outgoing is joined[0].outgoing and _fits(joined, most):
+                groups[-1] = joined
+            else:
+                groups.append([write])
+        for group in groups:
+            self._workers.run(partial(self._carry, group, session), partial(self._report, group))
 
-    def _carry(self, write: Write, session: str) -> Carried | None:
-        """None if the write was no longer wanted, and never reached the wire."""
-        node, began = self._node, time.monotonic()
+    def _carry(self, group: list[Write], session: str) -> Carried | None:
+        """None if the writes were no longer wanted, and never reached the wire."""
+        node, write, began = self._node, group[0], time.monotonic()
         job: Job = Finished()
         if write.slot is not None:
             slot = write.descriptors.sources[0]
@@ -45,21 +58,32 @@ class Carrier:
             job = node.copier.digest(write.pieces, write.rows)
         block_until(job)
         gathered, digests = time.monotonic(), job.digests()
-        node.metrics.count("stage_seconds", "gather", gathered - began)
         write.gathered = True
         if write.link.closed or write.outgoing.ended:
             return None
-        arrived = node.engine.deliver(session, write.descriptors)
-        node.metrics.count("stage_seconds", "wire", time.monotonic() - gathered)
-        return Carried(arrived, digests)
+        descriptors = Descriptors(*map(_joined, zip(*(w.descriptors for w in group), strict=True)))
+        arrived = node.engine.deliver(session, descriptors)
+        return Carried(arrived, digests, gathered - began, time.monotonic() - gathered)
 
-    def _report(self, write: Write, result: Carried | Exception | None) -> None:
+    def _report(self, group: list[Write], result: Carried | Exception | None) -> None:
         if isinstance(result, Carried):
-            self._sender.wrote(write, *result)
+            for write in group:
+                self._sender.wrote(write, result.arrived, result.digests)
+            self._node.metrics.count("stage_seconds", "gather", result.gather_seconds)
+            self._node.metrics.count("stage_seconds", "wire", result.wire_seconds)
             return
         if result is not None:
-            self._on_error(write.outgoing, result)
-        # After an error on the wire nobody knows when the write ends. It then stays unanswered
-        # and runs into its deadline, so that decode withholds its target.
-        if result is None or not write.gathered:
-            self._sender.skip(write)
+            self._on_error(group[0].outgoing, result)
+        # After an error on the wire nobody knows when the writes end. They then stay unanswered
+        # and run into their deadline, so that decode withholds their targets.
+        if result is None or not group[0].gathered:
+            for write in group:
+                self._sender.skip(write)
+
+
+def _fits(writes: list[Write], most_descriptors: int) -> bool:
+    return sum(len(write.descriptors.lengths) for write in writes) <= most_descriptors
+
+
+def _joined(columns: tuple[list[int], ...]) -> list[int]:
+    return columns[0] if len(columns) == 1 else list(chain.from_iterable(columns))

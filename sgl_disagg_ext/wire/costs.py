@@ -8,15 +8,21 @@ from sgl_disagg_ext.settings import MIB
 MICROSECOND = 1e-6
 
 
+# Time that decode's scheduler loses is lost by every request in its batch, so it counts this often.
+_DECODE_BATCH = 32
+
+
 @dataclass(frozen=True, kw_only=True)
 class Costs:
     """A direct write costs its descriptors. A packed one costs a fixed step, and then its bytes."""
 
     descriptor_seconds: float
-    # Two kernel launches and a scatter's turn on decode.
+    # The wait for the first gather and the last scatter, which nothing overlaps.
     step_seconds: float
     # Gather and scatter, plus the time on the wire behind which descriptors are set up for free.
     seconds_per_mib: float
+    # How long scattering keeps the GIL from decode's scheduler.
+    decode_seconds_per_mib: float = 0.0
     chunks: ChunkLimits
     # The end of a write is noticed within this fraction, 1 / n, of its duration.
     wait_precision: int
@@ -25,8 +31,9 @@ class Costs:
         """`path` is the setting SGL_DISAGG_PATH."""
         if path != "auto":
             return PathRule(0 if path == "direct" else float("inf"))
+        per_mib = self.seconds_per_mib + _DECODE_BATCH * self.decode_seconds_per_mib
         return PathRule(
-            min_run_bytes=MIB * self.descriptor_seconds / self.seconds_per_mib,
+            min_run_bytes=MIB * self.descriptor_seconds / per_mib,
             free_descriptors=self.step_seconds / self.descriptor_seconds,
         )
 
@@ -42,16 +49,18 @@ TCP_COSTS = Costs(
     wait_precision=8,
 )
 RDMA_COSTS = Costs(
-    descriptor_seconds=2 * MICROSECOND,
-    step_seconds=500 * MICROSECOND,
+    descriptor_seconds=1 * MICROSECOND,
+    step_seconds=2000 * MICROSECOND,
     seconds_per_mib=23 * MICROSECOND,
+    decode_seconds_per_mib=7 * MICROSECOND,
     chunks=_LARGE_CHUNKS,
     wait_precision=128,
 )
 NVLINK_COSTS = Costs(
     descriptor_seconds=10 * MICROSECOND,
-    step_seconds=500 * MICROSECOND,
-    seconds_per_mib=8 * MICROSECOND,
+    step_seconds=2000 * MICROSECOND,
+    seconds_per_mib=4 * MICROSECOND,
+    decode_seconds_per_mib=7 * MICROSECOND,
     chunks=_LARGE_CHUNKS,
     wait_precision=128,
 )

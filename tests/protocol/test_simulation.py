@@ -105,7 +105,7 @@ def keep_the_slot_of_a_skipped_write(monkeypatch):
 
 
 def leave_early_grants_unanswered(monkeypatch):
-    monkeypatch.setattr(Writing, "skip_early", lambda writing, member: None)
+    monkeypatch.setattr(Writing, "skip_early_grants", lambda writing, member: None)
 
 
 def never_time_out(monkeypatch):
