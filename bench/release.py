@@ -11,6 +11,13 @@ FIRST_RELEASE = "9283264"
 _REPOSITORY = Path(__file__).parents[1]
 
 
+def rig_checkout(folder: Path, commit: str = FIRST_RELEASE) -> Path:
+    """A folder in which today's rig runs the backend of `commit`."""
+    export_release(folder, "sgl_disagg_ext", commit=commit)
+    (folder / "bench").symlink_to(_REPOSITORY / "bench")
+    return folder
+
+
 def export_release(folder: Path, *paths: str, commit: str = FIRST_RELEASE) -> Path:
     """Writes `paths` as they were at `commit` into `folder`, and returns that."""
     archive = subprocess.run(

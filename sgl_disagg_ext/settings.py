@@ -18,6 +18,11 @@ PREFIX = "SGL_DISAGG_"
 MIB = 1 << 20
 
 
+def default_staging_mb(gpu_bytes: int) -> int:
+    """A fast wire needs large chunks to stay full, but a small GPU cannot spare much."""
+    return min(max(gpu_bytes // 64 // MIB, 256), 1024)
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Each field is read from the variable `SGL_DISAGG_<FIELD>`; docs/settings.md explains them."""
 
@@ -32,8 +37,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     token: Annotated[str, Meta(pattern=r"^[!-~]+$", max_length=512)] | None = None
 
     @classmethod
-    def from_env(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
-        values: dict[str, Any] = {}
+    def from_env(cls, environ: Mapping[str, str] = os.environ, gpu_bytes: int = 0) -> "Settings":
+        """`gpu_bytes` is the memory of the rank's GPU, if that sends over RDMA or NVLink."""
+        values: dict[str, Any] = {"staging_mb": default_staging_mb(gpu_bytes)}
         for variable, raw in environ.items():
             if not variable.startswith(PREFIX) or not raw.strip():
                 continue

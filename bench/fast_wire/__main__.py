@@ -10,12 +10,12 @@ import typer
 
 from bench.command import check_writable, run
 from bench.fast_wire import calibration
-from bench.fast_wire.profiles import PROFILE_VARIABLE, PROFILES
+from bench.fast_wire.profiles import GPU_BYTES, PROFILE_VARIABLE, PROFILES
 from bench.floors.cases import CASES
 from bench.floors.measure import BUILT_IN, Result, measure
 from bench.floors.report import print_times, print_verdicts, require_floors
 from bench.floors.verdicts import judge, judge_staging
-from bench.release import export_release
+from bench.release import rig_checkout
 from bench.rig.driver import REPOSITORY, Contender, Outcome, Rig, Servers, call
 from bench.transfer.cells import Series, matching
 from sgl_disagg_ext.cli.output import stderr, stdout
@@ -44,18 +44,17 @@ def main(
     check_writable(json)
     cases = [calibration.CASE] if calibrate else matching(CASES, only)
     names = ["nvlink"] if calibrate else [profile] if profile else list(PROFILES)
+    staging_mb = Settings.from_env(gpu_bytes=GPU_BYTES).staging_mb
+    staging = {"SGL_DISAGG_STAGING_MB": str(staging_mb)}
     with tempfile.TemporaryDirectory() as folder:
-        checkout = REPOSITORY
-        if calibrate:
-            checkout = export_release(Path(folder), "sgl_disagg_ext")
-            (checkout / "bench").symlink_to(REPOSITORY / "bench")
-        results = _measure_all(checkout, names, cases, rounds)
+        checkout = rig_checkout(Path(folder)) if calibrate else REPOSITORY
+        results = _measure_all(checkout, names, cases, rounds, {} if calibrate else staging)
     stdout.print(_NOTICE)
     verdicts = calibration.compare_with_h200(results["nvlink"]) if calibrate else []
     for name in () if calibrate else names:
         wire = PROFILES[name]
         found = judge(results[name], wire.bytes_per_second if name == "400g" else None)
-        found.append(judge_staging(Settings.from_env().staging_mb * MIB))
+        found.append(judge_staging(staging_mb * MIB))
         print_times(f"Model of {wire.title}", results[name])
         print_verdicts(f"Model of {wire.title}", found)
         verdicts += found
@@ -66,14 +65,18 @@ def main(
 
 
 def _measure_all(
-    checkout: Path, names: Sequence[str], cases: Sequence[Series], rounds: int
+    checkout: Path,
+    names: Sequence[str],
+    cases: Sequence[Series],
+    rounds: int,
+    settings: dict[str, str],
 ) -> dict[str, list[Result]]:
     results: dict[str, list[Result]] = {name: [] for name in names}
     with tempfile.NamedTemporaryFile(prefix="bench-ranks-", suffix=".log", delete=False) as log:
         stderr.print(f"Importing SGLang. The ranks log to {log.name}")
         with Rig(log, rank_class="bench.fast_wire.rank:ModelRank", checkout=checkout) as rig:
             for name in names:
-                env = PROFILES[name].env | {PROFILE_VARIABLE: name}
+                env = settings | PROFILES[name].env | {PROFILE_VARIABLE: name}
                 for case in cases:
                     stderr.print(f"{PROFILES[name].title}: {case.name}")
                     # Where it slices heads, the floors compare us with its equal-TP time instead.

@@ -40,6 +40,9 @@ PROFILES = {
     ),
 }
 
+# An H200's memory, from which the default staging follows.
+GPU_BYTES = 141 * 10**9
+
 # A call into Mooncake, apart from its descriptors.
 ENGINE_CALL_SECONDS = 5 * MICROSECOND
 

@@ -1,10 +1,12 @@
 """A rank of the rig that runs on the model. Its pools have addresses, but are never touched."""
 
 import os
+import time
 from importlib import import_module
 from typing import Any, get_type_hints
 
 import torch
+from sglang.srt.disaggregation.base.conn import KVPoll
 
 from bench.fast_wire.clock import Clock
 from bench.fast_wire.cuda import Gpu, install_cuda
@@ -13,6 +15,8 @@ from bench.fast_wire.wire import ADAPTERS, Adapter, install_wire
 from bench.rig.pools import Pools
 from bench.rig.rank import Rank
 from bench.rig.shapes import Request
+
+_PREFILL_POLL_SECONDS = 0.01
 
 # Once, before the ranks are forked.
 import_module("sgl_disagg_ext.transfer.cuda_copier")
@@ -60,6 +64,14 @@ class ModelRank(Rank):
             "launches": self._model_gpu.launches,
             "releases": self._clock.releases,
         }
+
+    def _poll_until(self, wanted: int, busy: bool = False) -> int:
+        """No time is taken from prefill's success, and its polls would crowd this machine."""
+        while wanted == KVPoll.Success and self.scheduler.role == "prefill":
+            if not KVPoll.Failed < self._handle.poll() < wanted:
+                break
+            time.sleep(_PREFILL_POLL_SECONDS)
+        return super()._poll_until(wanted, busy)
 
     def _keep_busy(self) -> int:
         if self._has_a_core:

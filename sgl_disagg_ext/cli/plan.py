@@ -18,8 +18,8 @@ from sgl_disagg_ext.cli.output import (
     stdout,
 )
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.planning.wishes import MAX_TP, Server, Wishes
-from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.planning.wishes import GIB, MAX_TP, Server, Wishes
+from sgl_disagg_ext.settings import default_staging_mb
 from sgl_disagg_ext.workload.options import option
 
 if TYPE_CHECKING:
@@ -78,8 +78,9 @@ def plan(
         float | None, option("Memory", "The whole model's, once loaded.", metavar="GIB")
     ] = None,
     staging_mb: Annotated[
-        int, option("Memory", "Of each GPU.", min=8, max=16384, envvar="SGL_DISAGG_STAGING_MB")
-    ] = Settings().staging_mb,
+        int | None,
+        option("Memory", "Of each GPU.", min=8, max=16384, envvar="SGL_DISAGG_STAGING_MB"),
+    ] = None,
     dtype: Annotated[
         Dtype | None, option("As in SGLang", "bfloat16, float16 or float32.", metavar="T")
     ] = None,
@@ -111,6 +112,7 @@ def plan(
     for host in (prefill_host, decode_host):
         if not _HOST.fullmatch(host):
             raise ConfigError(f"{host!r} is not a host name or an address. Give it without a port.")
+    smaller_gpu = min(gpu_memory, decode_gpu_memory or gpu_memory)
     wishes = Wishes(
         prefill=Server("prefill", prefill_tp, prefill_attn_dp, gpu_memory, prefill_host),
         decode=Server(
@@ -119,7 +121,7 @@ def plan(
         input_len=input_len,
         output_len=output_len,
         mem_fraction_static=mem_fraction_static,
-        staging_mb=staging_mb,
+        staging_mb=staging_mb or default_staging_mb(int(smaller_gpu * GIB)),
         weights_gib=weights,
         model_path=model_path,
         dtype=dtype.value if dtype else None,

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from sgl_disagg_ext.doctor import software, system
+from sgl_disagg_ext.doctor import software, system, transport
 from sgl_disagg_ext.doctor.check import Check, skipped
 from sgl_disagg_ext.doctor.compatibility import check_compatibility
 from sgl_disagg_ext.doctor.host import Host
@@ -27,12 +27,17 @@ _DEFAULT_BOOTSTRAP_PORT = 8998
 
 def examine_machine(host: Host, announce: Announce) -> list[Check]:
     announce("Loading SGLang and the plugin, which can take a minute")
+    installed = [software.check_sglang_version(), software.check_plugin(host)]
+    needed = [software.check_mooncake(host), system.check_settings(host)]
+    chosen, protocol = skipped(transport.TRANSPORT, "needs Mooncake and valid settings"), None
+    if all(check.status == "ok" for check in needed):
+        chosen, protocol = transport.check_transport(host)
     return [
-        software.check_sglang_version(),
-        software.check_plugin(host),
-        software.check_mooncake(host),
-        system.check_settings(host),
-        system.check_rdma(host),
+        *installed,
+        *needed,
+        chosen,
+        system.check_rdma(host, protocol),
+        transport.check_gpu_memory(host, protocol),
         system.check_locked_memory(host),
         system.check_ports(host),
         system.check_open_files(host),

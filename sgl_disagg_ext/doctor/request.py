@@ -5,6 +5,7 @@ import random
 import time
 
 from sgl_disagg_ext.doctor.check import Check, failed, passed
+from sgl_disagg_ext.wire.library import PORT_RANGE
 from sgl_disagg_ext.workload.client import Client, generate_body
 from sgl_disagg_ext.workload.diagnosis import Tally, diagnose_stall
 from sgl_disagg_ext.workload.probe import probe_servers
@@ -17,7 +18,7 @@ _TOKEN_IDS = range(10, 250)
 
 _OPEN_PORTS = (
     "Decode must reach prefill's bootstrap and control ports, and prefill must reach decode's "
-    "MC_MIN_RPC_PORT to MC_MAX_RPC_PORT. Check the firewall, and SGLANG_HOST_IP on both."
+    f"{PORT_RANGE}. Check the firewall, and SGLANG_HOST_IP on both."
 )
 _READ_LOGS = "Read both servers' logs from the time of this request."
 # What a failure's message may say, and the fix for it.
@@ -29,6 +30,8 @@ _FIXES = {
     "HTTP 404": "Give the URL of SGLang's router, which serves /generate.",
     "cannot connect": "Check the URL, and that the server or router is running.",
     "bootstrap room": "Give the router's URL, or name the servers with --prefill and --decode.",
+    "SGL_DISAGG_WRITE_TIMEOUT": "Check the link between the two hosts.",
+    **dict.fromkeys(("CUDA IPC", "MNNVL", "RDMA needs"), "Set up what the error names."),
     "reach": _OPEN_PORTS,
     "write": _OPEN_PORTS,
 }

@@ -11,7 +11,8 @@ import msgspec
 from sgl_disagg_ext.doctor.check import Check, failed, passed, refused, skipped
 from sgl_disagg_ext.doctor.host import Host
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.installation import check_sglang, installed_version, load_mooncake
+from sgl_disagg_ext.installation import check_sglang, installed_version
+from sgl_disagg_ext.wire.library import load_mooncake
 
 PLUGIN = "Plugin and hooks"
 _SELF_CHECK = (sys.executable, "-m", "sgl_disagg_ext.plugin.selfcheck")

@@ -7,11 +7,17 @@ from sgl_disagg_ext.doctor.host import Host
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.launch.ports import is_free
 from sgl_disagg_ext.settings import MIB, Settings
+from sgl_disagg_ext.wire.causes import CUDA_IPC, MNNVL, asks_for_nvlink
+from sgl_disagg_ext.wire.library import (
+    PORT_BOUNDS,
+    PORT_RANGE,
+    accepts_port_bound,
+    check_environment,
+)
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 _ACCEPT_TCP = "or set SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP"
-_MOONCAKE_PORTS = {"MC_MIN_RPC_PORT": 15000, "MC_MAX_RPC_PORT": 17000}
-_PORTS_MOONCAKE_REFUSES = range(32768, 61000)
+_LARGE_GPU_BYTES = 1 << 40
 _MIN_EPHEMERAL_PORTS = 10000
 # SGLang asks for the first. It runs up to 4,096 requests, each with a socket, and queues more.
 _WANTED_FILES, _AMPLE_FILES, _MIN_FILES = 65535, 16384, 4096
@@ -25,16 +31,18 @@ def check_settings(host: Host) -> Check:
     try:
         settings = read_settings(host)
         _transport(host)
+        check_environment(host.environ)
     except ConfigError as error:
         return refused("Settings", error, "Correct the variable, or unset it.")
-    if host.environ.get("MC_TCP_PROTO") == "1":
-        return failed("Settings", "MC_TCP_PROTO=1 reports writes before they land", "Unset it.")
     token = "no token" if settings.token is None else "a token"
-    detail = f"transport {settings.transport}, {settings.staging_mb} MiB of staging, {token}"
+    largest = Settings.from_env(host.environ, gpu_bytes=_LARGE_GPU_BYTES if host.gpus else 0)
+    staging = " to ".join(map(str, sorted({settings.staging_mb, largest.staging_mb})))
+    detail = f"transport {settings.transport}, {staging} MiB of staging, {token}"
     return passed("Settings", detail)
 
 
-def check_rdma(host: Host) -> Check:
+def check_rdma(host: Host, protocol: str | None = None) -> Check:
+    """`protocol` is the transport that Mooncake chose, if it has been asked."""
     name = "RDMA devices"
     try:
         request = _transport(host)
@@ -42,7 +50,7 @@ def check_rdma(host: Host) -> Check:
         return skipped(name, "needs valid settings")
     if request.protocol == TCP:
         return passed(name, "not needed, as TCP is chosen")
-    if "MC_FORCE_MNNVL" in host.environ or "MC_INTRANODE_NVLINK" in host.environ:
+    if protocol in (CUDA_IPC, MNNVL) or (protocol is None and asks_for_nvlink(host.environ)):
         return passed(name, "not needed, as NVLink is chosen")
     ports = _rdma_ports(host)
     active = [port for port, state in ports.items() if state == "ACTIVE"]
@@ -86,16 +94,16 @@ def check_ports(host: Host) -> Check:
         control = read_settings(host).control_port_range()
     except ConfigError:
         return skipped(name, "needs valid settings")
-    bounds = [host.environ.get(variable, str(port)) for variable, port in _MOONCAKE_PORTS.items()]
-    if not all(map(_mooncake_accepts, bounds)) or int(bounds[0]) > int(bounds[1]):
+    bounds = [host.environ.get(variable, str(port)) for variable, port in PORT_BOUNDS.items()]
+    if not all(map(accepts_port_bound, bounds)) or int(bounds[0]) > int(bounds[1]):
         return failed(
             name,
             f"Mooncake does not accept the port range {bounds[0]!r} to {bounds[1]!r}",
-            "Set MC_MIN_RPC_PORT and MC_MAX_RPC_PORT to a range within 1024–32767.",
+            f"Set {PORT_RANGE} to a range within 1024–32767.",
         )
     data = range(int(bounds[0]), int(bounds[1]) + 1)
     ranks = max(host.gpus, 1)
-    needs = [("Mooncake's", data, 2 * ranks, "MC_MIN_RPC_PORT to MC_MAX_RPC_PORT")]
+    needs = [("Mooncake's", data, 2 * ranks, PORT_RANGE)]
     if control is not None:
         needs.append(("control", control, ranks, "SGL_DISAGG_CONTROL_PORTS"))
     for kind, ports, needed, variable in needs:
@@ -134,11 +142,6 @@ def _rdma_ports(host: Host) -> dict[str, str]:
         or "unknown"
         for port in ports
     }
-
-
-def _mooncake_accepts(bound: str) -> bool:
-    port = int(bound) if bound.isdecimal() and len(bound) <= 5 else 0
-    return 1024 <= port <= 65535 and port not in _PORTS_MOONCAKE_REFUSES
 
 
 def _span(ports: range) -> str:

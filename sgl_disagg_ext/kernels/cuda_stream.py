@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 _LIBRARY = "libcuda.so.1"
-SIGNATURES = {
+SIGNATURES: dict[str, list[Any]] = {
     "cuCtxSetCurrent": [c_void_p],
     "cuDeviceGet": [c_void_p, c_int],
     "cuDevicePrimaryCtxRetain": [c_void_p, c_int],

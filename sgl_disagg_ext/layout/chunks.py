@@ -1,7 +1,8 @@
 """Cuts a band's positions into chunks, each one write's worth, and picks their path."""
 
 import dataclasses
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -107,18 +108,19 @@ def direct_chunks(
     band: Band,
     start: int,
     stop: int,
-    breaks: Indices,
+    breaks: Indices | Sequence[int],
     limits: ChunkLimits = SMALL_CHUNKS,
 ) -> Iterator[Chunk]:
     """`breaks` are the positions, in order, at which the rows of either side jump."""
+    jumps: Sequence[int] = breaks.tolist() if isinstance(breaks, np.ndarray) else breaks
     if not band.whole:
-        breaks = np.arange(start + 1, stop)
+        jumps = range(start + 1, stop)
     while start < stop:
-        breaks = breaks[breaks > start]
+        first = bisect_right(jumps, start)
         end = min(stop, start + limits.direct_bytes // band.length)
-        if len(breaks) >= limits.descriptors:
-            end = min(end, int(breaks[limits.descriptors - 1]))
-        inner = tuple(breaks[breaks < end].tolist())
+        if first + limits.descriptors <= len(jumps):
+            end = min(end, jumps[first + limits.descriptors - 1])
+        inner = tuple(jumps[first : bisect_left(jumps, end)])
         pieces = min(
             limits.descriptors // (len(inner) + 1),
             limits.direct_bytes // ((end - start) * band.length),

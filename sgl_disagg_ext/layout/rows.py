@@ -81,4 +81,6 @@ def check_rows(stream: str, rows: Indices, capacity: int) -> None:
 
 def run_breaks(rows: Indices) -> Indices:
     """The offsets into `rows` at which a row does not follow the one before it."""
+    if len(rows) < 2:
+        return rows[:0]
     return (rows[1:] - rows[:-1] != 1).nonzero()[0] + 1

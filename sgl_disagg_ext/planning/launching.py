@@ -9,8 +9,8 @@ from sgl_disagg_ext.addresses import bare_host, join_address
 from sgl_disagg_ext.planning.pools import Pools
 from sgl_disagg_ext.planning.source import Source
 from sgl_disagg_ext.planning.storage import Storage
-from sgl_disagg_ext.planning.wishes import Server, Wishes
-from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.planning.wishes import GIB, Server, Wishes
+from sgl_disagg_ext.settings import default_staging_mb
 
 GPUS_PER_NODE = 8
 _PORTS = {"prefill": 30000, "decode": 30001}
@@ -31,7 +31,9 @@ def server_launch(
     server: Server, wishes: Wishes, source: Source, storage: Storage, pools: Pools
 ) -> Launch:
     environment = {}
-    if wishes.staging_mb != Settings().staging_mb:
+    # The default depends on the GPU and on the transport, which the plan does not know.
+    defaults = {default_staging_mb(0), default_staging_mb(int(server.gpu_memory_gib * GIB))}
+    if defaults != {wishes.staging_mb}:
         environment["SGL_DISAGG_STAGING_MB"] = str(wishes.staging_mb)
     if storage.convolution_dtype == "float32":
         environment["SGLANG_MAMBA_CONV_DTYPE"] = "float32"

@@ -13,10 +13,10 @@ from sgl_disagg_ext.installation import (
     TESTED_SGLANG,
     check_sglang,
     installed_version,
-    load_mooncake,
 )
 from sgl_disagg_ext.plugin import health
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.wire.library import load_mooncake
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 Step = Callable[[Any], None]

@@ -10,7 +10,8 @@ from sglang.srt.runtime_context import get_context, get_disagg, get_exec, get_me
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.decode.sizing import DEFAULT_MAX_RUNNING, MambaSizes, size_mamba_pool
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.settings import MIB, Settings
+from sgl_disagg_ext.plugin.placement import own_settings
+from sgl_disagg_ext.settings import MIB
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def charge_staging_after_capture(
 
 
 def _less_staging(available: int) -> int:
-    staging_mb = Settings.from_env().staging_mb
+    staging_mb = own_settings().staging_mb
     if available <= staging_mb * MIB:
         raise ConfigError(
             f"The KV cache's {available // MIB} MiB cannot spare {staging_mb} MiB for staging. "

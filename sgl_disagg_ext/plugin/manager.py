@@ -21,7 +21,7 @@ from sgl_disagg_ext.plugin.recompute import Recomputer
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.topology import Registration
-from sgl_disagg_ext.settings import MIB, Settings
+from sgl_disagg_ext.settings import MIB
 from sgl_disagg_ext.transfer.decode import DecodeRank
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.prefill import PrefillRank
@@ -61,7 +61,7 @@ class ExtKVManager(BaseKVManager):
         self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: Any = False
     ) -> None:
         self.kv_args = args
-        scheduler, settings = current_scheduler(), Settings.from_env()
+        scheduler, settings = current_scheduler(), placement.own_settings()
         host, role = bare_host(get_local_ip_auto()), disaggregation_mode.value
         memory = memory_of(scheduler, args)
         cuda = is_cuda(scheduler.token_to_kv_pool_allocator.get_kvcache())

@@ -2,12 +2,25 @@
 
 from typing import Any
 
+import torch
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
+from sglang.srt.runtime_context import get_device, get_disagg, get_parallel, get_serving
 
 from sgl_disagg_ext.addresses import connectable, join_address, split_address
 from sgl_disagg_ext.layout.geometry import Position
 from sgl_disagg_ext.protocol.topology import Serving
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.wire.transport import TCP, TransportRequest
+
+
+def own_settings() -> Settings:
+    """The budget and the allocation both take the staging's size from here."""
+    settings = Settings.from_env()
+    over_tcp = TransportRequest.resolve(settings, None, False).protocol == TCP
+    if over_tcp or not str(get_device().device).startswith("cuda"):
+        return settings
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Settings.from_env(gpu_bytes=gpu.total_memory)
 
 
 def own_position() -> Position:

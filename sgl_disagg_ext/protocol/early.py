@@ -5,10 +5,10 @@ Nor does it know where prefill's rows jump. So a direct one covers a whole band,
 it into writes as it computes the KV. Decode then has nothing to do until the one answer comes.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
 
-import numpy as np
 from msgspec.structs import replace
 
 from sgl_disagg_ext.layout.chunks import (
@@ -59,15 +59,17 @@ def early_chunks(
 
 def direct_parts(grant: Grant, band: Band, own: RowMap, limits: ChunkLimits) -> Iterator[Grant]:
     """Prefill's writes for the positions of `own`, as the grants that decode would have made."""
-    chunk = grant.chunk
-    firsts = np.array(run_edges(grant)[:-1], dtype=np.int64)
-    shifts = np.array(grant.rows, dtype=np.int64) - firsts
-    inside = firsts[(firsts > own.start) & (firsts < own.stop)]
-    breaks = np.union1d(inside, run_breaks(own.rows) + own.start)
-    # Every buffer of a few runs at a time makes full batches.
+    firsts = run_edges(grant)[:-1]
+    jumps = {own.start + offset for offset in run_breaks(own.rows).tolist()}
+    breaks = sorted(jumps.union(at for at in firsts if own.start < at < own.stop))
+
+    def target_row(position: int) -> int:
+        run = bisect_right(firsts, position) - 1
+        return grant.rows[run] + position - firsts[run]
+
+    # Every buffer of a few runs makes a full batch.
     runs = max(1, limits.descriptors // len(band))
-    for start, stop in pairwise([own.start, *breaks[runs - 1 :: runs].tolist(), own.stop]):
-        for part in direct_chunks(chunk.band, band, start, stop, breaks, limits):
-            at = np.array([part.start, *(part.breaks or ())], dtype=np.int64)
-            rows = at + shifts[firsts.searchsorted(at, side="right") - 1]
-            yield replace(grant, chunk=part, rows=tuple(rows.tolist()))
+    for start, stop in pairwise([own.start, *breaks[runs - 1 :: runs], own.stop]):
+        for part in direct_chunks(grant.chunk.band, band, start, stop, breaks, limits):
+            rows = map(target_row, (part.start, *(part.breaks or ())))
+            yield replace(grant, chunk=part, rows=tuple(rows))

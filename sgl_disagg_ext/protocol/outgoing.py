@@ -58,8 +58,10 @@ class Outgoing(Room):
         offers = self.readable.get(stream)
         if not offers or not offers[0].start <= start < stop <= offers[-1].stop:
             raise ProtocolError(f"positions {start} to {stop} of {stream} were never offered")
+        if start >= offers[-1].start:
+            return offers[-1].between(start, stop)
         found = [o.clipped(start, stop).rows for o in offers if o.start < stop and start < o.stop]
-        return found[0] if len(found) == 1 else np.concatenate(found)
+        return np.concatenate(found)
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """Prefill's state machine. It offers what has been computed and writes what decode grants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 from numpy.typing import ArrayLike
 
@@ -112,13 +113,11 @@ class Sender:
         for stream, rows in fresh.items():
             outgoing.readable.setdefault(stream, []).append(rows)
         total = None if states is None else outgoing.tokens_sent
-        breaks = {name: run_breaks(located.rows) for name, located in fresh.items()}
+        breaks = cache(lambda stream: run_breaks(fresh[stream].rows))
         for member in outgoing.members:
             link = member.link
             streams = {band.stream for band in link.plan} & fresh.keys()
-            spans = tuple(
-                self._span(link, name, fresh[name], breaks[name]) for name in sorted(streams)
-            )
+            spans = tuple(self._span(member, name, fresh[name], breaks) for name in sorted(streams))
             row = None if aux is None or link.aux is None else b"".join(aux[n] for n in link.aux)
             ready = m.Ready(member.generation, spans, total, row)
             if spans and self._needs_no_grant(member, fresh):
@@ -271,13 +270,17 @@ class Sender:
             if band.stream in fresh
         )
 
-    def _span(self, link: DecodeLink, stream: str, located: RowMap, breaks: Indices) -> m.Span:
+    def _span(
+        self, member: Member, stream: str, located: RowMap, breaks: Callable[[str], Indices]
+    ) -> m.Span:
+        """Our jumps are listed only where they may still make decode choose a direct write."""
+        granted = {each.grant.chunk.band for each in member.early}
         worth_listing = any(
-            self._limits.rule.prefers_direct(band, len(located.rows), len(breaks) + 1)
-            for band in link.plan
-            if band.stream == stream
+            self._limits.rule.prefers_direct(band, len(located.rows), len(breaks(stream)) + 1)
+            for index, band in enumerate(member.link.plan)
+            if band.stream == stream and index not in granted
         )
-        listed = tuple((breaks + located.start).tolist()) if worth_listing else None
+        listed = tuple((breaks(stream) + located.start).tolist()) if worth_listing else None
         return m.Span(stream, located.start, located.stop, listed)
 
     def _conclude(self, write: Write, outcome: m.Outcome, digests: bytes = b"") -> None:

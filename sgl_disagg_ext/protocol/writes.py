@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.layout.chunks import MAX_DESCRIPTORS, Chunk
 from sgl_disagg_ext.layout.plan import Band, Indices
 from sgl_disagg_ext.layout.regions import AddressMap, Pieces
-from sgl_disagg_ext.layout.rows import check_rows, run_breaks
+from sgl_disagg_ext.layout.rows import run_breaks
 from sgl_disagg_ext.protocol.messages import MAX_TOKENS, Grant, Staging
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Granted, Outgoing
 
@@ -96,18 +97,21 @@ def _direct(
     chunk, edges = grant.chunk, run_edges(grant)
     if len(grant.rows) * len(pieces.address) > most:
         raise ProtocolError(f"a direct write has more than {most} descriptors")
-    firsts = np.array(edges[:-1]) - chunk.start
-    counts = np.array([stop - start for start, stop in pairwise(edges)])
-    jumps = run_breaks(rows) if band.whole else np.arange(len(rows))
-    if not set(jumps.tolist()) <= set(firsts.tolist()):
+    firsts = [edge - chunk.start for edge in edges[:-1]]
+    counts = [stop - start for start, stop in pairwise(edges)]
+    if not set(firsts).issuperset(run_breaks(rows).tolist() if band.whole else range(len(rows))):
         raise ProtocolError("a run of a direct write is not contiguous on prefill")
-    target_rows = np.array(grant.rows, dtype=np.int64)
-    check_rows(band.stream, target_rows + counts - 1, link.targets.capacity[band.stream])
+    furthest, capacity = max(map(add, grant.rows, counts)) - 1, link.targets.capacity[band.stream]
+    if furthest >= capacity:
+        raise ProtocolError(
+            f"row {furthest} is outside the {capacity} registered rows of {band.stream}"
+        )
     targets = link.targets.locate(band, band.target).only(chunk.pieces)
 
     def addresses(where: Pieces, at: Indices) -> list[int]:
         return (where.address[:, None] + where.stride[:, None] * at).ravel().tolist()
 
-    lengths = (counts * band.length).tolist() * len(pieces.address)
-    sources = addresses(pieces, rows[firsts])
-    return Descriptors(sources, addresses(targets, target_rows), lengths)
+    lengths = [count * band.length for count in counts] * len(pieces.address)
+    return Descriptors(
+        addresses(pieces, rows.take(firsts)), addresses(targets, np.array(grant.rows)), lengths
+    )

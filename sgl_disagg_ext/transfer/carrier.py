@@ -7,11 +7,14 @@ from itertools import chain
 from typing import NamedTuple
 
 from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
-from sgl_disagg_ext.protocol.outgoing import Outgoing
+from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
+from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.writes import Descriptors, Write
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.workers import Workers
+
+_SMALL_BYTES = 8 << 20
 
 
 class Carried(NamedTuple):
@@ -34,18 +37,22 @@ class Carrier:
         self._workers = workers
         self._on_error = on_error
 
-    def start(self, writes: list[Write], session: str) -> None:
-        """A request's small direct writes, such as those of its states, share one call."""
-        most, groups = self._node.limits.chunks.descriptors, [writes[:1]]
-        for write in writes[1:]:
-            joined = [*groups[-1], write]
-            plain = all(w.slot is None and not w.grant.checksum for w in joined)
-            if plain and write.outgoing is joined[0].outgoing and _fits(joined, most):
-                groups[-1] = joined
+    def start_all(self, session_of: Callable[[DecodeLink], str]) -> None:
+        """Each starts while the next is prepared, except that small direct ones share a call."""
+        small: dict[tuple[DecodeLink, Outgoing], list[Write]] = {}
+        most = self._node.limits.chunks.descriptors // CHUNKS_IN_FLIGHT
+        for write in iter(self._sender.next_write, None):
+            plain = write.slot is None and not write.grant.checksum
+            lengths = write.descriptors.lengths
+            if plain and len(lengths) <= most and sum(lengths) <= _SMALL_BYTES:
+                small.setdefault((write.link, write.outgoing), []).append(write)
             else:
-                groups.append([write])
-        for group in groups:
-            self._workers.run(partial(self._carry, group, session), partial(self._report, group))
+                self._start([write], session_of(write.link))
+        for (link, _), group in small.items():
+            self._start(group, session_of(link))
+
+    def _start(self, group: list[Write], session: str) -> None:
+        self._workers.run(partial(self._carry, group, session), partial(self._report, group))
 
     def _carry(self, group: list[Write], session: str) -> Carried | None:
         """None if the writes were no longer wanted, and never reached the wire."""
@@ -79,10 +86,6 @@ class Carrier:
         if result is None or not group[0].gathered:
             for write in group:
                 self._sender.skip(write)
-
-
-def _fits(writes: list[Write], most_descriptors: int) -> bool:
-    return sum(len(write.descriptors.lengths) for write in writes) <= most_descriptors
 
 
 def _joined(columns: tuple[list[int], ...]) -> list[int]:

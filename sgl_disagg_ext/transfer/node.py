@@ -50,7 +50,7 @@ class Node:
         self.engine = engine
         self.settings = settings
         costs = costs_of(engine.transport)
-        defaults = {
+        defaults: dict[str, Any] = {
             "chunks": costs.chunks,
             "early_grants": True,
             "write_timeout": settings.write_timeout,

@@ -19,7 +19,7 @@ from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.states import Cause, Failure, failure, lost_peer
 from sgl_disagg_ext.protocol.topology import RankRecord
-from sgl_disagg_ext.protocol.writes import Descriptors, Write
+from sgl_disagg_ext.protocol.writes import Descriptors
 from sgl_disagg_ext.transfer.carrier import Carrier
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.offers import Computed, Offers
@@ -115,11 +115,7 @@ class PrefillRank(Reactor):
         self.sender.fail(outgoing, failure("internal", repr(error), self.record.name))
 
     def _advance(self) -> bool:
-        writes: dict[DecodeLink, list[Write]] = {}
-        for write in iter(self.sender.next_write, None):
-            writes.setdefault(write.link, []).append(write)
-        for link, started in writes.items():
-            self._carrier.start(started, self._peers[link].session)
+        self._carrier.start_all(lambda link: self._peers[link].session)
         self._flush()
         return False
 

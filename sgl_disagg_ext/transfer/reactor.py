@@ -33,6 +33,7 @@ _SWITCH_SECONDS = 0.0005
 _WAITERS = 4
 # Calls through this keep the GIL. Each release could cost a wait for a busy scheduler.
 _LIBC = ctypes.PyDLL(None)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class Watch(NamedTuple):
@@ -44,7 +45,7 @@ class Watch(NamedTuple):
 
 def has_frame(socket: "zmq.Socket[bytes]") -> bool:
     """Cheaper than a receive that fails, which also gives up the GIL."""
-    return bool(int(socket.get(zmq.EVENTS)) & int(zmq.POLLIN))
+    return bool(int(socket.get(_EVENTS)) & _READABLE)
 
 
 def control_socket(

@@ -3,7 +3,6 @@ import socket
 import pytest
 
 from sgl_disagg_ext.doctor import system
-from sgl_disagg_ext.doctor.host import Host
 from sgl_disagg_ext.launch.ports import LOOPBACK, free_port
 
 TCP = {"SGL_DISAGG_TRANSPORT": "tcp"}
@@ -15,18 +14,6 @@ def port(device, state):
 
 
 ACTIVE = port("mlx5_0", "4: ACTIVE") | UVERBS
-
-
-@pytest.fixture
-def host(tmp_path):
-    def build(environ=(), files=(), gpus=0, max_open_files=None, max_locked_bytes=None):
-        for name, text in dict(files).items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        limits = {"max_open_files": max_open_files, "max_locked_bytes": max_locked_bytes}
-        return Host(environ=dict(environ), gpus=gpus, root=tmp_path, **limits)
-
-    return build
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import torch
 from sglang.srt.disaggregation.base.conn import StateType
 from sglang.srt.disaggregation.decode import DecodePreallocQueue
 from sglang.srt.managers.req import Req
+from sglang.srt.mem_cache import kv_cache_configurator
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
@@ -21,9 +23,10 @@ from bench.rig.stand_in import REQUEST_ROW
 from sgl_disagg_ext.errors import ConfigError, LayoutError
 from sgl_disagg_ext.kernels import cuda_copier
 from sgl_disagg_ext.layout.compatibility import check_pair
-from sgl_disagg_ext.plugin import budget, memory, retraction
+from sgl_disagg_ext.plugin import budget, memory, placement, retraction
 from sgl_disagg_ext.plugin.facts import ModelFacts
 from sgl_disagg_ext.plugin.pools import describe
+from sgl_disagg_ext.transfer.aux_rows import DeviceAuxRows
 
 load_plugins()
 
@@ -144,9 +147,53 @@ def test_staging_comes_from_sglangs_custom_memory_pool(scheduler, monkeypatch):
     assert entered == [nvlink]
 
 
-def test_staging_is_charged_to_the_memory_budget(monkeypatch):
+def test_staging_is_charged_to_the_memory_budget(rank, monkeypatch):
     monkeypatch.setenv("SGL_DISAGG_STAGING_MB", "64")
 
     assert budget.charge_staging(lambda: 100 * MIB) == 36 * MIB
     with pytest.raises(ConfigError, match="cannot spare 64 MiB"):
         budget.charge_staging(lambda: 64 * MIB)
+
+
+def test_staging_is_charged_again_when_the_pool_is_sized_after_capture(rank, monkeypatch):
+    """The first sizing gives no cap, and `charge_staging` has already charged its budget."""
+    monkeypatch.setenv("SGL_DISAGG_STAGING_MB", "64")
+    memory_config = SimpleNamespace(enable_unified_memory=True)
+    monkeypatch.setattr(kv_cache_configurator, "get_memory", lambda: memory_config)
+    # This branch of SGLang's own method hands the budget on unchanged.
+    sizing = SimpleNamespace(is_draft_worker=False, _unified_config_from_budget=lambda b, **_: b)
+
+    assert KVCacheConfigurator.config_from_budget(sizing, 100 * MIB) == 100 * MIB
+    assert KVCacheConfigurator.config_from_budget(sizing, 100 * MIB, cap_tokens=9) == 36 * MIB
+
+
+@pytest.mark.parametrize(
+    ("gpu_gib", "transport", "staging_mb"),
+    [(80, "auto", 1024), (24, "auto", 384), (8, "auto", 256), (80, "tcp", 256)],
+)
+def test_the_default_staging_follows_the_gpu(monkeypatch, gpu_gib, transport, staging_mb):
+    gpu = SimpleNamespace(total_memory=gpu_gib << 30)
+    monkeypatch.delenv("MC_FORCE_TCP", raising=False)
+    monkeypatch.setenv("SGL_DISAGG_TRANSPORT", transport)
+    monkeypatch.setattr(placement, "get_device", lambda: SimpleNamespace(device="cuda"))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+
+    assert budget.charge_staging(lambda: 2048 * MIB) == (2048 - staging_mb) * MIB
+
+
+def test_metadata_on_a_device_moves_in_one_job_with_its_flag_last(scheduler):
+    buffers = memory.aux_buffers(scheduler.metadata_buffers)
+    tensors = {name: torch.from_numpy(np.zeros_like(rows)) for name, rows in buffers.items()}
+    copier, targets = cuda_copier.CudaCopier("cpu"), []
+    upload = copier._stream.upload
+    copier._stream.upload = lambda target, *rest: (targets.append(target), upload(target, *rest))
+    draw = np.random.default_rng(0)
+    row = {name: draw.bytes(tensors[name].shape[1]) for name in sorted(tensors)}
+
+    DeviceAuxRows(tensors, copier).write(1, row)
+
+    assert {name: rows[1].numpy().tobytes() for name, rows in tensors.items()} == row
+    assert not any(rows[[0, 2]].any() for rows in tensors.values())
+    assert targets[-1] == tensors["bootstrap_room"][1].data_ptr()
+    assert DeviceAuxRows(tensors, copier).read(1) == row

@@ -1,5 +1,6 @@
+from sgl_disagg_ext.protocol.limits import MAX_OVERDUE_WRITES
 from sgl_disagg_ext.protocol.states import Status
-from tests.protocol.wiring import Decode, Prefill, Wire
+from tests.protocol.wiring import DIRECT, Decode, Prefill, Wire
 
 
 def tick(machine, now):
@@ -49,3 +50,27 @@ def test_a_lost_link_fails_its_requests_at_once_and_no_others():
     assert [room.failure.cause for room in doomed] == ["peer_lost"] * 2
     assert lost.decode.epoch in doomed[0].failure.peer
     assert [room.status for room in spared] == [Status.SUCCESS] * 2
+
+
+def test_stuck_writes_end_their_link_and_shut_out_their_peer_only_past_a_bound():
+    prefill, decode = Prefill(rule=DIRECT), Decode(slots=64, rule=DIRECT, withhold_limit=9)
+    sender = prefill.sender
+    for room in range(1, MAX_OVERDUE_WRITES // 4 + 1):
+        wire = Wire(prefill, decode)
+        wire.offered(room, range(0, 2048, 2))
+        assert len(prefill.start_writes()) == 4
+        sender.now += prefill.limits.write_timeout - 1
+        assert sender.stalled_links() == {}
+        sender.now += 1
+        assert "SGL_DISAGG_WRITE_TIMEOUT" in sender.stalled_links()[wire.to_decode].detail
+        wire.cut()
+
+    wire = Wire(prefill, decode)
+    _, refused = wire.offered(98, range(8))
+    wire.write_all()
+    sender.wrote(next(iter(sender.writes)), False)
+    _, served = wire.offered(99, range(8))
+    wire.write_all()
+
+    assert f"{MAX_OVERDUE_WRITES} earlier writes" in refused.failure.detail
+    assert served.status is Status.SUCCESS

@@ -2,7 +2,7 @@
 
 import itertools
 
-from sgl_disagg_ext.layout.chunks import PathRule
+from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
 from sgl_disagg_ext.layout.geometry import Layout, Part, Position, Section, Shard, Stream
 from sgl_disagg_ext.layout.regions import AddressMap, Region
 from sgl_disagg_ext.protocol import messages as m
@@ -24,6 +24,9 @@ TOKEN_BYTES = 2 * 2 * 4 * HEAD_BYTES
 TOKENS_PER_SLOT = MIB // TOKEN_BYTES
 AUX = {"first_token": b"abcd"}
 PACKED, DIRECT = PathRule(float("inf")), PathRule(0)
+# What a rank on a fast wire has.
+LARGE = {"chunks": ChunkLimits(256 * MIB, 256 * MIB, 2048)}
+EARLY = {"early_grants": True}
 
 _numbers = itertools.count(1)
 
@@ -127,11 +130,16 @@ class Wire:
             if len(self.heard) == before:
                 return
 
+    def requested(self, room, pages):
+        """A request for which decode has named its pages, and prefill has computed nothing."""
+        outgoing = self.prefill.open(room)
+        incoming = self.decode.open(room, self, pages=pages)
+        self.talk()
+        return outgoing, incoming
+
     def offered(self, room, pages, decode_pages=None):
         """A request whose every page has been offered, and none written."""
-        outgoing = self.prefill.open(room)
-        incoming = self.decode.open(room, self, pages=decode_pages or pages)
-        self.talk()
+        outgoing, incoming = self.requested(room, decode_pages or pages)
         self.prefill.offer_all(outgoing, pages)
         self.talk()
         return outgoing, incoming

@@ -63,6 +63,9 @@ class DecodeCommands(Commands, BareDecode):
     def signal_after(self, chunks, number):
         self._signal_at(self.rank, "land", chunks, number)
 
+    def greeting_address(self):
+        return self.node.engine.session, self.node.staging.spare
+
     def settled(self, room):
         return self.rooms[room].settled
 

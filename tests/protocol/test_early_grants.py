@@ -1,0 +1,164 @@
+"""Decode grants as it names its pages, so that prefill can write without asking."""
+
+import pytest
+
+from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol.states import Status, failure
+from tests.protocol.wiring import (
+    AUX,
+    DIRECT,
+    EARLY,
+    LARGE,
+    PACKED,
+    TOKEN_BYTES,
+    TOKENS_PER_SLOT,
+    Decode,
+    Prefill,
+    Wire,
+    shard,
+)
+
+ABORTED = failure("aborted", "the client went away")
+PATHS = pytest.mark.parametrize("rule", [PACKED, DIRECT], ids=["packed", "direct"])
+
+
+def early_wire(rule, page_size=1, **decode):
+    own = shard(page_size=page_size)
+    prefill = Prefill(own, 32, rule, **EARLY, **LARGE)
+    return Wire(prefill, Decode(own, 32, rule, **LARGE, **decode))
+
+
+def kinds(messages):
+    return [type(message).__name__ for message in messages]
+
+
+@PATHS
+def test_a_short_request_is_one_chunk_and_one_round_trip(rule):
+    wire = early_wire(rule)
+    outgoing, incoming = wire.requested(1, range(0, 200, 2))
+    assert wire.prefill.start_writes() == []
+
+    wire.prefill.offer_all(outgoing, range(100))
+    (write,) = wire.prefill.start_writes()
+    wire.prefill.sender.wrote(write, True)
+    wire.talk()
+
+    assert kinds(wire.heard[1:]) == ["Open", "Request", "Grant", "Ready", "Written", "Done"]
+    assert outgoing.status is incoming.status is Status.SUCCESS
+
+
+def test_decode_is_woken_once_however_many_direct_writes_there_are():
+    wire = early_wire(DIRECT)
+    outgoing, incoming = wire.requested(1, range(0, 4096, 2))
+    sender, writes = wire.prefill.sender, 0
+    sender.unsent.clear()
+
+    wire.prefill.offer_all(outgoing, range(2048))
+    while wire.prefill.start_writes() or sender.writes:
+        assert not sender.unsent
+        sender.wrote(next(iter(sender.writes)), True)
+        writes += 1
+    wire.talk()
+
+    assert writes == 4
+    assert kinds(wire.heard[-3:]) == ["Ready", "Written", "Done"]
+    assert (incoming.status, incoming.bytes) == (Status.SUCCESS, 2048 * TOKEN_BYTES)
+
+
+def test_a_chunked_prefill_writes_each_part_as_soon_as_it_has_it():
+    wire = early_wire(DIRECT)
+    outgoing, incoming = wire.requested(1, range(100))
+
+    wire.prefill.sender.offer(outgoing, range(60), 60)
+    (first,) = wire.write_once()
+    wire.prefill.sender.offer(outgoing, range(60, 100), 40, [], AUX)
+    (second,) = wire.write_once()
+
+    assert (first.rows.tolist(), second.rows.tolist()) == ([*range(60)], [*range(60, 100)])
+    assert incoming.status is Status.SUCCESS
+
+
+@PATHS
+def test_only_the_filled_part_of_the_last_page_is_sent(rule):
+    wire = early_wire(rule, page_size=16)
+    outgoing, incoming = wire.requested(1, [5, 2])
+
+    wire.prefill.sender.offer(outgoing, [0, 1], 19, [], AUX)
+    (write,) = wire.write_once()
+
+    assert sum(write.descriptors.lengths) == incoming.bytes == 19 * TOKEN_BYTES
+    assert wire.decode.landings[0].rows.tolist() == [*range(80, 96), 32, 33, 34]
+
+
+@PATHS
+@pytest.mark.parametrize("tokens", [40, 60])
+def test_prompts_of_different_lengths_are_a_mismatch_on_both_sides(rule, tokens):
+    wire = early_wire(rule)
+    outgoing, incoming = wire.requested(1, range(50))
+
+    wire.prefill.offer_all(outgoing, range(tokens))
+    for write in wire.prefill.start_writes():
+        assert len(write.rows) <= 50
+        wire.prefill.sender.wrote(write, True)
+    wire.talk()
+
+    assert outgoing.failure.cause == incoming.failure.cause == "mismatch"
+    assert incoming.settled and not wire.decode.receiver.slots.in_use
+
+
+@PATHS
+@pytest.mark.parametrize("prefill_has_it", [True, False])
+def test_an_abort_before_the_prefill_frees_what_was_granted(rule, prefill_has_it):
+    wire = early_wire(rule)
+    if prefill_has_it:
+        wire.prefill.open(1)
+    incoming = wire.decode.open(1, wire, pages=range(8))
+    wire.talk()
+    receiver = wire.decode.receiver
+
+    receiver.fail(incoming, ABORTED)
+    assert receiver.slots.in_use or not incoming.settled
+    wire.talk()
+
+    assert incoming.settled and not receiver.slots.in_use
+
+
+@PATHS
+def test_requests_that_wait_for_their_prefill_hold_up_no_other_and_expose_little(rule):
+    wire = early_wire(rule)
+    waiting = [wire.requested(room, range(TOKENS_PER_SLOT))[1] for room in range(1, 41)]
+
+    _, incoming = wire.offered(99, range(20 * TOKENS_PER_SLOT))
+    wire.write_all()
+    wire.cut()
+
+    assert incoming.status is Status.SUCCESS
+    withheld = sum(not each.settled for each in waiting) + wire.decode.receiver.withheld.slots
+    assert withheld == 4
+
+
+def test_a_prefill_that_does_not_invite_them_gets_no_early_or_large_grant():
+    """Its `Welcome` is that of release 0.1.0."""
+    prefill = Prefill(slots=32)
+    send = prefill.sender.send
+    prefill.sender.send = lambda link, message: send(
+        link, m.Welcome(message.slot_bytes, False) if isinstance(message, m.Welcome) else message
+    )
+    wire = Wire(prefill, Decode(slots=32, **LARGE))
+
+    wire.offered(1, range(4 * TOKENS_PER_SLOT))
+    writes = wire.write_all()
+
+    assert [(write.grant.early, write.slots) for write in writes] == [(False, 1)] * 4
+
+
+def test_decodes_transfer_time_covers_a_write_that_it_heard_of_late():
+    wire = early_wire(DIRECT)
+    outgoing, incoming = wire.requested(1, range(8))
+    outgoing.started, wire.decode.receiver.now = 10.0, 500.0
+
+    wire.prefill.offer_all(outgoing, range(8))
+    wire.prefill.sender.now = 12.5
+    wire.write_all()
+
+    assert incoming.seconds == 2.5

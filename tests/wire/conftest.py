@@ -1,0 +1,1 @@
+from tests.transfer.conftest import own_environment, ranks, remotes  # noqa: F401
