@@ -1,0 +1,1 @@
+"""Both backends on a real GPU, held against the floors of `bench.floors`."""
