@@ -1,4 +1,4 @@
-# Each target installs what it needs into .venv first.
+# Each target installs what it needs into .venv first, except those that run on a GPU.
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := PATH="$(abspath $(BIN)):$$PATH" pytest
@@ -6,20 +6,33 @@ INSTALLED := .venv/.installed
 RUNTIME_PACKAGES := libibverbs1 libnuma1 libcurl4
 TEST_PACKAGES := git iproute2 chromium systemd
 
-.PHONY: demo test test-fast test-matrix lint bench setup test-setup
+# A GPU machine may have no package index, so its own Python is used. DEVICE=cpu rehearses in .venv.
+DEVICE ?= cuda
+ifeq ($(DEVICE),cpu)
+DEVICE_PYTHON := PATH="$(abspath $(BIN)):$$PATH" python
+DEVICE_SETUP := setup
+else
+DEVICE_PYTHON := $(PYTHON)
+DEVICE_SETUP := gpu-check
+endif
+
+.PHONY: demo test test-fast test-matrix test-gpu lint bench bench-gpu gpu-kit gpu-check setup test-setup
 
 demo: setup
 	@$(BIN)/sgl-disagg up HuggingFaceTB/SmolLM2-135M-Instruct --device cpu \
 		--prefill-tp 1 --decode-tp 3 --ask "What is the capital of France?" $(ARGS)
 
 test: lint test-setup
-	$(PYTEST) -m "not matrix" $(ARGS)
+	$(PYTEST) -m "not matrix and not gpu" $(ARGS)
 
 test-fast: test-setup
-	$(PYTEST) -m "not e2e and not slow and not matrix" $(ARGS)
+	$(PYTEST) -m "not e2e and not slow and not matrix" --ignore tests/gpu $(ARGS)
 
 test-matrix: test-setup
 	$(PYTEST) -m matrix $(ARGS)
+
+test-gpu: $(DEVICE_SETUP)
+	TEST_DEVICE=$(DEVICE) $(DEVICE_PYTHON) -m pytest tests/gpu $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -28,6 +41,15 @@ lint: $(INSTALLED)
 
 bench: setup
 	$(BIN)/python -m bench.transfer $(ARGS)
+
+bench-gpu: $(DEVICE_SETUP)
+	$(DEVICE_PYTHON) -m bench.gpu --device $(DEVICE) $(ARGS)
+
+gpu-kit: setup
+	$(BIN)/python scripts/gpu-kit/build.py $(ARGS)
+
+gpu-check:
+	@$(PYTHON) -m bench.gpu.machine
 
 setup: $(INSTALLED)
 	@scripts/install-system-packages $(RUNTIME_PACKAGES)

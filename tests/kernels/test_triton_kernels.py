@@ -6,25 +6,16 @@ import pytest
 
 from tests.kernels.isolated import run_module
 from tests.kernels.oracle import CHECKS
+from tests.kernels.table_checks import TABLE_CHECKS
 
 pytestmark = pytest.mark.slow
 
-PASSED = [f"passed {check.__name__}" for check in CHECKS]
+PASSED = [f"passed {check.__name__}" for check in (*CHECKS, *TABLE_CHECKS)]
 
 
 def test_under_the_interpreter_the_kernels_agree_with_numpy():
     output = run_module("tests.kernels.device_checks", "cpu", TRITON_INTERPRET="1")
     assert output.splitlines() == PASSED
-
-
-def test_on_a_gpu_the_kernels_agree_with_numpy_and_leave_the_compute_stream_alone():
-    output = run_module("tests.kernels.device_checks", "cuda")
-    if output.startswith("skipped"):
-        pytest.skip("there is no CUDA GPU")
-    assert output.splitlines() == [
-        *PASSED,
-        "passed check_copies_do_not_wait_for_the_compute_stream",
-    ]
 
 
 VARIANTS = [

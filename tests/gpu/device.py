@@ -1,0 +1,16 @@
+"""The device under test. TEST_DEVICE=cpu rehearses the same tests without a GPU."""
+
+import os
+
+import pytest
+
+from bench.gpu.contenders import CUDA_IPC, TCP
+
+DEVICE = os.environ.get("TEST_DEVICE", "cuda")
+if DEVICE not in ("cuda", "cpu"):
+    raise pytest.UsageError(f"TEST_DEVICE is {DEVICE!r}, but must be cuda or cpu.")
+ON_GPU = DEVICE == "cuda"
+# The variables that select each transport.
+WIRES = {"nvlink": CUDA_IPC, "tcp": TCP}
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="this cannot be rehearsed on the CPU")

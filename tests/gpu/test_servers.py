@@ -1,0 +1,92 @@
+"""Real servers on the GPU, against Transformers on the CPU."""
+
+import pytest
+
+from bench.gpu.contenders import METADATA_ON_GPU
+from tests.e2e.harness import Models, assert_matches_transformers
+from tests.gpu.cluster import SharedGpuCluster
+from tests.gpu.device import ON_GPU, WIRES
+
+FAMILIES = ["llama", "qwen3_5", "nemotron_h", "gemma3"]
+CHECKSUM = "--disaggregation-enable-kv-checksum"
+# Shorter and longer than Gemma-3's window of 16, and longer than a chunk.
+LENGTHS = (1, 3, 16, 17, 40, 150)
+PAIRS = {
+    "llama-P1D1": ("llama", 1, 1, "nvlink", ["--page-size", 16], {}),
+    "llama-P1D2": ("llama", 1, 2, "nvlink", [CHECKSUM], {}),
+    "llama-P2D2": ("llama", 2, 2, "nvlink", [], METADATA_ON_GPU),
+    "qwen3_5-P1D1": ("qwen3_5", 1, 1, "nvlink", [CHECKSUM], METADATA_ON_GPU),
+    "qwen3_5-P2D1": ("qwen3_5", 2, 1, "tcp", [], {"SGL_DISAGG_PATH": "packed"}),
+    "nemotron_h-P1D1": ("nemotron_h", 1, 1, "tcp", [], {"SGL_DISAGG_PATH": "direct"}),
+    "nemotron_h-P1D2": ("nemotron_h", 1, 2, "nvlink", [CHECKSUM], {}),
+    "gemma3-P1D1": ("gemma3", 1, 1, "nvlink", [], {}),
+    "gemma3-P2D1": ("gemma3", 2, 1, "nvlink", ["--page-size", 8], {"SGL_DISAGG_PATH": "packed"}),
+}
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with SharedGpuCluster(tmp_path) as cluster:
+        yield cluster
+
+
+def start_pair(cluster, model, prefill_tp, decode_tp, wire, env, **options):
+    if not ON_GPU:
+        wire, env = "tcp", {name: env[name] for name in env.keys() - METADATA_ON_GPU.keys()}
+    pair = cluster.pair(model, prefill_tp, decode_tp, env=WIRES[wire] | env, **options)
+    assert f"transport {wire}" in pair.prefill.log() and f"transport {wire}" in pair.decode.log()
+    return pair
+
+
+def assert_replayed_graphs(server, expected):
+    passes = server.metrics()
+    mode = "decode_cuda_graph" if expected else "decode_none"
+    assert passes.total("sglang:cuda_graph_passes_total", mode=mode) > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_plain_server_equals_transformers(cluster, models, family):
+    """No transfer takes part. If this fails, the fault lies with SGLang or with the machine."""
+    model = models(family)
+    server = cluster.plain(model, tp=2, flags=["--chunked-prefill-size", 64])
+
+    assert_matches_transformers(server, model, model.prompts(*LENGTHS))
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill_tp", "decode_tp", "wire", "flags", "env"), PAIRS.values(), ids=PAIRS
+)
+def test_a_pair_equals_transformers(
+    cluster, models, family, prefill_tp, decode_tp, wire, flags, env
+):
+    model = models(family)
+    flags = ["--chunked-prefill-size", 64, *flags]
+    pair = start_pair(cluster, model, prefill_tp, decode_tp, wire, env, flags=flags)
+
+    # The second time, prefill finds the prompts in its prefix cache.
+    for _ in range(2):
+        assert_matches_transformers(pair, model, model.prompts(*LENGTHS))
+
+    assert pair.prefill.metrics().total("sgl_disagg_bytes_total") > 0
+    assert_replayed_graphs(pair.decode, ON_GPU and decode_tp == 1)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_retraction_is_lossless(cluster, models, family):
+    model = models(family)
+    pair = start_pair(
+        cluster, model, 1, 1, "nvlink", {}, decode={"env": {"SGLANG_TEST_RETRACT": 1}}
+    )
+
+    answers = assert_matches_transformers(pair, model, model.prompts(*[5, 20, 30] * 3), 40)
+
+    scrape = pair.decode.metrics()
+    assert sum(answer.meta["num_retractions"] for answer in answers) > 0
+    assert scrape.total("sgl_disagg_retractions_total", outcome="offloaded") > 0
+    assert scrape.total("sgl_disagg_retractions_total", outcome="recomputed") == 0
+    assert_replayed_graphs(pair.decode, ON_GPU)
