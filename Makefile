@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := PATH="$(abspath $(BIN)):$$PATH" pytest
 INSTALLED := .venv/.installed
 RUNTIME_PACKAGES := libibverbs1 libnuma1 libcurl4
-TEST_PACKAGES := git iproute2 chromium systemd
+TEST_PACKAGES := git iproute2 chromium systemd gcc binutils ibverbs-providers
 
 # A GPU machine may have no package index, so its own Python is used. DEVICE=cpu rehearses in .venv.
 DEVICE ?= cuda

@@ -49,10 +49,10 @@ class ModelRank(Rank):
     def clear(self) -> None:
         pass
 
-    def transfer(self, busy: bool = False) -> dict[str, float]:
+    def transfer(self, busy: bool = False, at: float = 0.0) -> dict[str, float]:
         self._clock.scheduler_is_busy = busy and self.scheduler.role == "decode"
         try:
-            return super().transfer(busy)
+            return super().transfer(busy, at)
         finally:
             self._clock.scheduler_is_busy = False
 
@@ -65,7 +65,7 @@ class ModelRank(Rank):
             "releases": self._clock.releases,
         }
 
-    def _poll_until(self, wanted: int, busy: bool = False) -> int:
+    def _poll_until(self, wanted: int, busy: bool = False) -> float:
         """No time is taken from prefill's success, and its polls would crowd this machine."""
         while wanted == KVPoll.Success and self.scheduler.role == "prefill":
             if not KVPoll.Failed < self._handle.poll() < wanted:
@@ -73,8 +73,8 @@ class ModelRank(Rank):
             time.sleep(_PREFILL_POLL_SECONDS)
         return super()._poll_until(wanted, busy)
 
-    def _keep_busy(self) -> int:
+    def _keep_busy(self) -> None:
         if self._has_a_core:
-            return super()._keep_busy()
-        self._clock.hold_without_a_core()
-        return 0
+            super()._keep_busy()
+        else:
+            self._clock.hold_without_a_core()

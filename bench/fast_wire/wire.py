@@ -94,9 +94,10 @@ class Batches:
     def __init__(self, path: str, engine: Engine, precision: int) -> None:
         self._engine, self._precision = engine, precision
 
-    def wait(self, batch: int, count: int) -> bool:
+    def wait(self, batch: int, count: int, expected_seconds: float) -> bool:
         end = self._engine.ends.pop(batch)
-        overshoot = _NAP_SECONDS + max(0.0, end - time.monotonic()) / self._precision / 2
+        length = expected_seconds + max(0.0, end - time.monotonic())
+        overshoot = _NAP_SECONDS + length / self._precision / 2
         self._engine._clock.release_until(end + overshoot)
         return True
 

@@ -1,19 +1,17 @@
 """Times the contenders in turn, with decode's main thread idle and with it busy in Python."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from bench.rig.driver import Contender, Outcome, Rig, Servers, call
+from bench.rig.driver import Contender, Outcome, Rig, Servers
 from bench.rig.shapes import Request
 from bench.transfer.cells import OURS, Series
 from bench.transfer.plain import PlainWrites
 
 BUILT_IN, STAGED, ONE_WRITE = "built-in", "built-in with staging", "one write"
 
-_CALIBRATION_SECONDS = 0.05
 _TRIALS = 3
 
 # Runs one transfer, given a contender's name and whether decode is busy, and checks it.
@@ -27,9 +25,9 @@ class Samples(Struct):
     idle: list[float] = []
     busy: list[float] = []
     scheduler_seconds: list[float] = []
-    # Only where decode is one rank: the counting that its busy loop lost, and its waits.
+    # Only where decode is one rank: the time that its busy loop lost, and that without its polls.
     seconds_lost: list[float] = []
-    interruptions: list[int] = []
+    seconds_stopped: list[float] = []
 
     def median(self, name: str) -> float:
         return float(statistics.median(getattr(self, name)))
@@ -113,11 +111,8 @@ class _Run:
         idle = self._transfer(servers, contender.name, False)
         samples.idle.append(idle.seconds)
         samples.scheduler_seconds.append(idle.scheduler_seconds)
-        began = time.monotonic()
-        (alone,) = call(servers.decode[:1], "count_for", seconds=_CALIBRATION_SECONDS)
-        rate = alone / (time.monotonic() - began)
         busy = self._transfer(servers, contender.name, True)
         samples.busy.append(busy.seconds)
         if len(servers.decode) == 1:
-            samples.seconds_lost.append(busy.busy_seconds - busy.counted / rate)
-            samples.interruptions.append(busy.interruptions)
+            samples.seconds_lost.append(busy.seconds_lost)
+            samples.seconds_stopped.append(busy.stopped_seconds)

@@ -19,11 +19,11 @@ def print_times(setting: str, results: Sequence[Result]) -> None:
     stdout.print("* Timed on a shorter request, and scaled by bytes.\n")
     print_table(
         f"{setting}: what a request costs the schedulers, ours / built-in",
-        ["Case", "Tokens", "Scheduler µs", "Busy loop's lost ms", "Its waits for the GIL"],
+        ["Case", "Tokens", "Scheduler µs", "Busy loop's lost ms", "Without its polls"],
         (
             [
                 *(result.series, result.tokens, _both(result, "scheduler_seconds", 1e6, 0)),
-                *(_both(result, "seconds_lost", 1e3, 2), _both(result, "interruptions", 1, 0)),
+                *(_both(result, "seconds_lost", 1e3, 2), _both(result, "seconds_stopped", 1e3, 2)),
             ]
             for result in results
             if result.ours.seconds_lost

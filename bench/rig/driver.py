@@ -22,6 +22,8 @@ from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.errors import DisaggError
 
 REPOSITORY = Path(__file__).parents[2]
+# Enough for one rank to get a command.
+_NOTICE_SECONDS = 0.001
 
 
 class RankError(DisaggError):
@@ -134,11 +136,13 @@ class Outcome:
     seconds: float
     # CPU time in the scheduler's calls: busiest prefill rank's plus busiest decode rank's.
     scheduler_seconds: float
-    # How far decode rank 0's busy loop counted, and for how long.
-    counted: float
-    busy_seconds: float
-    # How often that loop had to wait, which it does whenever another thread takes the GIL.
-    interruptions: int = 0
+    # The time for which decode rank 0's busy loop lacked the GIL or a core, and that of its polls.
+    stopped_seconds: float
+    polling_seconds: float
+
+    @property
+    def seconds_lost(self) -> float:
+        return self.stopped_seconds + self.polling_seconds
 
 
 class Servers:
@@ -197,16 +201,18 @@ class Servers:
     def transfer(self, name: str, busy: bool = False) -> Outcome:
         """From the first `send` to the last decode rank's success."""
         call(self.ranks, "open", name=name, room=next(self._rooms))
-        post(self.decode + self.prefill, "transfer", busy=busy)
+        # A server's ranks finish a forward pass together, so prefill's start together here.
+        at = time.monotonic() + _NOTICE_SECONDS * len(self.ranks)
+        post(self.decode, "transfer", busy=busy, at=at + self._decode_clock - _NOTICE_SECONDS)
+        post(self.prefill, "transfer", busy=busy, at=at)
         replies = collect(self.ranks)
         senders, receivers = replies[: len(self.prefill)], replies[len(self.prefill) :]
         ended = max(reply["ended"] for reply in receivers) - self._decode_clock
         return Outcome(
             ended - min(reply["began"] for reply in senders),
             sum(max(reply["scheduler"] for reply in side) for side in (senders, receivers)),
-            receivers[0]["counted"],
-            receivers[0]["ended"] - receivers[0]["began"],
-            receivers[0]["interruptions"],
+            receivers[0]["stopped"],
+            receivers[0]["polling"],
         )
 
     def wrong_buffers(self, strays: bool = False) -> list[str]:

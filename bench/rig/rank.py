@@ -5,7 +5,6 @@ It imports the backend by its released names only, so that it can also run an ea
 
 import logging
 import os
-import resource
 import time
 from collections.abc import Callable
 from typing import Any
@@ -150,30 +149,30 @@ class Rank:
             if scheduler.enable_staging:
                 staging.reserve_staging(scheduler, room, request.tokens, prefix)
 
-    def transfer(self, busy: bool = False) -> dict[str, float]:
-        """With `busy`, decode's main thread counts in Python between its polls."""
-        waits, began = _voluntary_waits(), time.monotonic()
+    def transfer(self, busy: bool = False, at: float = 0.0) -> dict[str, float]:
+        """Starts `at` that time. With `busy`, decode's main thread counts between its polls."""
+        time.sleep(max(0.0, at - time.monotonic()))
+        began, cpu = time.monotonic(), time.thread_time()
         if self.scheduler.role == "prefill":
             for args, kwargs in self._sends:
                 self._timed(self._handle.send, *args, **kwargs)
-        counted = self._poll_until(KVPoll.Success, busy and self.scheduler.role == "decode")
-        ended, waits = time.monotonic(), _voluntary_waits() - waits
+        polling = self._poll_until(KVPoll.Success, busy and self.scheduler.role == "decode")
+        ended, cpu = time.monotonic(), time.thread_time() - cpu
         self._timed(self._handle.poll)
         self._handle.clear()
         return {
             "began": began,
             "ended": ended,
             "scheduler": self._spent,
-            "counted": counted,
-            "interruptions": waits,
+            "polling": polling,
+            "stopped": ended - began - cpu,
         }
 
-    def count_for(self, seconds: float) -> int:
+    def count_for(self, seconds: float) -> None:
         """The busy loop alone."""
-        counted, end = 0, time.monotonic() + seconds
+        end = time.monotonic() + seconds
         while time.monotonic() < end:
-            counted += _count()
-        return counted
+            _count()
 
     def check(self, strays: bool = False) -> list[str]:
         """The buffers of a decode rank that do not hold what they should."""
@@ -233,24 +232,25 @@ class Rank:
         call(*args, **kwargs)
         self._spent += time.thread_time() - began
 
-    def _poll_until(self, wanted: int, busy: bool = False) -> int:
-        counted, began = 0, time.monotonic()
-        while (status := self._handle.poll()) < wanted:
+    def _poll_until(self, wanted: int, busy: bool = False) -> float:
+        """Returns the CPU time of the polls."""
+        polling, began = 0.0, time.monotonic()
+        while True:
+            before = time.thread_time()
+            status = self._handle.poll()
+            polling += time.thread_time() - before
+            if status >= wanted:
+                return polling
             if status == KVPoll.Failed or time.monotonic() - began > _PATIENCE_SECONDS:
                 cause = getattr(self._handle, "own_failure", self._handle.failure_exception)()
                 raise RuntimeError(f"the transfer failed: {cause}")
             if busy:
-                counted += self._keep_busy()
+                self._keep_busy()
             else:
                 _pause(began)
-        return counted
 
-    def _keep_busy(self) -> int:
-        return _count()
-
-
-def _voluntary_waits() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    def _keep_busy(self) -> None:
+        _count()
 
 
 def _count() -> int:

@@ -1,7 +1,6 @@
 """Times the contenders in turn, and checks the bytes after every transfer."""
 
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -15,7 +14,6 @@ from sgl_disagg_ext.errors import DisaggError
 
 _TRIALS = 3
 _TRIAL_TOKENS = 32
-_CALIBRATION_SECONDS = 0.1
 
 
 class Timing(Struct):
@@ -157,10 +155,7 @@ class _Run:
         self._assign(cell.tokens)
         for _ in range(rounds):
             for result, contender in zip(results.values(), (OURS, built_in), strict=True):
-                began = time.monotonic()
-                (alone,) = call(self._servers.decode, "count_for", seconds=_CALIBRATION_SECONDS)
-                rate = alone / (time.monotonic() - began)
                 outcome = self._transfer(contender, busy=True)
-                result.seconds_lost.append(outcome.busy_seconds - outcome.counted / rate)
+                result.seconds_lost.append(outcome.seconds_lost)
                 result.transfer_seconds.append(outcome.seconds)
         return results

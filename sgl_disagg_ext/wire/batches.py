@@ -43,8 +43,10 @@ def _call(_: Any, method: Any, result: Any, engine: Any, a: Any, b: Any, c: Any)
     return types.void(*[types.int64] * 6), emit
 
 
-@njit("i8(i8[::1], i8, i8, i8, i8, i8[::1])", nogil=True, cache=True)
-def _wait(methods: Any, engine: int, batch: int, count: int, precision: int, closed: Any) -> int:
+@njit("i8(i8[::1], i8, i8, i8, i8, i8, i8[::1])", nogil=True, cache=True)
+def _wait(
+    methods: Any, engine: int, batch: int, count: int, expected: int, precision: int, closed: Any
+) -> int:
     of_descriptor, of_batch, free = methods
     outputs = np.zeros(32, dtype=np.int32)
     state = np.int64(outputs.ctypes.data)
@@ -52,7 +54,7 @@ def _wait(methods: Any, engine: int, batch: int, count: int, precision: int, clo
     # The last descriptor tends to end last, and is cheaper to ask about than the whole batch.
     # Only after a failure does each descriptor have to be asked about in turn.
     last, whole = -2, -1
-    step, outcome, waited = last, _COMPLETED, 0
+    step, outcome, waited = last, _COMPLETED, expected
     while step < count and not (step == 0 and outcome == _COMPLETED):
         if closed[0]:
             return _INTERRUPTED
@@ -73,7 +75,7 @@ def _wait(methods: Any, engine: int, batch: int, count: int, precision: int, clo
 
 
 class Batches:
-    """A wait overshoots by at most a `precision`-th of its length, plus one short nap.
+    """A wait naps for a `precision`-th of its expected length plus its length so far.
 
     Raises AttributeError if the library at `path` does not export the methods.
     """
@@ -86,9 +88,10 @@ class Batches:
         self._precision = precision
         self._closed = np.zeros(1, dtype=np.int64)
 
-    def wait(self, batch: int, count: int) -> bool:
+    def wait(self, batch: int, count: int, expected_seconds: float = 0) -> bool:
         """Returns once all `count` descriptors have ended, and says whether all of them arrived."""
-        outcome = _wait(self._methods, self._engine, batch, count, self._precision, self._closed)
+        pace = int(expected_seconds * 1e6), self._precision
+        outcome = _wait(self._methods, self._engine, batch, count, *pace, self._closed)
         if outcome == _INTERRUPTED:
             raise InterruptedError("the engine was closed during a write")
         return bool(outcome == _COMPLETED)

@@ -24,7 +24,8 @@ class Costs:
     # How long scattering keeps the GIL from decode's scheduler.
     decode_seconds_per_mib: float = 0.0
     chunks: ChunkLimits
-    # The end of a write is noticed within this fraction, 1 / n, of its duration.
+    # The usual speed, and how often to look for a write's end in the time that this implies.
+    bytes_per_second: float
     wait_precision: int
 
     def rule(self, path: str = "auto") -> PathRule:
@@ -46,6 +47,7 @@ TCP_COSTS = Costs(
     step_seconds=100 * MICROSECOND,
     seconds_per_mib=100 * MICROSECOND,
     chunks=ChunkLimits(),
+    bytes_per_second=1e9,
     wait_precision=8,
 )
 RDMA_COSTS = Costs(
@@ -54,6 +56,7 @@ RDMA_COSTS = Costs(
     seconds_per_mib=23 * MICROSECOND,
     decode_seconds_per_mib=7 * MICROSECOND,
     chunks=_LARGE_CHUNKS,
+    bytes_per_second=50e9,
     wait_precision=128,
 )
 NVLINK_COSTS = Costs(
@@ -62,6 +65,7 @@ NVLINK_COSTS = Costs(
     seconds_per_mib=4 * MICROSECOND,
     decode_seconds_per_mib=7 * MICROSECOND,
     chunks=_LARGE_CHUNKS,
+    bytes_per_second=400e9,
     wait_precision=128,
 )
 

@@ -82,6 +82,7 @@ class Engine:
             )
         if unmet and request.protocol != TCP:
             logger.warning("%s It uses %s instead.", unmet, self.protocol)
+        self._costs = costs_of(self.transport)
         self._batches = self._open_batches(mooncake.__file__ or "")
         self._lanes = tcp_lanes()
         self._epochs: dict[str, tuple[str, int]] = {}
@@ -117,7 +118,8 @@ class Engine:
             block_until(pending)
             return not pending.failed
         batch = self._engine.batch_transfer_async_write(session, *descriptors)
-        return bool(batch) and self._batches.wait(batch, len(descriptors.lengths))
+        expected_seconds = sum(descriptors.lengths) / self._costs.bytes_per_second
+        return bool(batch) and self._batches.wait(batch, len(descriptors.lengths), expected_seconds)
 
     def write(self, session: str, descriptors: Descriptors) -> PendingWrite:
         """Submit the descriptors one by one, and leave the waiting to the caller."""
@@ -164,9 +166,8 @@ class Engine:
         return ask_segment(self._loopback, self.handshake_port)
 
     def _open_batches(self, library: str) -> Batches | None:
-        precision = costs_of(self.transport).wait_precision
         try:
-            return Batches(library, self._engine.get_engine_ptr(), precision)
+            return Batches(library, self._engine.get_engine_ptr(), self._costs.wait_precision)
         except AttributeError as error:
             logger.warning(
                 "This Mooncake cannot report on a batch (%s), so each descriptor is written on "
