@@ -11,6 +11,7 @@ from bench.transfer.cells import OURS, Series
 from bench.transfer.plain import PlainWrites
 
 BUILT_IN, STAGED, ONE_WRITE = "built-in", "built-in with staging", "one write"
+PACKED = Contender("ours, packed", env={"SGL_DISAGG_PATH": "packed"})
 
 _TRIALS = 3
 
@@ -59,6 +60,9 @@ def measure(
     env: Mapping[str, str],
 ) -> list[Result]:
     """Each rival runs with whichever of its settings wins a short trial."""
+    if series.prefill_tp == series.decode_tp and series.page_size > 1:
+        # Here we choose the direct path, so show what the other one would give and cost.
+        rivals = {**rivals, PACKED.name: [PACKED]}
     tp_sizes, page_sizes = (series.prefill_tp, series.decode_tp), (series.page_size,) * 2
     with Servers(rig, series.shape, tp_sizes, page_sizes, max(series.tokens), env) as servers:
         for contender in (OURS, *(each for settings in rivals.values() for each in settings)):

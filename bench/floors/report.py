@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bench.floors.measure import BUILT_IN, Result, Samples
+from bench.floors.measure import BUILT_IN, PACKED, Result
 from bench.floors.verdicts import Verdict
 from bench.transfer.report import ratio
 from sgl_disagg_ext.cli.output import print_table, stdout
@@ -18,12 +18,12 @@ def print_times(setting: str, results: Sequence[Result]) -> None:
     )
     stdout.print("* Timed on a shorter request, and scaled by bytes.\n")
     print_table(
-        f"{setting}: what a request costs the schedulers, ours / built-in",
+        f"{setting}: what a request costs the schedulers, ours / built-in / ours, packed",
         ["Case", "Tokens", "Scheduler µs", "Busy loop's lost ms", "Without its polls"],
         (
             [
-                *(result.series, result.tokens, _both(result, "scheduler_seconds", 1e6, 0)),
-                *(_both(result, "seconds_lost", 1e3, 2), _both(result, "seconds_stopped", 1e3, 2)),
+                *(result.series, result.tokens, _each(result, "scheduler_seconds", 1e6, 0)),
+                *(_each(result, "seconds_lost", 1e3, 2), _each(result, "seconds_stopped", 1e3, 2)),
             ]
             for result in results
             if result.ours.seconds_lost
@@ -62,6 +62,6 @@ def _times(result: Result, name: str) -> str:
     return " / ".join(f"{seconds * 1e3:,.1f}" for seconds in times) + shorter
 
 
-def _both(result: Result, name: str, scale: float, digits: int) -> str:
-    sides: list[Samples | None] = [result.ours, result.samples.get(BUILT_IN)]
+def _each(result: Result, name: str, scale: float, digits: int) -> str:
+    sides = result.ours, result.samples.get(BUILT_IN), result.samples.get(PACKED.name)
     return " / ".join(f"{side.median(name) * scale:.{digits}f}" for side in sides if side)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sgl_disagg_ext.layout.plan import Band, Indices
+from sgl_disagg_ext.layout.rows import ceil_div
 
 SLOT_BYTES = 8 << 20
 CHUNKS_IN_FLIGHT = 4
@@ -98,7 +99,9 @@ def packed_chunks(
     most_rows = slot_bytes // band.length
     for first in range(start, stop, most_rows):
         end = min(first + most_rows, stop)
-        pieces = max(slot_bytes, chunk_bytes) // ((end - first) * band.length)
+        most_pieces = max(slot_bytes, chunk_bytes) // ((end - first) * band.length)
+        # Even sizes keep the wire full. It would idle through the round trip of a last sliver.
+        pieces = ceil_div(len(band), ceil_div(len(band), most_pieces))
         for piece in range(0, len(band), pieces):
             yield Chunk(index, piece, min(piece + pieces, len(band)), first, end)
 
