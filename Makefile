@@ -37,6 +37,7 @@ test-gpu: $(DEVICE_SETUP)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	MYPYPATH=deploy/cpu $(BIN)/mypy -p sgl_disagg_ext -p sgl_disagg_cpu
 
 bench: setup

@@ -17,15 +17,16 @@ from sgl_disagg_ext.bootstrap.lease import Lease
 from sgl_disagg_ext.bootstrap.server import BootstrapServer
 from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Shard, Stream
+from sgl_disagg_ext.protocol._routing import FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.states import Room, Status
 from sgl_disagg_ext.protocol.topology import Identity, Registration, Serving
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.tools.launch.metrics import Metrics
 from sgl_disagg_ext.transfer.decode import DecodeRank
 from sgl_disagg_ext.transfer.node import AuxRows, Memory, Node
 from sgl_disagg_ext.transfer.prefill import Computed, PrefillRank
-from sgl_disagg_ext.transfer.routing import FIND_DP_RANK, Route
 from sgl_disagg_ext.wire.engine import Engine
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
@@ -80,6 +81,10 @@ class BareRank:
 
     def start_engine(self, host: str) -> Engine:
         return Engine(host, TransportRequest(protocol=TCP))
+
+    def metric(self, name: str, **labels: str) -> float:
+        samples = [s for family in self.node.metrics.registry.collect() for s in family.samples]
+        return Metrics(samples).total(f"sgl_disagg_{name}", **labels)
 
     def fill(self, room: int, pages: Sequence[int]) -> None:
         for layer, pool in enumerate(self.pools):

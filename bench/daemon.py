@@ -26,11 +26,11 @@ from bench.command import run
 from sgl_disagg_ext.bootstrap.schema import LEASE_SECONDS, RENEW_SECONDS, Renewal
 from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, stderr
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.launch.commands import loopback_url
-from sgl_disagg_ext.launch.ports import LOOPBACK, free_port
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Stream
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
+from sgl_disagg_ext.tools.launch.commands import loopback_url
+from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 
 TP_SIZE = 8
 CLIENTS = 16

@@ -2,7 +2,14 @@
 
 
 class DisaggError(Exception):
-    """A problem that the operator can fix. The command line prints it without a traceback."""
+    """A problem that the operator can fix. The command line prints it without a traceback.
+
+    Its message is the problem and then, if there is one, the `fix`.
+    """
+
+    def __init__(self, *args: object, fix: str = "") -> None:
+        super().__init__(*([f"{args[0]}. {fix}"] if fix else args))
+        self.fix = fix
 
 
 class ConfigError(DisaggError):
@@ -15,3 +22,16 @@ class LayoutError(DisaggError):
 
 class ProtocolError(DisaggError):
     """A message or an index that breaks the protocol. Nothing has been touched because of it."""
+
+
+class BootstrapError(DisaggError):
+    """The service refused, or is not one of ours. Asking again will not help."""
+
+    def __init__(self, *args: object, cause: int | str = "") -> None:
+        super().__init__(*args)
+        # The service's HTTP status, or "version" or "daemon" if that is what the sides differ in.
+        self.cause = cause
+
+
+class Unavailable(BootstrapError):
+    """The service is down, or does not know the answer yet."""

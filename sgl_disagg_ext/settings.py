@@ -92,7 +92,8 @@ def _parse(variable: str, field: str, raw: str) -> object:
 def _report_unknown(variable: str, field: str) -> None:
     near = difflib.get_close_matches(field, Settings.__struct_fields__, n=1, cutoff=0.85)
     if near:
-        raise ConfigError(f"{variable} is not a setting. Did you mean {PREFIX}{near[0].upper()}?")
+        meant = PREFIX + near[0].upper()
+        raise ConfigError(f"{variable} is not a setting", fix=f"Did you mean {meant}?")
     # Not an error: Kubernetes injects such names for a Service called sgl-disagg-*.
     logger.warning("%s is not a setting of sgl-disagg-ext and has no effect.", variable)
 

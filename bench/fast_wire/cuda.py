@@ -129,7 +129,7 @@ def install_cuda(gpu: Gpu) -> None:
     model, copier = Torch(gpu), import_module("sgl_disagg_ext.transfer.cuda_copier")
     vars(copier).update(torch=model, copy_kernel=gpu, digest_kernel=gpu)
     # The first release makes no driver calls.
-    if stream := sys.modules.get("sgl_disagg_ext.kernels.cuda_stream"):
+    if stream := sys.modules.get("sgl_disagg_ext.kernels._cuda_stream"):
         vars(stream).update(torch=model, Driver=lambda: Driver(gpu))
     memory = import_module("sgl_disagg_ext.plugin.memory")
     vars(memory).update(copier_for=lambda *_: copier.CudaCopier("cuda:0"))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sgl_disagg_ext.launch.ports import free_port
 from sgl_disagg_ext.transfer.engine import Engine
 from sgl_disagg_ext.transfer.transport import TransportRequest
 from sglang.srt.disaggregation.base.conn import KVPoll
@@ -24,7 +25,6 @@ from bench.rig.shapes import Request, Shape
 from bench.rig.stand_in import AUX_ROW, StandIn
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import join_address
-from sgl_disagg_ext.launch.ports import free_port
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.plugin import manager
 from sgl_disagg_ext.protocol.writes import Descriptors

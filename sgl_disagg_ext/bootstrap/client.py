@@ -8,7 +8,7 @@ from requests.adapters import HTTPAdapter
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.bootstrap import schema
-from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.errors import BootstrapError, Unavailable
 from sgl_disagg_ext.layout.geometry import Rank
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import Identity, Registration, Topology
@@ -17,14 +17,6 @@ from sgl_disagg_ext.settings import Settings
 T = TypeVar("T")
 
 _MAX_REPLY_BYTES = 32 << 20
-
-
-class BootstrapError(DisaggError):
-    """The service refused, or is not one of ours. Asking again will not help."""
-
-
-class Unavailable(BootstrapError):
-    """The service is down, or does not know the answer yet."""
 
 
 class NotFound(Unavailable):
@@ -63,7 +55,8 @@ class BootstrapClient:
         if identity.protocol != PROTOCOL_VERSION:
             raise BootstrapError(
                 f"the protocol version differs: prefill has {identity.protocol}, "
-                f"decode has {PROTOCOL_VERSION}"
+                f"decode has {PROTOCOL_VERSION}",
+                cause="version",
             )
         return identity
 
@@ -71,14 +64,13 @@ class BootstrapClient:
         """Where the ranks of the prefill server at `address` are registered."""
         identity = self.identity(address)
         if identity.uses_daemon and not self._daemon:
-            raise BootstrapError(
-                "prefill registers with a daemon, but SGL_DISAGG_BOOTSTRAP_URL is unset here"
-            )
+            unset = "prefill registers with a daemon, but SGL_DISAGG_BOOTSTRAP_URL is unset here"
+            raise BootstrapError(unset, cause="daemon")
         service = self._daemon if identity.uses_daemon else f"http://{address}"
         return f"{service}/v1/instances/{identity.instance}"
 
     def topology(self, address: str) -> Topology:
-        return self._call("GET", self.instance_url(address), Topology, retry_on=409)
+        return self._call("GET", self.instance_url(address), Topology)
 
     def register(self, instance_url: str, registration: Registration) -> None:
         self._call("PUT", f"{instance_url}/ranks", schema.Lease, registration)
@@ -102,17 +94,15 @@ class BootstrapClient:
     def status(self, service_url: str) -> list[schema.InstanceStatus]:
         return self._call("GET", f"{service_url}/v1/instances", list[schema.InstanceStatus])
 
-    def _call(
-        self, method: str, url: str, reply: type[T], body: Any = None, retry_on: int = 0
-    ) -> T:
+    def _call(self, method: str, url: str, reply: type[T], body: Any = None) -> T:
         try:
-            return msgspec.json.decode(self._request(method, url, body, retry_on), type=reply)
+            return msgspec.json.decode(self._request(method, url, body), type=reply)
         except (msgspec.MsgspecError, UnicodeError) as error:
             raise BootstrapError(
                 f"{url} is not a {BACKEND_NAME} bootstrap service: {error}"
             ) from None
 
-    def _request(self, method: str, url: str, body: Any = None, retry_on: int = 0) -> bytes:
+    def _request(self, method: str, url: str, body: Any = None) -> bytes:
         data = None if body is None else msgspec.json.encode(body)
         content = bytearray()
         try:
@@ -132,9 +122,10 @@ class BootstrapClient:
         status = response.status_code
         if status == 200:
             return bytes(content)
-        passing = status == retry_on or status >= 500
+        # A look-up gets 409 while the topology is not whole yet.
+        passing = status >= 500 or (method, status) == ("GET", 409)
         kind = NotFound if status == 404 else Unavailable if passing else BootstrapError
-        raise kind(f"{url} answered {status}{_detail(content)}")
+        raise kind(f"{url} answered {status}{_detail(content)}", cause=status)
 
 
 def root_cause(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient, BootstrapError, Unavailable
 from sgl_disagg_ext.bootstrap.schema import RENEW_SECONDS
@@ -54,9 +55,7 @@ class RoomClaims:
     """Reports the rooms that this DP rank took, off the scheduler's thread."""
 
     def __init__(self, client: BootstrapClient, address: str, dp_rank: int) -> None:
-        self._client = client
-        self._address = address
-        self._dp_rank = dp_rank
+        self._register = partial(client.register_dp_rank, address, dp_rank=dp_rank)
         self._queue: queue.Queue[tuple[int, Callable[[str], None]]] = queue.Queue(_MAX_QUEUED_ROOMS)
         threading.Thread(target=self._report, name="sgl-disagg-rooms", daemon=True).start()
 
@@ -70,6 +69,6 @@ class RoomClaims:
         while True:
             room, on_error = self._queue.get()
             try:
-                self._client.register_dp_rank(self._address, room, self._dp_rank)
+                self._register(room)
             except BootstrapError as error:
                 on_error(str(error))

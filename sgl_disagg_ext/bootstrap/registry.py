@@ -57,7 +57,7 @@ class Registry:
         self._instances: dict[str, Instance] = {}
         self._dp_rooms: dict[int, tuple[int, float]] = {}
         self._next_sweep = 0.0
-        self._seats = 0
+        self._total_ranks = 0
 
     def register(self, instance_id: str, registration: Registration) -> None:
         self._sweep()
@@ -125,9 +125,9 @@ class Registry:
     def _add(self, instance_id: str, instance: Instance) -> Instance:
         if instance.size > MAX_RANKS:
             raise Refusal(422, f"an instance may have {MAX_RANKS} ranks, not {instance.size}")
-        if self._seats + instance.size > MAX_TOTAL_RANKS:
+        if self._total_ranks + instance.size > MAX_TOTAL_RANKS:
             raise Refusal(429, f"this service holds at most {MAX_TOTAL_RANKS} ranks")
-        self._seats += instance.size
+        self._total_ranks += instance.size
         self._instances[instance_id] = instance
         return instance
 
@@ -158,7 +158,7 @@ class Registry:
         self._next_sweep = now + LEASE_SECONDS
         for name, instance in list(self._instances.items()):
             if now - max(instance.renewed.values()) > FORGET_SECONDS:
-                self._seats -= self._instances.pop(name).size
+                self._total_ranks -= self._instances.pop(name).size
         self._dp_rooms = {
             room: claim
             for room, claim in self._dp_rooms.items()

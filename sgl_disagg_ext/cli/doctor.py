@@ -8,12 +8,12 @@ import typer
 from rich.text import Text
 
 from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, printable, stderr, stdout
-from sgl_disagg_ext.doctor.check import Check
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.workload import options
-from sgl_disagg_ext.workload.options import option
-from sgl_disagg_ext.workload.target import make_target
+from sgl_disagg_ext.tools.doctor.check import Check
+from sgl_disagg_ext.tools.workload import options
+from sgl_disagg_ext.tools.workload.options import option
+from sgl_disagg_ext.tools.workload.target import make_target
 
 _RESULTS = {
     "ok": Text("ok", "green"),
@@ -52,9 +52,9 @@ def doctor(
 
     Example: sgl-disagg doctor --prefill http://prefill-0:30000 --decode http://decode-0:30001
     """
-    from sgl_disagg_ext.doctor.examination import examine_machine, examine_servers
-    from sgl_disagg_ext.doctor.host import Host
-    from sgl_disagg_ext.doctor.system import read_settings
+    from sgl_disagg_ext.tools.doctor.examination import examine_machine, examine_servers
+    from sgl_disagg_ext.tools.doctor.host import Host
+    from sgl_disagg_ext.tools.doctor.system import read_settings
 
     if math.isnan(timeout):
         raise ConfigError("--timeout must be a number of seconds.")

@@ -8,8 +8,8 @@ import typer
 
 from sgl_disagg_ext.cli.output import JsonFlag, print_json, printable, stderr
 from sgl_disagg_ext.cli.report import print_runs
-from sgl_disagg_ext.workload import options
-from sgl_disagg_ext.workload.options import option
+from sgl_disagg_ext.tools.workload import options
+from sgl_disagg_ext.tools.workload.options import option
 
 
 def _setting(panel: str, text: str, default: str | None = None, *names: str, **more: Any) -> Any:
@@ -123,13 +123,13 @@ def loadtest(
 
     import msgspec
 
-    from sgl_disagg_ext.loadtest.report import render_report
-    from sgl_disagg_ext.loadtest.results import read_run
-    from sgl_disagg_ext.loadtest.runner import run_loadtest
-    from sgl_disagg_ext.loadtest.scenario import Scenario, load_scenario
-    from sgl_disagg_ext.loadtest.summary import summarize
-    from sgl_disagg_ext.workload.store import check_distinct, check_writable, write_text
-    from sgl_disagg_ext.workload.target import make_target
+    from sgl_disagg_ext.tools.loadtest.report import render_report
+    from sgl_disagg_ext.tools.loadtest.results import read_run
+    from sgl_disagg_ext.tools.loadtest.runner import run_loadtest
+    from sgl_disagg_ext.tools.loadtest.scenario import Scenario, load_scenario
+    from sgl_disagg_ext.tools.loadtest.summary import summarize
+    from sgl_disagg_ext.tools.workload.store import check_distinct, check_writable, write_text
+    from sgl_disagg_ext.tools.workload.target import make_target
 
     target = make_target(url, prefill, decode, api_key, bootstrap_host)
     flags = {name: context.params[name] for name in Scenario.__struct_fields__}

@@ -18,13 +18,13 @@ from sgl_disagg_ext.cli.output import (
     stdout,
 )
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.planning.wishes import GIB, MAX_TP, Server, Wishes
 from sgl_disagg_ext.settings import default_staging_mb
-from sgl_disagg_ext.workload.options import option
+from sgl_disagg_ext.tools.planning.wishes import GIB, MAX_TP, Server, Wishes
+from sgl_disagg_ext.tools.workload.options import option
 
 if TYPE_CHECKING:
-    from sgl_disagg_ext.planning.planner import DeploymentPlan, ServerPlan
-    from sgl_disagg_ext.planning.routes import Route, Transfer
+    from sgl_disagg_ext.tools.planning.planner import DeploymentPlan, ServerPlan
+    from sgl_disagg_ext.tools.planning.routes import Route, Transfer
 
 _MAX_ROUTES_SHOWN = 32
 _HOST = re.compile(r"\w[\w.-]{0,254}|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?", re.ASCII)
@@ -103,8 +103,8 @@ def plan(
 
     Example: sgl-disagg plan Qwen/Qwen3-32B --prefill-tp 2 --decode-tp 4 --gpu-memory 80
     """
-    from sgl_disagg_ext.planning.planner import plan_deployment
-    from sgl_disagg_ext.planning.source import find_model
+    from sgl_disagg_ext.tools.planning.planner import plan_deployment
+    from sgl_disagg_ext.tools.planning.source import find_model
 
     _check_sizes(gpu_memory=gpu_memory, decode_gpu_memory=decode_gpu_memory, weights=weights)
     if not 0 < mem_fraction_static < 1:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, printable, stderr, stdout
-from sgl_disagg_ext.workload.options import Overwrite, option
+from sgl_disagg_ext.tools.workload.options import Overwrite, option
 
 if TYPE_CHECKING:
-    from sgl_disagg_ext.loadtest.summary import RunSummary
-    from sgl_disagg_ext.workload.diagnosis import Diagnosis
+    from sgl_disagg_ext.tools.loadtest.summary import RunSummary
+    from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 
 _MAX_CAUSES = 10
 _STEPS_PER_TABLE = 4
@@ -29,10 +29,10 @@ def report(
 
     Example: sgl-disagg report builtin.jsonl ext.jsonl --html comparison.html
     """
-    from sgl_disagg_ext.loadtest.report import render_report
-    from sgl_disagg_ext.loadtest.results import read_run
-    from sgl_disagg_ext.loadtest.summary import summarize
-    from sgl_disagg_ext.workload.store import check_distinct, write_text
+    from sgl_disagg_ext.tools.loadtest.report import render_report
+    from sgl_disagg_ext.tools.loadtest.results import read_run
+    from sgl_disagg_ext.tools.loadtest.summary import summarize
+    from sgl_disagg_ext.tools.workload.store import check_distinct, write_text
 
     paths = [results, other] if other else [results]
     runs = [read_run(path) for path in paths]
@@ -73,7 +73,7 @@ def print_diagnosis(diagnosis: "Diagnosis") -> None:
 
 
 def _print_figures(run: "RunSummary") -> None:
-    from sgl_disagg_ext.loadtest.figures import FIGURES
+    from sgl_disagg_ext.tools.loadtest.figures import FIGURES
 
     measured = [step for step in run.steps if step.counts.done]
     for start in range(0, len(measured), _STEPS_PER_TABLE):
@@ -83,7 +83,7 @@ def _print_figures(run: "RunSummary") -> None:
 
 
 def _print_comparison(runs: "list[RunSummary]") -> None:
-    from sgl_disagg_ext.loadtest import figures
+    from sgl_disagg_ext.tools.loadtest import figures
 
     for name, positions in figures.align_steps(runs).items():
         steps = figures.pick_steps(runs, positions)

@@ -16,13 +16,13 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from sgl_disagg_ext.cli.output import JsonFlag, format_bytes, print_json, printable, stderr, stdout
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.launch import host
-from sgl_disagg_ext.launch.ask import Reply, ask
-from sgl_disagg_ext.launch.commands import BACKEND
-from sgl_disagg_ext.launch.deployment import Deployment, PairSpec
-from sgl_disagg_ext.launch.download import local_model
-from sgl_disagg_ext.launch.ports import free_port, is_free
-from sgl_disagg_ext.launch.service import Service
+from sgl_disagg_ext.tools.launch import host
+from sgl_disagg_ext.tools.launch.ask import Reply, ask
+from sgl_disagg_ext.tools.launch.commands import BACKEND
+from sgl_disagg_ext.tools.launch.deployment import Deployment, PairSpec
+from sgl_disagg_ext.tools.launch.download import local_model
+from sgl_disagg_ext.tools.launch.ports import free_port, is_free
+from sgl_disagg_ext.tools.launch.service import Service
 
 _DEFAULT_PORT = 8000
 

@@ -9,11 +9,11 @@ import typer
 from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, printable, stderr, stdout
 from sgl_disagg_ext.cli.report import print_causes, print_diagnosis
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.workload import options
-from sgl_disagg_ext.workload.options import option
+from sgl_disagg_ext.tools.workload import options
+from sgl_disagg_ext.tools.workload.options import option
 
 if TYPE_CHECKING:
-    from sgl_disagg_ext.verify.findings import Finding, Findings
+    from sgl_disagg_ext.tools.verify.findings import Finding, Findings
 
 _MEANINGS = {
     "match": "the same tokens and log-probabilities",
@@ -92,11 +92,11 @@ def verify(
     """
     import asyncio
 
-    from sgl_disagg_ext.verify import inputs
-    from sgl_disagg_ext.verify.runner import LiveReference, Reference, Verification
-    from sgl_disagg_ext.workload.driver import Limits
-    from sgl_disagg_ext.workload.store import check_distinct, check_writable
-    from sgl_disagg_ext.workload.target import make_target
+    from sgl_disagg_ext.tools.verify import inputs
+    from sgl_disagg_ext.tools.verify.runner import LiveReference, Reference, Verification
+    from sgl_disagg_ext.tools.workload.driver import Limits
+    from sgl_disagg_ext.tools.workload.store import check_distinct, check_writable
+    from sgl_disagg_ext.tools.workload.target import make_target
 
     if not all(map(math.isfinite, (tolerance or 0, request_timeout, stall_timeout))):
         raise DisaggError("--tolerance and the timeouts must be finite numbers")

@@ -22,15 +22,6 @@ class MambaSizes(Struct, frozen=True):
     limited_by: Limit
 
 
-def slots_per_request(*, radix_cache: bool, extra_buffer: bool, overlap: bool) -> int:
-    """A request's peak. Speculation adds none: its scratch states lie outside the pool."""
-    if not radix_cache:
-        return 1
-    # The live state, the cached state that it has locked, and the checkpoint that it is making.
-    tracking = 0 if not extra_buffer else 2 if overlap else 1
-    return 3 + tracking
-
-
 def size_mamba_pool(
     *,
     cap: int | None,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from sgl_disagg_ext.kernels.cuda_stream import CudaStream, InterpreterStream
+from sgl_disagg_ext.kernels._cuda_stream import CudaStream, InterpreterStream
 from sgl_disagg_ext.kernels.triton_kernels import copy_kernel, digest_kernel
 from sgl_disagg_ext.layout.pieces import Indices, Pieces
 

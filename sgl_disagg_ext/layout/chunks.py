@@ -1,6 +1,5 @@
 """Cuts a band's positions into chunks, each one write's worth, and picks their path."""
 
-import dataclasses
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -64,13 +63,6 @@ class ChunkLimits:
     packed_bytes: int = 0
     direct_bytes: int = MAX_DIRECT_BYTES
     descriptors: int = MAX_DESCRIPTORS
-
-    def within(self, packed_bytes: int, descriptors: int) -> "ChunkLimits":
-        return dataclasses.replace(
-            self,
-            packed_bytes=min(self.packed_bytes, packed_bytes),
-            descriptors=min(self.descriptors, descriptors),
-        )
 
 
 SMALL_CHUNKS = ChunkLimits()

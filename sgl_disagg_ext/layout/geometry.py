@@ -124,6 +124,6 @@ class Shard(Struct, frozen=True):
             raise ValueError("the DP rank is not below the DP size")
 
     @property
-    def seat(self) -> tuple[int, int]:
-        """Its place among the ranks that serve one request."""
-        return self.position.pp_rank, self.position.tp_rank
+    def group_rank(self) -> int:
+        """Its number among the ranks that serve one request, counted stage by stage."""
+        return self.position.pp_rank * self.layout.tp_size + self.position.tp_rank

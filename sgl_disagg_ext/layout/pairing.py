@@ -4,12 +4,12 @@ Every prefill rank has at least one partner even if it has nothing to send, or i
 learn that the request may go on.
 """
 
-import msgspec
+from itertools import product
+
+from msgspec.structs import replace
 
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.plan import make_plan
-
-Seat = tuple[int, int]
 
 
 def writes_aux(source: Shard, target: Shard) -> bool:
@@ -17,7 +17,7 @@ def writes_aux(source: Shard, target: Shard) -> bool:
     at = source.position
     stage = at.pp_size - 1 if target.position.pp_size == 1 else target.position.pp_rank
     tp_rank = target.position.tp_rank * source.layout.tp_size // target.layout.tp_size
-    return source.seat == (stage, tp_rank)
+    return (at.pp_rank, at.tp_rank) == (stage, tp_rank)
 
 
 def are_partners(source: Shard, target: Shard) -> bool:
@@ -33,16 +33,10 @@ def are_partners(source: Shard, target: Shard) -> bool:
     )
 
 
-def partner_seats(source: Shard, target: Shard) -> frozenset[Seat]:
-    """The seats in `target`'s group whose ranks are partners of `source`."""
-
-    def seated(pp_rank: int, tp_rank: int) -> Shard:
-        position = msgspec.structs.replace(target.position, pp_rank=pp_rank, tp_rank=tp_rank)
-        return Shard(target.layout, position)
-
-    return frozenset(
-        (pp_rank, tp_rank)
-        for pp_rank in range(target.position.pp_size)
-        for tp_rank in range(target.layout.tp_size)
-        if are_partners(source, seated(pp_rank, tp_rank))
+def partner_ranks(source: Shard, target: Shard) -> frozenset[int]:
+    """The `group_rank` of each rank in `target`'s group that is a partner of `source`."""
+    group = (
+        Shard(target.layout, replace(target.position, pp_rank=pp, tp_rank=tp))
+        for pp, tp in product(range(target.position.pp_size), range(target.layout.tp_size))
     )
+    return frozenset(shard.group_rank for shard in group if are_partners(source, shard))

@@ -9,21 +9,13 @@ from typing import Any
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.installation import (
-    TESTED_SGLANG,
-    check_sglang,
-    installed_version,
-)
 from sgl_disagg_ext.plugin import health
+from sgl_disagg_ext.plugin._release import TESTED_SGLANG, check_sglang, release, sglang_version
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.wire.library import load_mooncake
+from sgl_disagg_ext.wire._library import load_mooncake
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 Step = Callable[[Any], None]
-
-
-def sglang_version() -> str | None:
-    return installed_version("sglang", "sglang-cpu")
 
 
 def sglang_is_tested() -> bool:
@@ -42,7 +34,7 @@ def register() -> None:
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
     register_resolution_hook("handle_pd_disaggregation")(_when_chosen)
-    register_resolution_hook("validate_training_free_loop")(_when_resolved)
+    register_resolution_hook(release().last_resolution_step)(_when_resolved)
 
 
 def _config_if_chosen(server_args: Any) -> Any:
@@ -59,8 +51,8 @@ def _when_chosen(server_args: Any, previous: Step) -> None:
 
         hooks.install()
         hooks.verify()
-    if config is not None and config.disaggregation_mode != "null":
-        _check_launch(server_args, config)
+        if config.disaggregation_mode != "null":
+            _check_launch(server_args, config)
     previous(server_args)
 
 

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.mem_cache.allocation_sizing import get_mamba_tracking_slots
 from sglang.srt.runtime_context import get_context, get_disagg, get_exec, get_memory, get_schedule
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.decode.sizing import DEFAULT_MAX_RUNNING, MambaSizes, size_mamba_pool
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.plugin.placement import own_settings
 from sgl_disagg_ext.settings import MIB
 
@@ -23,7 +23,7 @@ def charge_staging(original: Callable[..., int], *args: Any, **kwargs: Any) -> i
 def charge_staging_after_capture(
     original: Callable[..., Any], configurator: Any, budget: int, *, cap_tokens: int | None = None
 ) -> Any:
-    """Only post-capture sizing gives a cap. It has read the free memory afresh, staging and all."""
+    """SGLang gives a cap only after graph capture. That budget still has the staging in it."""
     if cap_tokens is not None:
         budget = _less_staging(budget)
     return original(configurator, budget, cap_tokens=cap_tokens)
@@ -52,10 +52,8 @@ def cap_mamba_pool(original: Callable[..., float], configurator: Any, free_gib: 
         original(configurator, free_gib)
         affordable = get_schedule().max_mamba_cache_size
     ratio = configurator._calculate_mamba_ratio()
-    held = 1 + get_mamba_tracking_slots(
-        extra_buffer=mamba.enable_mamba_extra_buffer,
-        overlap=not get_schedule().disable_overlap_schedule,
-    )
+    overlap = not get_schedule().disable_overlap_schedule
+    held = 1 + release().mamba_tracking_slots(mamba.enable_mamba_extra_buffer, overlap)
     sizes = size_mamba_pool(
         cap=None if cap is None else cap // dp_size,
         affordable=affordable,

@@ -13,10 +13,11 @@ from sglang.srt.runtime_context import get_disagg
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import budget, intake, manager, retraction
+from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.plugin.bootstrap_server import ExtKVBootstrapServer
 from sgl_disagg_ext.plugin.receiver import ExtKVReceiver, choose_dp_rank
 from sgl_disagg_ext.plugin.sender import ExtKVSender
-from sgl_disagg_ext.wire.causes import moves_virtual_memory
+from sgl_disagg_ext.wire._causes import moves_virtual_memory
 
 Hook = Callable[..., Any]
 
@@ -62,22 +63,20 @@ _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
 
 _WHEN_SERVING: dict[str, Hook] = {
     "managers.scheduler.Scheduler.init_disaggregation": _build_manager,
-    # Ours takes its place.
-    "disaggregation.checksum.KvChecksumComputer.for_kv_args": lambda *_, **__: None,
+    # Our own checksum takes the place of SGLang's.
+    release().checksum_factory: lambda *_, **__: None,
     f"{_PREALLOC}._resolve_prefill_dp_rank": choose_dp_rank,
     f"{_CONFIGURATOR}._profile_available_bytes": budget.charge_staging,
     f"{_CONFIGURATOR}.config_from_budget": budget.charge_staging_after_capture,
     f"{_CONFIGURATOR}._handle_max_mamba_cache": budget.cap_mamba_pool,
-    "managers.schedule_batch.retract_decode": retraction.finish_step_first,
+    release().retraction: retraction.finish_step_first,
     "mem_cache.common.backup_kv_cache": retraction.save,
     "mem_cache.common.restore_kv_cache": retraction.restore,
     "mem_cache.common.discard_kv_cache_backup": retraction.discard,
     f"{_PREALLOC}.add": retraction.requeue,
-    "managers.scheduler_components.request_retirer.RequestRetirer.retire_unadmitted": (
-        intake.announce_scheduler_rejection
-    ),
+    release().rejection: intake.announce_scheduler_rejection,
     f"{_TOKENIZER}._validate_one_request": intake.announce_tokenizer_rejection,
-    f"{_TOKENIZER}.create_health_check_rid": intake.fail_health_check,
+    release().health_check: intake.fail_health_check,
 }
 
 HOOKS: dict[str, Hook] = {

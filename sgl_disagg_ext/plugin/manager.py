@@ -109,7 +109,7 @@ class ExtKVManager(BaseKVManager):
             self.failed[room] = unsettled
 
     def submit_prefill_recompute(self, kv_receiver: Any, payload: dict[str, Any]) -> None:
-        if self.node.shard.seat == (0, 0):
+        if self.node.shard.group_rank == 0:
             self.recomputer.submit(kv_receiver.route, payload)
 
     def _build_store(self) -> RetractionStore:

@@ -8,9 +8,9 @@ from sglang.srt.disaggregation.base.conn import BaseKVReceiver
 from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
 from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
+from sgl_disagg_ext.protocol._routing import ANY_DP_RANK, FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.states import Failure
-from sgl_disagg_ext.transfer.routing import ANY_DP_RANK, FIND_DP_RANK, Route
 
 
 def choose_dp_rank(original: Callable[..., Any], queue: Any, req: Any) -> int:
@@ -66,7 +66,7 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
         if why is None or why.cause == "unreachable" or self._incoming.generation >= 0:
             return
         # No link carried the failure, so prefill would wait for this request in vain.
-        if self.kv_mgr.node.shard.seat == (0, 0):
+        if self.kv_mgr.node.shard.group_rank == 0:
             rejections().announce(self.route.address, self.bootstrap_room, why.detail)
 
     def _fail(self, why: Failure) -> None:

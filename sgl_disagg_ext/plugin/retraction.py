@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.disaggregation.utils import pre_alloc_fill_len
 from sglang.srt.mem_cache.common import RetractionBackup, kv_to_page_indices
 from sglang.srt.runtime_context import get_disagg
 
@@ -11,6 +10,7 @@ from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.decode.store import Backup
 from sgl_disagg_ext.layout.geometry import KV
 from sgl_disagg_ext.layout.rows import RowMap, as_indices, ceil_div, paged_rows, state_rows
+from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.plugin.manager import current_scheduler
 from sgl_disagg_ext.plugin.pools import plain_indices
 
@@ -23,11 +23,12 @@ def finish_step_first(original: Original, *, batch: Any, request_retirer: Any) -
     Retracting now would save that state but drop the step's token, so take its result first.
     """
     scheduler = current_scheduler()
-    if get_disagg().disaggregation_mode != "decode" or not scheduler.inflight_steps:
+    steps = get_disagg().disaggregation_mode == "decode" and release().steps_in_flight(scheduler)
+    if not steps:
         return original(batch=batch, request_retirer=request_retirer)
     was_short = not batch.check_decode_mem()
-    while scheduler.inflight_steps:
-        step = scheduler.inflight_steps.popleft()
+    while steps:
+        step = steps.popleft()
         scheduler.process_batch_result(step.batch, step.result)
     # Tells the event loop that no result is left for it.
     scheduler.last_batch = None
@@ -105,11 +106,11 @@ def _report_use() -> None:
 
 def _rows_of(req: Any) -> dict[str, RowMap]:
     """The same rows that a transfer of the request, as long as it now is, would fill."""
-    queue, tokens = current_scheduler().disagg_decode_prealloc_queue, pre_alloc_fill_len(req)
+    queue = current_scheduler().disagg_decode_prealloc_queue
+    tokens, payloads = release().transfer_of(queue, req)
     layout = queue.kv_manager.node.shard.layout
     slots = queue.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :tokens]
     pages, kv = as_indices(kv_to_page_indices(slots, layout.page_size)), layout.streams[0]
     rows = paged_rows(kv, layout.page_size, pages, 0).clipped(0, ceil_div(tokens, kv.row_tokens))
-    payloads = queue.state_transfer_payloads(req, total_prefix_len=0, seq_len=tokens)
     states = plain_indices(queue.kv_manager.kv_args.state_types, payloads)
     return {KV: rows, **state_rows(layout, states, tokens)}

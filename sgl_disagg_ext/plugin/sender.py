@@ -9,7 +9,7 @@ from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
 from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
 from sgl_disagg_ext.protocol.states import Failure, failure
-from sgl_disagg_ext.transfer.offers import Computed
+from sgl_disagg_ext.transfer._offers import Computed
 
 
 class ExtKVSender(RoomHandle, BaseKVSender):
@@ -75,7 +75,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
 
     def _make_dp_rank_known(self) -> None:
         manager, room = self.kv_mgr, self.bootstrap_room
-        at, leads = manager.node.shard.position, manager.node.shard.seat == (0, 0)
+        at, leads = manager.node.shard.position, manager.node.shard.group_rank == 0
         if not manager.serving.follows_room:
             if leads:
                 manager.room_claims.claim(

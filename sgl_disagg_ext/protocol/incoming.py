@@ -1,8 +1,8 @@
-"""Decode's records: a request, its legs to prefill ranks, their links and the grants on them."""
+"""Decode's records: a request, the prefill ranks that take part in it, links and grants."""
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from numpy.typing import ArrayLike
 
@@ -13,12 +13,19 @@ from sgl_disagg_ext.layout.pairing import writes_aux
 from sgl_disagg_ext.layout.plan import Band, Indices, make_plan
 from sgl_disagg_ext.layout.regions import Pieces
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div
+from sgl_disagg_ext.protocol._side import Link
+from sgl_disagg_ext.protocol._transitions import (
+    DECODE_GRANT,
+    DECODE_REQUEST,
+    PREFILL_MEMBER,
+    Stateful,
+)
 from sgl_disagg_ext.protocol.channel import FROM_PREFILL, Channel
-from sgl_disagg_ext.protocol.states import Room
+from sgl_disagg_ext.protocol.states import Failure, Room
 from sgl_disagg_ext.protocol.topology import RankRecord
 
 
-class PrefillLink:
+class PrefillLink(Link):
     """A connection to one prefill process, with the mapping that is made once for it."""
 
     def __init__(self, link_id: str, rank: RankRecord, source: Shard, own: Shard) -> None:
@@ -30,24 +37,19 @@ class PrefillLink:
         self.channel = Channel(FROM_PREFILL)
         self.plan = make_plan(source, own)
         self.aux = shared_aux(source.layout, own.layout) if writes_aux(source, own) else None
-        # The ranks of its server that feed this one, or a few more.
+        # How many ranks of its server feed this rank, rounded up.
         self.siblings = ceil_div(source.layout.tp_size, own.layout.tp_size) * (
             source.position.pp_size // own.position.pp_size
         )
-        # These four are agreed when prefill welcomes the link; until then `slot_bytes` is 0.
+        # These four are agreed when prefill welcomes the link.
         self.slot_bytes = 0
         self.checksum = False
         self.chunks = SMALL_CHUNKS
         self.takes_early_grants = False
-        self.legs: dict[int, Leg] = {}
-        # Legs with chunks to grant, in the order of their turns.
-        self.turns: deque[Leg] = deque()
+        self.members: dict[int, PrefillMember] = {}
+        # Members with chunks to grant, in the order of their turns.
+        self.turns: deque[PrefillMember] = deque()
         self.arrivals: dict[int, Arrival] = {}
-        self.closed = False
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self.slot_bytes) and not self.closed
 
     @property
     def chunks_in_flight(self) -> int:
@@ -59,11 +61,11 @@ class PrefillLink:
         return sum(arrival.slots for arrival in self.arrivals.values())
 
 
-class Incoming(Room):
+class Incoming(Room, table=DECODE_REQUEST):
     def __init__(self, room: int) -> None:
         super().__init__(room)
         self.generation = -1
-        self.legs: list[Leg] = []
+        self.members: list[PrefillMember] = []
         self.prefix = 0
         self.pages = 0
         self.tokens: int | None = None
@@ -72,23 +74,33 @@ class Incoming(Room):
         self.aux_index: int | None = None
         self.aux: dict[str, bytes] = {}
         self.expected_bytes = 0
-        # Direct grants that are unaccounted for, and our own copies that are running.
-        self.writers = 0
+        # Its direct grants, and those packed ones that are being scattered.
+        self.page_writers: set[Arrival] = set()
 
     @property
     def settled(self) -> bool:
         """Nothing can write to its pages any more, so they may be given to another request."""
-        return self.ended and not self.writers
+        return not self.table[self.state]
+
+    def fail(self, why: Failure, peer: str = "") -> Failure:
+        failure = super().fail(why, peer)
+        self.drain()
+        return failure
+
+    def drain(self, *ended: "Arrival") -> None:
+        """Note that the `ended` grants can no longer write to its pages."""
+        self.page_writers.difference_update(ended)
+        if self.state == "draining" and not self.page_writers:
+            self.on("drain")
 
 
 @dataclass(eq=False)
-class Leg:
+class PrefillMember(Stateful, table=PREFILL_MEMBER):
     """What one prefill rank owes one request."""
 
     incoming: Incoming
     link: PrefillLink
-    matched: bool = False
-    heard_last: bool = False
+    _: KW_ONLY
     # For each stream, the position up to which it has been offered.
     offered: dict[str, int] = field(default_factory=dict)
     # Chunks that wait for a grant, each with the number of times that it has failed.
@@ -98,18 +110,17 @@ class Leg:
 
 
 @dataclass(eq=False)
-class Arrival:
-    """One granted chunk. With a `slot`, it is scattered from there to its `pieces` and `rows`."""
+class Arrival(Stateful, table=DECODE_GRANT):
+    """Decode's record of one grant. From a `slot`, it is scattered to `pieces` and `rows`."""
 
     number: int
-    leg: Leg
+    member: PrefillMember
     chunk: Chunk
     failures: int
     slot: int | None
     pieces: Pieces
     rows: Indices
-    landing: bool = False
-    landed: bool = False
+    _: KW_ONLY
     source_digests: bytes = b""
     # How many slots it has, from `slot` on.
     slots: int = 1
@@ -117,4 +128,4 @@ class Arrival:
 
     @property
     def band(self) -> Band:
-        return self.leg.link.plan[self.chunk.band]
+        return self.member.link.plan[self.chunk.band]

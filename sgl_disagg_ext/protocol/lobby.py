@@ -6,78 +6,66 @@ at once. Someone who turns up a second time starts the room's next generation.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sgl_disagg_ext.layout.pairing import Seat
 from sgl_disagg_ext.protocol.limits import MAX_ROOMS
-from sgl_disagg_ext.protocol.outgoing import Member, Outgoing
+from sgl_disagg_ext.protocol.outgoing import DecodeMember, Outgoing
 from sgl_disagg_ext.protocol.states import Failure, failure
 
 
 @dataclass
 class Meeting:
     outgoing: Outgoing | None = None
-    members: dict[Seat, Member] = field(default_factory=dict)
+    members: dict[int, DecodeMember] = field(default_factory=dict)
 
 
-@dataclass
-class FailedMeeting:
+class _Failed(NamedTuple):
     why: Failure
     expires: float
-    prefill_came: bool
-    # None until a decode rank has told us the shape of its group.
-    awaited: set[Seat] | None
+    # Who has yet to come: "prefill", and decode's ranks. Until one has named them, "decode" does.
+    awaited: set[int | str]
 
 
 class Lobby:
     def __init__(
-        self, memory_seconds: float, turn_away: Callable[[Outgoing | Member, Failure], None]
+        self, memory_seconds: float, turn_away: Callable[[Outgoing | DecodeMember, Failure], None]
     ) -> None:
         self._memory_seconds = memory_seconds
         self._turn_away = turn_away
         self._waiting: dict[int, Meeting] = {}
-        self._failed: dict[int, FailedMeeting] = {}
+        self._failed: dict[int, _Failed] = {}
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._failed)
 
     def add_outgoing(self, outgoing: Outgoing, now: float) -> None:
-        room = outgoing.room
-        if why := self._earlier_failure_for_prefill(room) or self._no_space(room):
+        if why := self._reason_to_refuse(outgoing.room, "prefill"):
             self._turn_away(outgoing, why)
-            return
-        meeting = self._waiting.setdefault(room, Meeting())
-        if meeting.outgoing is None:
+        elif (meeting := self._waiting.setdefault(outgoing.room, Meeting())).outgoing is None:
             meeting.outgoing = outgoing
         else:
             self._fail_duplicate(outgoing, now)
 
-    def add_member(self, member: Member, now: float) -> None:
-        room, seat = member.room, member.link.hello.shard.seat
-        failed = self._failed.get(room)
-        if failed is not None:
-            if failed.awaited is None:
-                failed.awaited = set(member.link.seats)
-            if seat in failed.awaited:
-                failed.awaited.remove(seat)
-                self._forget_if_complete(room)
-                self._turn_away(member, failed.why)
-                return
-            del self._failed[room]
-        if why := self._no_space(room):
+    def add_member(self, member: DecodeMember, now: float) -> None:
+        rank, partners = member.link.hello.shard.group_rank, member.link.partners
+        if (failed := self._failed.get(member.room)) and "decode" in failed.awaited:
+            failed.awaited.remove("decode")
+            failed.awaited.update(partners)
+        if why := self._reason_to_refuse(member.room, rank):
             self._turn_away(member, why)
             return
-        members = self._waiting.setdefault(room, Meeting()).members
-        if seat in members or any(m.link.seats != member.link.seats for m in members.values()):
+        members = self._waiting.setdefault(member.room, Meeting()).members
+        if rank in members or any(other.link.partners != partners for other in members.values()):
             self._fail_duplicate(member, now)
         else:
-            members[seat] = member
+            members[rank] = member
 
-    def take_if_complete(self, room: int) -> tuple[Outgoing, list[Member]] | None:
+    def take_if_complete(self, room: int) -> tuple[Outgoing, list[DecodeMember]] | None:
         meeting = self._waiting.get(room)
         if meeting is None or meeting.outgoing is None or not meeting.members:
             return None
         members = list(meeting.members.values())
-        if len(members) < len(members[0].link.seats) or any(m.prefix is None for m in members):
+        if sum(member.state == "requested" for member in members) < len(members[0].link.partners):
             return None
         del self._waiting[room]
         return meeting.outgoing, members
@@ -85,56 +73,46 @@ class Lobby:
     def fail(self, room: int, why: Failure, now: float) -> None:
         """Turn away everyone who is waiting in `room`, and whoever comes for it later."""
         meeting = self._waiting.pop(room, Meeting())
-        awaited = None
+        awaited: set[int | str] = {"decode"}
         for member in meeting.members.values():
-            awaited = set(member.link.seats - meeting.members.keys())
+            awaited = {*(member.link.partners - meeting.members.keys())}
             self._turn_away(member, why)
-        if meeting.outgoing is not None:
+        if meeting.outgoing is None:
+            awaited.add("prefill")
+        else:
             self._turn_away(meeting.outgoing, why)
         self._failed.pop(room, None)
         if len(self._failed) >= MAX_ROOMS:
             del self._failed[next(iter(self._failed))]
-        expires = now + self._memory_seconds
-        self._failed[room] = FailedMeeting(why, expires, meeting.outgoing is not None, awaited)
-        self._forget_if_complete(room)
+        if awaited:
+            self._failed[room] = _Failed(why, now + self._memory_seconds, awaited)
 
     def reject(self, room: int, side: str, why: Failure, now: float) -> None:
         """`side` will never come to `room`."""
         if room not in self._failed:
             self.fail(room, why, now)
-        if (failed := self._failed.get(room)) is not None:
-            if side == "prefill":
-                failed.prefill_came = True
-            else:
-                failed.awaited = set()
-            self._forget_if_complete(room)
+        if failed := self._failed.get(room):
+            self._stop_awaiting(room, {side} if side == "prefill" else failed.awaited - {"prefill"})
 
     def expire(self, now: float) -> None:
         while self._failed and self._failed[oldest := next(iter(self._failed))].expires <= now:
             del self._failed[oldest]
 
-    def _earlier_failure_for_prefill(self, room: int) -> Failure | None:
-        failed = self._failed.get(room)
-        if failed is None:
-            return None
-        if failed.prefill_came:
-            del self._failed[room]
-            return None
-        failed.prefill_came = True
-        self._forget_if_complete(room)
-        return failed.why
-
-    def _forget_if_complete(self, room: int) -> None:
-        failed = self._failed[room]
-        if failed.prefill_came and failed.awaited == set():
-            del self._failed[room]
-
-    def _no_space(self, room: int) -> Failure | None:
+    def _reason_to_refuse(self, room: int, newcomer: int | str) -> Failure | None:
+        if (failed := self._failed.get(room)) and newcomer in failed.awaited:
+            self._stop_awaiting(room, {newcomer})
+            return failed.why
+        self._failed.pop(room, None)
         if room in self._waiting or len(self._waiting) < MAX_ROOMS:
             return None
         return failure("rejected", f"{MAX_ROOMS} rooms are already waiting on this prefill rank")
 
-    def _fail_duplicate(self, newcomer: Outgoing | Member, now: float) -> None:
+    def _stop_awaiting(self, room: int, parties: set[int | str]) -> None:
+        self._failed[room].awaited.difference_update(parties)
+        if not self._failed[room].awaited:
+            del self._failed[room]
+
+    def _fail_duplicate(self, newcomer: Outgoing | DecodeMember, now: float) -> None:
         # Either could be the one that the other side means, so neither is served.
         why = failure("duplicate_room", f"two requests use bootstrap_room {newcomer.room} at once")
         self.fail(newcomer.room, why, now)

@@ -142,7 +142,7 @@ class Ready(Message, frozen=True):
 
 
 class Grant(Message, frozen=True):
-    """Leave to write one chunk, once: from `slot` on, or at `rows`, the first row of each run.
+    """Lets prefill write one chunk, once: from `slot` on, or at `rows`, the first of each run.
 
     An `early` one comes before the offer. Prefill keeps it until it has computed those positions.
     """
@@ -162,7 +162,7 @@ class Written(Message, frozen=True):
     write: Count
     outcome: Outcome
     digests: bytes = b""
-    # Since prefill's first offer. A busy decode may read that offer and this answer together.
+    # The time since prefill's first offer, which a busy decode may read along with this answer.
     seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
 
 
@@ -186,6 +186,8 @@ class Flushed(Message, frozen=True):
 
 
 class ListConnections(Message, frozen=True):
+    """Asks a sender for its live data connections. The answer repeats the number `census`."""
+
     census: Count
 
 

@@ -2,51 +2,58 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.layout.compatibility import check_depth, check_pair, shared_aux
 from sgl_disagg_ext.layout.geometry import Shard
-from sgl_disagg_ext.layout.pairing import partner_seats, writes_aux
+from sgl_disagg_ext.layout.pairing import partner_ranks, writes_aux
 from sgl_disagg_ext.layout.plan import Indices, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import RowMap
+from sgl_disagg_ext.protocol._side import Link
+from sgl_disagg_ext.protocol._transitions import DECODE_MEMBER, PREFILL_GRANT, Stateful
 from sgl_disagg_ext.protocol.channel import Channel
 from sgl_disagg_ext.protocol.messages import Grant, Hello, Outcome
 from sgl_disagg_ext.protocol.states import Room
 
 
-class DecodeLink:
+class DecodeLink(Link):
     """A connection from one decode rank, with the mapping that is made once for it."""
 
-    def __init__(self, own: Shard, hello: Hello, channel: Channel) -> None:
+    def __init__(self, own: Shard, hello: Hello, channel: Channel, route: bytes = b"") -> None:
         check_depth(own.position.pp_size, hello.shard.position.pp_size)
         check_pair(own.layout, hello.shard.layout)
         self.hello = hello
         self.channel = channel
+        # Where its control frames go, and the name under which Mooncake writes to it.
+        self.route, self.session = route, hello.session
         self.plan = make_plan(own, hello.shard)
         self.targets = AddressMap(hello.shard.layout, hello.regions)
-        self.seats = partner_seats(own, hello.shard)
-        if hello.shard.seat not in self.seats:
+        self.partners = partner_ranks(own, hello.shard)
+        if hello.shard.group_rank not in self.partners:
             raise ProtocolError(f"{hello.name} is not a partner of this rank")
         self.aux = (
             shared_aux(own.layout, hello.shard.layout) if writes_aux(own, hello.shard) else None
         )
-        self.members: dict[int, Member] = {}
+        self.members: dict[int, DecodeMember] = {}
         # Grants whose rows are ready, and that wait for their turn or for slots.
         self.grants: deque[Granted] = deque()
         # Grants that are queued or being written, apart from early ones.
         self.unanswered = 0
-        self.writing = 0
-        self.slots_held = 0
-        self.closed = False
+        self.writes: set[Any] = set()
+
+    @property
+    def slots_held(self) -> int:
+        return sum(write.slots for write in self.writes if write.slot is not None)
 
 
 class Outgoing(Room):
     def __init__(self, room: int) -> None:
         super().__init__(room)
-        self.members: list[Member] = []
+        self.members: list[DecodeMember] = []
         # The tokens that decode already holds, and the same rounded down to a page of ours.
         self.decode_prefix = 0
         self.prefix = 0
@@ -65,7 +72,7 @@ class Outgoing(Room):
 
 
 @dataclass(eq=False)
-class Member:
+class DecodeMember(Stateful, table=DECODE_MEMBER):
     """One decode rank's part in one generation of a room."""
 
     link: DecodeLink
@@ -73,10 +80,8 @@ class Member:
     room: int
     prefix: int | None = None
     outgoing: Outgoing | None = field(default=None, repr=False)
-    may_go: bool = False
-    done: bool = False
     # Its early grants that have not been answered yet.
-    early: list["Granted"] = field(default_factory=list)
+    early: list["Granted"] = field(default_factory=list, init=False)
 
     def has_granted_direct(self, band: int, stop: int) -> bool:
         """Whether prefill may write a band up to `stop` without any more word from decode."""
@@ -85,16 +90,16 @@ class Member:
 
 
 @dataclass(eq=False)
-class Granted:
+class Granted(Stateful, table=PREFILL_GRANT):
     """A grant on its way to its answer. It may be written in several parts."""
 
     grant: Grant
-    # For an early grant: the position from which it still waits for an offer.
-    awaited: int | None = None
+    # For an early grant: the position up to which it has been queued for writing.
+    queued: int = 0
     unsent: deque[Grant] = field(default_factory=deque)
     running: int = 0
     outcome: Outcome = "done"
-    # Each part's, by its first piece.
+    # The digests of each part, by the part's first piece.
     digests: dict[int, bytes] = field(default_factory=dict)
     seconds: float = 0.0
 
@@ -102,5 +107,5 @@ class Granted:
         """The worst outcome stands, and "failed" is worst: it makes decode withhold the target."""
         if outcome != "done" and self.outcome != "failed":
             self.outcome = outcome
-        if outcome != "done":
-            self.awaited = None
+        if outcome != "done" and self.state == "awaiting_kv":
+            self.on("stop_waiting")

@@ -19,17 +19,18 @@ from sgl_disagg_ext.layout.rows import (
     state_rows,
 )
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol._side import Side
+from sgl_disagg_ext.protocol._writing import Writing
 from sgl_disagg_ext.protocol.limits import MAX_ROOMS, Limits
 from sgl_disagg_ext.protocol.lobby import Lobby
 from sgl_disagg_ext.protocol.observer import Observer
-from sgl_disagg_ext.protocol.outgoing import DecodeLink, Member, Outgoing
-from sgl_disagg_ext.protocol.states import Failure, Status, failure
+from sgl_disagg_ext.protocol.outgoing import DecodeLink, DecodeMember, Outgoing
+from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.writes import Write
-from sgl_disagg_ext.protocol.writing import Writing
 
 
-class Sender:
-    """The caller sets `now`, feeds in events, runs `next_write` and seals the `unsent` links."""
+class Sender(Side[DecodeLink]):
+    """The caller sets `now`, feeds in events, carries each `next_write`, and calls `flush`."""
 
     def __init__(
         self,
@@ -39,47 +40,37 @@ class Sender:
         limits: Limits,
         observer: Observer,
     ) -> None:
-        self.now = 0.0
-        self.shard = shard
-        self._writing = Writing(sources, staging, limits, self.send, self._fail_member)
-        self.slots, self.writes = self._writing.slots, self._writing.writes
+        super().__init__(shard, sources, staging, limits, observer)
+        self._writing = Writing(self, self._fail_member)
+        self.writes = self._writing.writes
         self.lobby = Lobby(limits.bootstrap_timeout, self._end)
         self.links: dict[str, DecodeLink] = {}
-        self.unsent: dict[DecodeLink, None] = {}
         self.rooms: dict[Outgoing, None] = {}
-        self._sources = sources
-        self._staging = staging
-        self._limits = limits
-        self._observer = observer
         self._flushes: dict[str, DecodeLink] = {}
-
-    def send(self, link: DecodeLink, message: m.Message) -> None:
-        if not link.closed:
-            link.channel.put(message)
-            self.unsent[link] = None
 
     def add_link(self, link: DecodeLink, connections: m.Connections = ()) -> None:
         if link.hello.link in self.links:
             raise ProtocolError("the link id is in use")
+        link.on("welcome")
         self.links[link.hello.link] = link
-        limits, slot_bytes = self._limits, self._staging.slot_bytes
-        packed_bytes = self.slots.chunk_slots(len(link.seats)) * slot_bytes
+        limits, slot_bytes = self.limits, self.staging.slot_bytes
+        packed_bytes = self.slots.chunk_slots(len(link.partners)) * slot_bytes
         abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants
         self.send(link, m.Welcome(slot_bytes, limits.checksum, connections, *abilities))
 
     def lose_link(self, link: DecodeLink, why: Failure) -> None:
         if link.closed:
             return
-        link.closed = True
-        if self.links.get(link.hello.link) is link:
+        if link.is_open:
             del self.links[link.hello.link]
+        link.on("lose")
         self.unsent.pop(link, None)
         self._writing.lose_link(link)
         for member in list(link.members.values()):
             self._fail_member(member, failure(why.cause, why.detail, link.hello.name))
 
     def open(self, outgoing: Outgoing) -> None:
-        outgoing.deadline = self.now + self._limits.bootstrap_timeout
+        outgoing.deadline = self.now + self.limits.bootstrap_timeout
         self.rooms[outgoing] = None
         self.lobby.add_outgoing(outgoing, self.now)
         self._match(outgoing.room)
@@ -87,7 +78,7 @@ class Sender:
     def fail(self, outgoing: Outgoing, why: Failure) -> None:
         if outgoing.ended:
             return
-        if not outgoing.members:
+        if outgoing.state == "waiting":
             self.lobby.fail(outgoing.room, why, self.now)
             return
         self._end(outgoing, why)
@@ -126,7 +117,7 @@ class Sender:
             elif spans or total is not None:
                 self.send(link, ready)
         if total is not None:
-            outgoing.advance(Status.TRANSFERRING)
+            outgoing.on("last_offer")
         for member in outgoing.members:
             self._writing.use_early_grants(member)
 
@@ -136,7 +127,7 @@ class Sender:
             case m.Open(generation, room):
                 if generation in link.members or len(link.members) >= MAX_ROOMS:
                     raise ProtocolError(f"generation {generation} cannot be opened")
-                link.members[generation] = Member(link, generation, room)
+                link.members[generation] = DecodeMember(link, generation, room)
                 self.lobby.add_member(link.members[generation], self.now)
             case m.Grant():
                 self._writing.hear(link, message)
@@ -155,19 +146,27 @@ class Sender:
 
     def next_write(self) -> Write | None:
         """The next write to start, taking the links in turn. Report its end to `wrote`."""
-        return self._writing.next_write(self.now)
+        return self._writing.next_write()
 
     def wrote(self, write: Write, succeeded: bool, digests: bytes = b"") -> None:
         """Mooncake has finished with every descriptor of `write`."""
         if succeeded:
             size = sum(write.descriptors.lengths)
             write.outgoing.bytes += size
-            self._observer.moved(write.grant.chunk.direct, size)
+            self.observer.moved(write.grant.chunk.direct, size)
         self._conclude(write, "done" if succeeded else "failed", digests)
 
     def skip(self, write: Write) -> None:
         """`write` was never handed to Mooncake, because its request or link has ended."""
         self._conclude(write, "skipped")
+
+    def not_carried(self, group: Sequence[Write]) -> None:
+        """Mooncake gave no result for writes that share a call. The first has their state."""
+        # After an error on the wire nobody knows when the writes end. They then stay unanswered
+        # and run into their deadline, so that decode withholds their targets.
+        if group[0].state != "on_wire":
+            for write in group:
+                self.skip(write)
 
     def stalled_links(self) -> dict[DecodeLink, Failure]:
         """Links with a write past its deadline. The caller must refuse each of them.
@@ -175,38 +174,38 @@ class Sender:
         Decode then fails the link's requests, and withholds their targets until the writes end.
         """
         detail = (
-            f"a write did not end within {self._limits.write_timeout:g} s "
+            f"a write did not end within {self.limits.write_timeout:g} s "
             "(SGL_DISAGG_WRITE_TIMEOUT); the link between the two ranks is down or overloaded"
         )
-        links = (write.link for write in self._writing.newly_overdue(self.now))
+        links = (write.link for write in self._writing.newly_overdue())
         return {link: failure("write_failed", detail) for link in links if not link.closed}
 
     def tick(self) -> None:
         self.lobby.expire(self.now)
         for outgoing in [room for room in self.rooms if room.deadline <= self.now]:
             detail = (
-                f"decode did not ask for the request within {self._limits.bootstrap_timeout:g} s "
+                f"decode did not ask for the request within {self.limits.bootstrap_timeout:g} s "
                 "(SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT)"
             )
             self.fail(outgoing, failure("timeout", detail))
 
-    def _hear(self, member: Member, message: m.Request | m.Go | m.Done | m.Fail) -> None:
+    def _hear(self, member: DecodeMember, message: m.Request | m.Go | m.Done | m.Fail) -> None:
         outgoing = member.outgoing
         if isinstance(message, m.Fail):
-            self._forget(member)
+            self._forget(member, "fail")
             why = message.failure
             self._fail_member(member, failure(why.cause, why.detail, member.link.hello.name))
-        elif isinstance(message, m.Request) and member.prefix is None:
+        elif isinstance(message, m.Request):
+            member.on("request")
             member.prefix = message.prefix
             self._match(member.room)
         elif isinstance(message, m.Go) and outgoing is not None:
-            member.may_go = True
-            if outgoing.status is Status.BOOTSTRAPPING and all(x.may_go for x in outgoing.members):
+            member.on("go")
+            if outgoing.state == "matched" and all(x.state == "cleared" for x in outgoing.members):
                 self._start(outgoing)
-        elif isinstance(message, m.Done) and outgoing and outgoing.status is Status.TRANSFERRING:
-            member.done = True
-            self._forget(member)
-            if all(other.done for other in outgoing.members):
+        elif isinstance(message, m.Done) and outgoing is not None and outgoing.state == "offered":
+            self._forget(member, "done")
+            if all(other.state == "done" for other in outgoing.members):
                 outgoing.succeed(self.now)
                 self._retire(outgoing)
         else:
@@ -217,8 +216,10 @@ class Sender:
         if complete is None:
             return
         outgoing, members = complete
+        outgoing.on("match")
         outgoing.members = members
-        for member in outgoing.members:
+        for member in members:
+            member.on("match")
             member.outgoing = outgoing
         prefixes = sorted({member.prefix or 0 for member in outgoing.members})
         if len(prefixes) > 1:
@@ -236,9 +237,9 @@ class Sender:
             self._start(outgoing)
 
     def _start(self, outgoing: Outgoing) -> None:
-        # From here on decode keeps the time, and a lost link ends the wait.
+        # Prefill needs no deadline any more: decode has one, and a lost link fails the request.
         outgoing.deadline = float("inf")
-        outgoing.advance(Status.WAITING_FOR_INPUT)
+        outgoing.on("start")
 
     def _locate(
         self,
@@ -248,7 +249,7 @@ class Sender:
         states: Sequence[ArrayLike | None] | None,
     ) -> dict[str, RowMap]:
         layout, start, indices = self.shard.layout, outgoing.tokens_sent, as_indices(pages)
-        if outgoing.status is not Status.WAITING_FOR_INPUT:
+        if outgoing.state != "computing":
             raise ProtocolError(f"KV was sent in state {outgoing.status.name}")
         if start % layout.page_size or len(indices) != ceil_div(tokens, layout.page_size):
             raise ProtocolError(f"{len(indices)} pages cannot hold {tokens} tokens after {start}")
@@ -260,10 +261,10 @@ class Sender:
         if states is not None:
             fresh |= state_rows(layout, states, outgoing.tokens_sent)
         for stream, located in fresh.items():
-            check_rows(stream, located.rows, self._sources.capacity[stream])
+            check_rows(stream, located.rows, self.pools.capacity[stream])
         return {name: rows for name, rows in fresh.items() if name != KV or len(rows.rows)}
 
-    def _needs_no_grant(self, member: Member, fresh: Mapping[str, RowMap]) -> bool:
+    def _needs_no_grant(self, member: DecodeMember, fresh: Mapping[str, RowMap]) -> bool:
         return all(
             member.has_granted_direct(index, fresh[band.stream].stop)
             for index, band in enumerate(member.link.plan)
@@ -271,12 +272,12 @@ class Sender:
         )
 
     def _span(
-        self, member: Member, stream: str, located: RowMap, breaks: Callable[[str], Indices]
+        self, member: DecodeMember, stream: str, located: RowMap, breaks: Callable[[str], Indices]
     ) -> m.Span:
-        """Our jumps are listed only where they may still make decode choose a direct write."""
+        """Lists where prefill's rows jump only if that can make decode choose a direct write."""
         granted = {each.grant.chunk.band for each in member.early}
         worth_listing = any(
-            self._limits.rule.prefers_direct(band, len(located.rows), len(breaks(stream)) + 1)
+            self.limits.rule.prefers_direct(band, len(located.rows), len(breaks(stream)) + 1)
             for index, band in enumerate(member.link.plan)
             if band.stream == stream and index not in granted
         )
@@ -284,7 +285,7 @@ class Sender:
         return m.Span(stream, located.start, located.stop, listed)
 
     def _conclude(self, write: Write, outcome: m.Outcome, digests: bytes = b"") -> None:
-        self._writing.conclude(write, outcome, digests, self.now)
+        self._writing.conclude(write, outcome, digests)
         self._answer_flushes()
 
     def _answer_flushes(self) -> None:
@@ -293,21 +294,22 @@ class Sender:
             for earlier in [link_id for link_id in self._flushes if link_id not in busy]:
                 self.send(self._flushes.pop(earlier), m.Flushed(earlier))
 
-    def _fail_member(self, member: Member, why: Failure) -> None:
+    def _fail_member(self, member: DecodeMember, why: Failure) -> None:
         if member.outgoing is None:
             self.lobby.fail(member.room, why, self.now)
         else:
             self.fail(member.outgoing, why)
 
-    def _end(self, party: Outgoing | Member, why: Failure) -> None:
+    def _end(self, party: Outgoing | DecodeMember, why: Failure) -> None:
         if isinstance(party, Outgoing):
             party.fail(why)
             self._retire(party)
-        elif party.generation in party.link.members:
+        elif party.state not in ("done", "failed"):
             self.send(party.link, m.Fail(party.generation, why))
-            self._forget(party)
+            self._forget(party, "fail")
 
-    def _forget(self, member: Member) -> None:
+    def _forget(self, member: DecodeMember, event: str) -> None:
+        member.on(event)
         del member.link.members[member.generation]
         self._writing.skip_early_grants(member)
 
@@ -316,4 +318,4 @@ class Sender:
         outgoing.readable = {}
         for member in outgoing.members:
             member.outgoing = None
-        self._observer.ended(outgoing)
+        self.observer.ended(outgoing)

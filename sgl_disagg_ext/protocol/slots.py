@@ -37,11 +37,8 @@ class SlotPool:
         """Slots that one chunk should take, between this rank and one of `siblings` ranks."""
         return max(1, self.allowance(1, siblings) // ceil_div(_CHUNKS_PER_SERVER, siblings))
 
-    def take(self) -> int:
-        return self.take_run(1).start
-
     def take_run(self, wanted: int) -> range:
-        """Up to `wanted` neighbours. The lowest come first, being the likeliest to be cached."""
+        """Up to `wanted` neighbouring slots. Low ones go first, being likelier to be cached."""
         for length in range(wanted, 0, -1):
             if (first := self._states.find(_FREE * length)) >= 0:
                 self._states[first : first + length] = _TAKEN * length

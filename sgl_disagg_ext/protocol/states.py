@@ -1,9 +1,11 @@
-"""A room's states, and why it failed."""
+"""A request as SGLang sees it: its status, and why it failed."""
 
 import enum
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+from sgl_disagg_ext.protocol._transitions import PREFILL_REQUEST, Stateful
 
 MAX_DETAIL = 2000
 
@@ -18,14 +20,15 @@ class Status(enum.IntEnum):
     SUCCESS = 4
 
 
-TRANSITIONS: dict[Status, frozenset[Status]] = {
-    Status.BOOTSTRAPPING: frozenset({Status.WAITING_FOR_INPUT, Status.FAILED}),
-    Status.WAITING_FOR_INPUT: frozenset({Status.TRANSFERRING, Status.FAILED}),
-    Status.TRANSFERRING: frozenset({Status.SUCCESS, Status.FAILED}),
-    Status.SUCCESS: frozenset(),
-    Status.FAILED: frozenset(),
+# What SGLang sees of each state in `PREFILL_REQUEST` and `DECODE_REQUEST`.
+_STATUSES = {
+    **dict.fromkeys(("waiting", "matched", "routing"), Status.BOOTSTRAPPING),
+    **dict.fromkeys(("computing", "opened"), Status.WAITING_FOR_INPUT),
+    **dict.fromkeys(("offered", "receiving", "storing_aux"), Status.TRANSFERRING),
+    **dict.fromkeys(("draining", "draining_aux", "failed"), Status.FAILED),
+    "succeeded": Status.SUCCESS,
 }
-
+# The statuses of a request that has not ended, as an error names them.
 _STAGES = {
     Status.BOOTSTRAPPING: "handshake",
     Status.WAITING_FOR_INPUT: "waiting",
@@ -76,7 +79,7 @@ def lost_peer(peer_timeout: float) -> Failure:
     return failure("peer_lost", detail)
 
 
-class Room:
+class Room(Stateful, table=PREFILL_REQUEST):
     """One request on one rank. Only the state machine writes it; the scheduler reads it."""
 
     def __init__(self, room: int) -> None:
@@ -90,19 +93,18 @@ class Room:
 
     @property
     def ended(self) -> bool:
-        return not TRANSITIONS[self.status]
+        return self.status not in _STAGES
 
-    def advance(self, status: Status) -> None:
-        if status not in TRANSITIONS[self.status]:
-            raise RuntimeError(f"room {self.room}: {self.status.name} cannot become {status.name}")
-        self.status = status
+    def on(self, event: str) -> None:
+        super().on(event)
+        self.status = _STATUSES[self.state]
 
     def fail(self, why: Failure, peer: str = "") -> Failure:
         detail, peer = _one_line(why.detail), _one_line(why.peer or peer)
         self.failure = Failure(why.cause, detail, peer, _STAGES[self.status])
-        self.advance(Status.FAILED)
+        self.on("fail")
         return self.failure
 
     def succeed(self, now: float) -> None:
         self.seconds = 0.0 if self.started is None else now - self.started
-        self.advance(Status.SUCCESS)
+        self.on("succeed")

@@ -68,14 +68,14 @@ class Topology(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         dp_size, pp_size, tp_size = self.dp_size, len(self.layouts), self.layouts[0].tp_size
-        seated = {
+        valid = {
             at
             for at in (rank.position for rank in self.ranks)
             if at.dp_rank < at.dp_size == dp_size
             and at.pp_rank < at.pp_size == pp_size
             and at.tp_rank < tp_size == self.layouts[at.pp_rank].tp_size
         }
-        if not len(seated) == len(self.ranks) == dp_size * pp_size * tp_size:
+        if not len(valid) == len(self.ranks) == dp_size * pp_size * tp_size:
             raise ValueError("the topology is not whole")
 
     @property

@@ -12,6 +12,7 @@ from sgl_disagg_ext.layout.chunks import MAX_DESCRIPTORS, Chunk
 from sgl_disagg_ext.layout.plan import Band, Indices
 from sgl_disagg_ext.layout.regions import AddressMap, Pieces
 from sgl_disagg_ext.layout.rows import run_breaks
+from sgl_disagg_ext.protocol._transitions import WRITE, Stateful
 from sgl_disagg_ext.protocol.messages import MAX_TOKENS, Grant, Staging
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Granted, Outgoing
 
@@ -23,7 +24,7 @@ class Descriptors(NamedTuple):
 
 
 @dataclass(eq=False)
-class Write:
+class Write(Stateful, table=WRITE):
     """One call to the wire. With a `slot`, its pieces are gathered from there on first."""
 
     link: DecodeLink
@@ -35,14 +36,17 @@ class Write:
     descriptors: Descriptors
     slot: int | None
     slots: int = 1
-    granted: Granted = field(default=None)  # type: ignore[assignment]
+    granted: Granted = field(init=False, repr=False)
     deadline: float = float("inf")
-    overdue: bool = False
-    # The thread that carries it sets this after the gather, and then looks whether its link lives.
-    gathered: bool = False
 
-    def __post_init__(self) -> None:
-        self.granted = self.granted or Granted(self.grant, running=1)
+    def leave(self) -> bool:
+        """Call this after the gather. It says whether the write should still go on the wire."""
+        # The state changes first. A link that is lost meanwhile then either finds the write on
+        # the wire and takes its slots back, or is found closed here.
+        self.on("gathered")
+        if self.link.closed or self.outgoing.ended:
+            self.on("cancel")
+        return self.state == "on_wire"
 
 
 def granted_band(link: DecodeLink, chunk: Chunk) -> Band:
@@ -70,10 +74,11 @@ def prepare_write(
     staging: Staging,
     slot: int | None,
     slots: int = 1,
-    granted: Granted | None = None,
+    earlier_pieces: int = 0,
     most_descriptors: int = MAX_DESCRIPTORS,
 ) -> Write:
-    chunk, granted = grant.chunk, granted or Granted(grant, running=1)
+    """`earlier_pieces` of the same grant go in other writes, and lie before these in its slots."""
+    chunk = grant.chunk
     band = granted_band(link, chunk)
     rows = outgoing.rows(band.stream, chunk.start, chunk.stop)
     pieces = sources.locate(band, band.source).only(chunk.pieces)
@@ -83,12 +88,11 @@ def prepare_write(
         theirs, size = link.hello.staging, chunk.size(band)
         if grant.slot is None or grant.slot >= theirs.slots:
             raise ProtocolError(f"slot {grant.slot} is not one of decode's {theirs.slots}")
-        earlier_pieces = chunk.first_piece - granted.grant.chunk.first_piece
         target = theirs.address(grant.slot) + earlier_pieces * len(rows) * band.length
         if target + size > theirs.spare or size > slots * staging.slot_bytes:
             raise ProtocolError(f"a chunk of {size} bytes does not fit the staging")
         descriptors = Descriptors([staging.address(slot)], [target], [size])
-    return Write(link, grant, outgoing, pieces, rows, descriptors, slot, slots, granted)
+    return Write(link, grant, outgoing, pieces, rows, descriptors, slot, slots)
 
 
 def _direct(

@@ -1,12 +1,9 @@
 """The first token's metadata. It travels in a control message, whatever the transport."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from sgl_disagg_ext.kernels.cuda_copier import CudaCopier
 
 # SGLang takes a row to be complete once this buffer's part of it is not zero.
 FLAG = "bootstrap_room"
@@ -38,9 +35,9 @@ class AuxRows:
 
 
 class DeviceAuxRows(AuxRows):
-    """Moves all of a row's buffers with one wait, on the copier's stream and not the model's."""
+    """Moves all of a row's buffers with one wait, on the stream of `copier`, a CudaCopier."""
 
-    def __init__(self, buffers: Mapping[str, Any], copier: "CudaCopier") -> None:
+    def __init__(self, buffers: Mapping[str, Any], copier: Any) -> None:
         super().__init__(buffers)
         self._copier = copier
 

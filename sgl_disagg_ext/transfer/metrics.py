@@ -1,7 +1,7 @@
 """Prometheus metrics. They reach SGLang's /metrics through its multiprocess directory."""
 
 import logging
-from typing import get_args
+from typing import Any, get_args
 
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.states import Cause, Failure, Room
@@ -45,35 +45,26 @@ class Metrics(Observer):
         # Importing this fixes its storage mode, so it must wait until SGLang has chosen one.
         import prometheus_client as prometheus
 
-        self.registry = registry = prometheus.CollectorRegistry()
-        own, names = (role, rank), ("role", "rank")
+        self.registry = prometheus.CollectorRegistry()
+
+        def metric(kind: Any, name: str, text: str, *labels: str, **options: Any) -> Any:
+            names = ("role", "rank", *labels)
+            family = kind(f"sgl_disagg_{name}", text, names, registry=self.registry, **options)
+            return family if labels else family.labels(role, rank)
+
         known = _KNOWN_LABELS | {"stage_seconds": STAGES[role]}
-        self._counters = {}
+        self._counters: dict[tuple[str, str], Any] = {}
         for name, (text, labels) in COUNTERS.items():
-            family = prometheus.Counter(
-                f"sgl_disagg_{name}", text, names + labels, registry=registry
-            )
-            for value in known[name]:
-                self._counters[name, value] = family.labels(*own, value)
+            family = metric(prometheus.Counter, name, text, *labels)
+            self._counters |= {(name, v): family.labels(role, rank, v) for v in known[name]}
         self._gauges = {
-            name: prometheus.Gauge(
-                f"sgl_disagg_{name}", text, names, registry=registry, multiprocess_mode="livesum"
-            ).labels(*own)
+            name: metric(prometheus.Gauge, name, text, multiprocess_mode="livesum")
             for name, text in GAUGES.items()
         }
-        self._seconds = prometheus.Histogram(
-            "sgl_disagg_transfer_seconds",
-            "From a request's first chunk to its last byte in place.",
-            names,
-            registry=registry,
-            buckets=_SECONDS,
-        ).labels(*own)
-        self._timed_bytes = prometheus.Counter(
-            "sgl_disagg_transfer_bytes",
-            "Bytes of the requests that sgl_disagg_transfer_seconds has timed.",
-            names,
-            registry=registry,
-        ).labels(*own)
+        text = "From a request's first chunk to its last byte in place."
+        self._seconds = metric(prometheus.Histogram, "transfer_seconds", text, buckets=_SECONDS)
+        text = "Bytes of the requests that sgl_disagg_transfer_seconds has timed."
+        self._timed_bytes = metric(prometheus.Counter, "transfer_bytes", text)
 
     def count(self, name: str, label: str, amount: float = 1) -> None:
         self._counters[name, label].inc(amount)
@@ -81,15 +72,6 @@ class Metrics(Observer):
     def set(self, **values: float) -> None:
         for name, value in values.items():
             self._gauges[name].set(value)
-
-    def total(self, name: str, **labels: str) -> float:
-        """The sum of the samples called `sgl_disagg_<name>` that carry `labels`."""
-        return sum(
-            sample.value
-            for family in self.registry.collect()
-            for sample in family.samples
-            if sample.name == f"sgl_disagg_{name}" and labels.items() <= sample.labels.items()
-        )
 
     def moved(self, direct: bool, size: int) -> None:
         path = "direct" if direct else "packed"

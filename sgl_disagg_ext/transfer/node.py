@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sgl_disagg_ext.kernels.copier import Copier
@@ -14,8 +14,8 @@ from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
 from sgl_disagg_ext.settings import MIB, Settings
 from sgl_disagg_ext.transfer.aux_rows import AuxRows
 from sgl_disagg_ext.transfer.metrics import Metrics
-from sgl_disagg_ext.wire.costs import costs_of
-from sgl_disagg_ext.wire.interface import Wire
+from sgl_disagg_ext.wire._costs import costs_of
+from sgl_disagg_ext.wire._interface import Wire
 
 logger = logging.getLogger(__name__)
 
@@ -50,16 +50,14 @@ class Node:
         self.engine = engine
         self.settings = settings
         costs = costs_of(engine.transport)
-        defaults: dict[str, Any] = {
-            "chunks": costs.chunks,
-            "early_grants": True,
-            "write_timeout": settings.write_timeout,
-        }
-        self.limits = Limits(
+        defaults = Limits(
             rule=costs.rule(settings.path),
+            chunks=costs.chunks,
+            early_grants=True,
             withhold_limit=settings.withhold_limit,
-            **defaults | limits,
+            write_timeout=settings.write_timeout,
         )
+        self.limits = replace(defaults, **limits)
         self.metrics = Metrics(role, str(self.shard.position))
         self.staging = self._allocate_staging()
         regions = [*self.addresses.all_regions(), self.staging.region]

@@ -13,14 +13,12 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import zmq
 
-from sgl_disagg_ext.kernels.copier import Pollable, block_until
 from sgl_disagg_ext.protocol.channel import MAX_FRAME_BYTES
-from sgl_disagg_ext.transfer.workers import Workers
+from sgl_disagg_ext.transfer._workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -36,16 +34,22 @@ _LIBC = ctypes.PyDLL(None)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
-class Watch(NamedTuple):
-    pending: Pollable
-    then: Callable[[], None]
-    on_error: Callable[[Exception], None]
-    since: float
+def read_frames(socket: "zmq.Socket[bytes]", on_message: Callable[..., None]) -> None:
+    """Pass on the frames of each message that is waiting, up to a turn's worth."""
+    for _ in range(FRAMES_PER_TURN):
+        # Asking first is cheaper than a receive that fails, which also gives up the GIL.
+        if socket.closed or not int(socket.get(_EVENTS)) & _READABLE:
+            return
+        on_message(*socket.recv_multipart(zmq.NOBLOCK))
 
 
-def has_frame(socket: "zmq.Socket[bytes]") -> bool:
-    """Cheaper than a receive that fails, which also gives up the GIL."""
-    return bool(int(socket.get(_EVENTS)) & _READABLE)
+def send_frames(socket: "zmq.Socket[bytes]", *frames: bytes) -> bool:
+    """False if the peer has gone, or has stopped reading."""
+    try:
+        socket.send_multipart(frames, zmq.NOBLOCK)
+    except zmq.ZMQError:
+        return False
+    return True
 
 
 def control_socket(
@@ -82,6 +86,7 @@ class Reactor(ABC):
         self._stopping = False
         self._bind_thread = bind_thread
         self.waiters = Workers(f"{name}-waiter", bind_thread, self.post, _WAITERS, _WAITERS)
+        self._helpers = Workers(f"{name}-helper", lambda: None, self.post, kept=0)
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def post(self, action: Callable[..., None], *args: Any) -> None:
@@ -96,25 +101,11 @@ class Reactor(ABC):
             self.post(setattr, self, "_stopping", True)
             self._thread.join()
         self.waiters.close()
+        self._helpers.close()
 
     def in_background(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
         """Run a look-up on a thread of its own; `then` gets its result or its exception."""
-
-        def run() -> None:
-            try:
-                result = work()
-            except Exception as error:
-                result = error
-            self.post(then, result)
-
-        threading.Thread(target=run, name=f"{self._thread.name}-helper", daemon=True).start()
-
-    def watch(
-        self, pending: Pollable, then: Callable[[], None], on_error: Callable[[Exception], None]
-    ) -> None:
-        """Call `then` once `pending` has finished, after every command posted before it did."""
-        watch = Watch(pending, then, on_error, self.now)
-        self.waiters.run(partial(block_until, pending), partial(self._end_watch, watch))
+        self._helpers.run(work, then)
 
     def listen(self, socket: Any, on_readable: Callable[[], None]) -> None:
         self._readers[socket] = on_readable
@@ -129,7 +120,7 @@ class Reactor(ABC):
     def _set_time(self) -> None: ...
 
     @abstractmethod
-    def _advance(self) -> bool:
+    def _advance(self) -> bool | None:
         """Start work and send what is unsent. True if there is more to start at once."""
 
     @abstractmethod
@@ -146,15 +137,15 @@ class Reactor(ABC):
             self._asleep = False
             self.now = time.monotonic()
             self._set_time()
-            # The scheduler posts an abort before it frees pages, and a worker posts after its
-            # read. Commands run in order, so a read that raced with reuse is never called good.
+            # The scheduler posts an abort before it frees a request's pages. Commands run in
+            # order, so the request has failed before a worker can report what it read from them.
             self._run_commands()
             for source, _ in readable:
                 if source == self._bell:
                     _LIBC.eventfd_read(self._bell, ctypes.byref(ctypes.c_uint64()))
                 elif source in self._readers:
                     _guarded(self._readers[source])
-            # What those posted in turn need not wait for another poll.
+            # The handlers above may have posted commands, which need not wait for the next poll.
             self._run_commands()
             if self.now >= next_tick:
                 next_tick, ping = self.now + TICK_SECONDS, self.now >= next_ping
@@ -168,18 +159,9 @@ class Reactor(ABC):
             action, args = self._commands.popleft()
             _guarded(action, *args)
 
-    def _end_watch(self, watch: Watch, error: Exception | None) -> None:
-        if error is None:
-            _guarded(watch.then, on_error=watch.on_error)
-        else:
-            watch.on_error(error)
 
-
-def _guarded(
-    action: Callable[..., Any], *args: Any, on_error: Callable[[Exception], None] | None = None
-) -> Any:
+def _guarded(action: Callable[..., Any], *args: Any) -> Any:
     try:
         return action(*args)
-    except Exception as error:
+    except Exception:
         logger.exception("Unexpected error in the transfer thread, which carries on")
-        return None if on_error is None else _guarded(on_error, error)

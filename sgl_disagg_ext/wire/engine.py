@@ -12,11 +12,11 @@ from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import block_until
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.writes import Descriptors
-from sgl_disagg_ext.wire import causes
-from sgl_disagg_ext.wire.batches import Batches
-from sgl_disagg_ext.wire.costs import costs_of
-from sgl_disagg_ext.wire.library import load_mooncake, prepare_environment, tcp_lanes
-from sgl_disagg_ext.wire.segment import Segment, ask_segment
+from sgl_disagg_ext.wire import _causes as causes
+from sgl_disagg_ext.wire._batches import Batches
+from sgl_disagg_ext.wire._costs import costs_of
+from sgl_disagg_ext.wire._library import load_mooncake, prepare_environment, tcp_lanes
+from sgl_disagg_ext.wire._segment import Segment, ask_segment
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 logger = logging.getLogger(__name__)
@@ -61,8 +61,8 @@ class Engine:
         name = f"[{host}]" if is_ipv6(host) else host
         if self._engine.initialize(name, "P2PHANDSHAKE", request.protocol, request.ib_devices):
             raise ConfigError(
-                f"Mooncake could not start on {host} with protocol {request.protocol}. "
-                + (unmet or "Its own log lines above give the cause.")
+                f"Mooncake could not start on {host} with protocol {request.protocol}",
+                fix=unmet or "Its own log lines above give the cause.",
             )
         self.handshake_port: int = self._engine.get_rpc_port()
         self.session = join_address(host, self.handshake_port)
@@ -76,9 +76,9 @@ class Engine:
         self.assumed_transport = TCP if self.protocol == TCP else assumed
         if self.protocol == TCP and request.needs_fabric:
             raise ConfigError(
-                f"Mooncake fell back to TCP, but {request.needs_fabric}. "
-                f"{causes.why_tcp(mooncake, request.protocol, os.environ)} "
-                "To accept TCP, set SGL_DISAGG_TRANSPORT=tcp on both servers."
+                f"Mooncake fell back to TCP, but {request.needs_fabric}",
+                fix=f"{causes.why_tcp(mooncake, request.protocol, os.environ)} "
+                "To accept TCP, set SGL_DISAGG_TRANSPORT=tcp on both servers.",
             )
         if unmet and request.protocol != TCP:
             logger.warning("%s It uses %s instead.", unmet, self.protocol)
@@ -99,7 +99,7 @@ class Engine:
         # MNNVL accepts any memory, but tells its peers only of what they can map.
         mapped = writable and self.protocol == causes.MNNVL
         if mapped and not all(map(self._segment().publishes, regions)):
-            raise ConfigError(causes.NEEDS_CUSTOM_POOL)
+            raise causes.needs_custom_pool()
 
     def session_for(self, session: str, epoch: str) -> str:
         """Mooncake never forgets what it learnt of a session, so a restarted peer gets a new name.

@@ -1,24 +1,16 @@
-"""This process's own TCP sockets, Mooncake's among them, which Mooncake does not report."""
+"""This process's own TCP sockets, Mooncake's among them, which Mooncake does not report.
+
+psutil reads the kernel's table instead, which drops a socket that was reset with bytes unread.
+"""
 
 import contextlib
+import multiprocessing.connection
 import os
-import select
 import socket
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from sgl_disagg_ext.addresses import join_address
-
-
-class TcpSocket(NamedTuple):
-    inode: str
-    port: int
-    local: str
-    # Empty for a listener, and after a reset, when unread bytes may still be in the socket.
-    peer: str
-    peer_port: int
-    listening: bool
-    has_backlog: bool
+from sgl_disagg_ext.protocol._fences import TcpSocket
 
 
 def own_tcp_sockets() -> Iterator[TcpSocket]:
@@ -30,8 +22,9 @@ def own_tcp_sockets() -> Iterator[TcpSocket]:
                 yield found
 
 
-def listening_ports() -> set[int]:
-    return {found.port for found in own_tcp_sockets() if found.listening}
+def sockets_on(port: int) -> list[TcpSocket]:
+    """The listener on `port` and what it has accepted. RDMA and NVLink have port 0, and none."""
+    return [found for found in own_tcp_sockets() if port and found.port == port]
 
 
 def connections_to(port: int) -> tuple[str, ...]:
@@ -51,16 +44,13 @@ def _inspect(descriptor: int, inode: str) -> TcpSocket | None:
     with copy:
         if copy.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) != socket.IPPROTO_TCP:
             return None
-        local = copy.getsockname()
-        if copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            waiting = select.poll()
-            waiting.register(copy, select.POLLIN)
-            return TcpSocket(inode, local[1], _spell(local), "", 0, True, bool(waiting.poll(0)))
-        try:
+        local, peer = copy.getsockname(), None
+        with contextlib.suppress(OSError):
             peer = copy.getpeername()
-        except OSError:
-            return TcpSocket(inode, local[1], _spell(local), "", 0, False, False)
-        return TcpSocket(inode, local[1], _spell(local), _spell(peer), peer[1], False, False)
+        listening = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+        backlog = listening and bool(multiprocessing.connection.wait([copy], 0))
+        remote, port = (_spell(peer), peer[1]) if peer else ("", 0)
+        return TcpSocket(inode, local[1], _spell(local), remote, port, listening, backlog)
 
 
 def _spell(address: tuple[str, int]) -> str:

@@ -5,30 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.layout.chunks import SLOT_BYTES, PathRule
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.wire.costs import costs_of
 
 TCP = "tcp"
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """A summary of a transport's `Costs`, for programs that were written before those."""
-
-    slot_bytes: int
-    min_direct_run: int
-
-
-def tuning_for(transport: str) -> Tuning:
-    return Tuning(SLOT_BYTES, round(costs_of(transport).rule().min_run_bytes))
-
-
-TCP_TUNING, RDMA_TUNING = tuning_for(TCP), tuning_for("rdma")
-
-
-def path_rule(transport: str, settings: Settings) -> PathRule:
-    return costs_of(transport).rule(settings.path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +31,8 @@ class TransportRequest:
         forced = environ.get("MC_FORCE_TCP")
         if forced not in (None, "1"):
             raise ConfigError(
-                f"MC_FORCE_TCP={forced!r} forces TCP, as any value does. Unset it, or set it to 1."
+                f"MC_FORCE_TCP={forced!r} forces TCP, as any value does",
+                fix="Unset it, or set it to 1.",
             )
         if settings.transport == "rdma" and (forced or protocol == TCP):
             raise ConfigError(

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.workload import probe
+from sgl_disagg_ext.tools.workload import probe
 from tests.workload.commands import PROGRAM, REPOSITORY, run, run_json
 from tests.workload.mock_sglang import MockServer
 

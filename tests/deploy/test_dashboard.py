@@ -5,7 +5,7 @@ import yaml
 
 from sgl_disagg_ext.bootstrap.metrics import render_metrics
 from sgl_disagg_ext.bootstrap.registry import Registry
-from sgl_disagg_ext.launch.metrics import Metrics as Scrape
+from sgl_disagg_ext.tools.launch.metrics import Metrics as Scrape
 from sgl_disagg_ext.transfer.metrics import Metrics
 from tests.deploy.files import ROOT, run
 from tests.deploy.promtool import assert_evaluates

@@ -1,6 +1,6 @@
 import pytest
 
-from sgl_disagg_ext.doctor.host import Host
+from sgl_disagg_ext.tools.doctor.host import Host
 
 
 @pytest.fixture

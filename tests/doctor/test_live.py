@@ -1,12 +1,12 @@
 import pytest
 
-from sgl_disagg_ext.doctor.examination import examine_servers
-from sgl_disagg_ext.doctor.ranks import check_control_ports
-from sgl_disagg_ext.launch.ports import LOOPBACK, free_port
 from sgl_disagg_ext.layout.geometry import Position
 from sgl_disagg_ext.protocol.topology import RankRecord, Serving, Topology
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.workload.target import make_target
+from sgl_disagg_ext.tools.doctor.examination import examine_servers
+from sgl_disagg_ext.tools.doctor.ranks import check_control_ports
+from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
+from sgl_disagg_ext.tools.workload.target import make_target
 from tests.doctor.mock_pair import layout, mock_pair
 
 

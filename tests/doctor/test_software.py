@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from sgl_disagg_ext.doctor import software
-from sgl_disagg_ext.doctor.host import Host
+from sgl_disagg_ext.tools.doctor import software
+from sgl_disagg_ext.tools.doctor.host import Host
 
 CUDA, NON_CUDA = "mooncake-transfer-engine", "mooncake-transfer-engine-non-cuda"
 
@@ -52,7 +52,7 @@ def test_a_missing_library_is_named(monkeypatch, host):
         raise ImportError("libibverbs.so.1: cannot open shared object file")
 
     with monkeypatch.context() as patch:
-        patch.setattr("sgl_disagg_ext.installation.importlib.import_module", fail)
+        patch.setattr("sgl_disagg_ext.wire._library.importlib.import_module", fail)
         found = software.check_mooncake(host)
 
     assert "libibverbs.so.1" in found.detail

@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from sgl_disagg_ext.doctor import system
-from sgl_disagg_ext.launch.ports import LOOPBACK, free_port
+from sgl_disagg_ext.tools.doctor import system
+from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 
 TCP = {"SGL_DISAGG_TRANSPORT": "tcp"}
 UVERBS = {"dev/infiniband/uverbs0": ""}

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from sgl_disagg_ext.doctor import system, transport
+from sgl_disagg_ext.tools.doctor import _transport as transport
+from sgl_disagg_ext.tools.doctor import system
 from tests.transfer.test_start_up import without_rdma
 
 PEERMEM = {"sys/module/nvidia_peermem/refcnt": "0"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sgl_disagg_ext.launch.ports import free_port
+from sgl_disagg_ext.tools.launch.ports import free_port
 from tests.e2e.harness import Pair, assert_matches_transformers, drafts
 
 pytestmark = pytest.mark.matrix

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sgl_disagg_ext.launch.metrics import Metrics
-from sgl_disagg_ext.launch.service import loopback_session
+from sgl_disagg_ext.tools.launch.metrics import Metrics
+from sgl_disagg_ext.tools.launch.service import loopback_session
 from tests.deploy.queries import selectors
 from tests.waiting import wait_for
 

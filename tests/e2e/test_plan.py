@@ -7,10 +7,10 @@ import pytest
 from typer.testing import CliRunner
 
 from sgl_disagg_ext.cli.main import app
-from sgl_disagg_ext.planning.architectures import read_model
-from sgl_disagg_ext.planning.layouts import make_layout
-from sgl_disagg_ext.planning.source import find_model
-from sgl_disagg_ext.planning.storage import Storage
+from sgl_disagg_ext.tools.planning.architectures import read_model
+from sgl_disagg_ext.tools.planning.layouts import make_layout
+from sgl_disagg_ext.tools.planning.source import find_model
+from sgl_disagg_ext.tools.planning.storage import Storage
 from tests.e2e.harness import assert_matches_transformers
 from tests.waiting import wait_for
 

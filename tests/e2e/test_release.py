@@ -3,9 +3,11 @@
 import pytest
 
 from bench.release import export_release
+from tests.compat.history import needs_history
 from tests.e2e.harness import Pair, assert_matches_transformers
 
 
+@needs_history
 @pytest.mark.parametrize(
     ("path", "flags"),
     [

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from sgl_disagg_ext.decode.sizing import size_mamba_pool, slots_per_request
-from sgl_disagg_ext.launch.service import LaunchError
+from sgl_disagg_ext.decode.sizing import size_mamba_pool
+from sgl_disagg_ext.tools.launch.service import LaunchError
+from sgl_disagg_ext.tools.planning.pools import slots_per_request
 from tests.e2e.harness import drafts
 
 CACHE = ["--disaggregation-decode-enable-radix-cache"]

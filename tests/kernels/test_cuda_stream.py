@@ -22,7 +22,7 @@ SCALARS = {
 
 
 def test_signatures_and_constants_are_those_of_cuda_h():
-    from sgl_disagg_ext.kernels import cuda_stream
+    from sgl_disagg_ext.kernels import _cuda_stream as cuda_stream
 
     (path,) = Path(sysconfig.get_path("purelib")).glob("nvidia/*/include/cuda.h")
     header = path.read_text()

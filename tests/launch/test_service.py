@@ -6,10 +6,10 @@ import time
 import psutil
 import pytest
 
-from sgl_disagg_ext.launch.commands import loopback_url
-from sgl_disagg_ext.launch.metrics import Metrics
-from sgl_disagg_ext.launch.ports import LOOPBACK, free_port, is_free
-from sgl_disagg_ext.launch.service import LaunchError, Service, wait_until_ready
+from sgl_disagg_ext.tools.launch.commands import loopback_url
+from sgl_disagg_ext.tools.launch.metrics import Metrics
+from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port, is_free
+from sgl_disagg_ext.tools.launch.service import LaunchError, Service, wait_until_ready
 
 SERVER_WITH_STUBBORN_CHILD = """
 import http.server, signal, subprocess, sys

@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from sgl_disagg_ext.cli.up import up
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.launch.deployment import Deployment, PairSpec
-from sgl_disagg_ext.launch.ports import LOOPBACK
+from sgl_disagg_ext.tools.launch.deployment import Deployment, PairSpec
+from sgl_disagg_ext.tools.launch.ports import LOOPBACK
 
 
 def run_up(*arguments):

@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from sgl_disagg_ext.launch.ask import ask
-from sgl_disagg_ext.launch.ports import free_port, is_free
+from sgl_disagg_ext.tools.launch.ask import ask
+from sgl_disagg_ext.tools.launch.ports import free_port, is_free
 
 pytestmark = [pytest.mark.e2e, pytest.mark.matrix]
 

@@ -47,6 +47,12 @@ def test_packed_chunks_cover_a_band_once_and_fit_a_slot():
         assert all(not chunk.direct and chunk.size(band) <= slot_bytes for chunk in chunks)
 
 
+def test_packed_chunks_are_even_and_leave_no_sliver():
+    chunks = packed_chunks(0, band_of(33, 1024, False), 0, 1024, MIB, 16 * MIB)
+
+    assert [chunk.stop_piece - chunk.first_piece for chunk in chunks] == [11, 11, 11]
+
+
 def test_direct_chunks_cover_a_band_once_in_unbroken_runs_within_the_window():
     for rng, band, start, stop in cases():
         chance = rng.choice((0, 0.1, 1))

@@ -6,7 +6,7 @@ import pytest
 
 from sgl_disagg_ext.errors import LayoutError
 from sgl_disagg_ext.layout.geometry import Section
-from sgl_disagg_ext.layout.pairing import are_partners, partner_seats, writes_aux
+from sgl_disagg_ext.layout.pairing import are_partners, partner_ranks, writes_aux
 from sgl_disagg_ext.layout.plan import MAX_PIECE_BYTES, bytes_per_row, make_plan
 from sgl_disagg_ext.layout.states import blocked_convolution, mamba2_convolution
 from tests.layout.oracle import Tensor, attention, fitting_tp_sizes, follow_plans, server
@@ -132,10 +132,10 @@ def test_every_rank_has_a_partner_and_every_decode_rank_one_aux_writer(
     decode = server(attention(heads), 2, decode_tp, decode_pp)
     sent, aux_writers = follow_plans(prefill, decode), Counter()
     for origin, (source, _) in enumerate(prefill):
-        partners = {target.seat for target, _ in decode if are_partners(source, target)}
-        assert partners and partners == partner_seats(source, decode[-1].shard)
+        partners = {target.group_rank for target, _ in decode if are_partners(source, target)}
+        assert partners and partners == partner_ranks(source, decode[-1].shard)
         for to, (target, _) in enumerate(decode):
             aux_writers[to] += writes_aux(source, target)
             if sent[origin, to] or writes_aux(source, target):
-                assert target.seat in partners
+                assert target.group_rank in partners
     assert set(aux_writers.values()) == {1}

@@ -1,7 +1,7 @@
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.loadtest.scenario import load_scenario
+from sgl_disagg_ext.tools.loadtest.scenario import load_scenario
 
 
 def test_flags_override_the_file_and_paths_are_relative_to_it(tmp_path):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from sgl_disagg_ext.loadtest.scenario import Scenario
-from sgl_disagg_ext.loadtest.steps import plan_steps
+from sgl_disagg_ext.tools.loadtest.scenario import Scenario
+from sgl_disagg_ext.tools.loadtest.steps import plan_steps
 
 
 def prompts(step):

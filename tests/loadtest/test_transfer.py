@@ -1,4 +1,4 @@
-from sgl_disagg_ext.loadtest.transfer import transfer_between
+from sgl_disagg_ext.tools.loadtest.transfer import transfer_between
 
 FIRST, SECOND = ("prefill", "first"), ("prefill", "second")
 

@@ -2,10 +2,10 @@
 
 import json
 
-from sgl_disagg_ext.planning.config import Config
-from sgl_disagg_ext.planning.planner import plan_deployment
-from sgl_disagg_ext.planning.source import Source
-from sgl_disagg_ext.planning.wishes import Server, Wishes
+from sgl_disagg_ext.tools.planning.config import Config
+from sgl_disagg_ext.tools.planning.planner import plan_deployment
+from sgl_disagg_ext.tools.planning.source import Source
+from sgl_disagg_ext.tools.planning.wishes import Server, Wishes
 
 
 def _config(architecture, layers, hidden, heads, kv_heads, width, vocab, **more):

@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from sgl_disagg_ext.planning.architectures import ARCHITECTURES
+from sgl_disagg_ext.tools.planning.architectures import ARCHITECTURES
 from tests.e2e.harness import architectures as small
 from tests.planning import configs
 

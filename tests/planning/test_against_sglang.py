@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from sgl_disagg_ext.planning.architectures import ARCHITECTURES, read_model, text_config
-from sgl_disagg_ext.planning.layouts import make_layout
-from sgl_disagg_ext.planning.source import find_model
-from sgl_disagg_ext.planning.storage import choose_storage
-from sgl_disagg_ext.planning.weights import count_parameters
-from sgl_disagg_ext.planning.wishes import Server, Wishes
+from sgl_disagg_ext.tools.planning.architectures import ARCHITECTURES, read_model, text_config
+from sgl_disagg_ext.tools.planning.layouts import make_layout
+from sgl_disagg_ext.tools.planning.source import find_model
+from sgl_disagg_ext.tools.planning.storage import choose_storage
+from sgl_disagg_ext.tools.planning.weights import count_parameters
+from sgl_disagg_ext.tools.planning.wishes import Server, Wishes
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sgl_disagg_ext.planning.config import ModelError
+from sgl_disagg_ext.tools.planning.config import ModelError
 from tests.planning.configs import (
     DEEPSEEK,
     DEEPSEEK_DSA,

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.planning.source import find_model
+from sgl_disagg_ext.tools.planning.source import find_model
 from tests.planning.configs import LLAMA
 
 TEXT = json.dumps(LLAMA | {"time_step_limit": [0, float("inf")]}, indent=2)

@@ -22,7 +22,7 @@ def slots_of_pages(count):
 
 def test_a_slot_cannot_be_given_back_twice():
     pool = SlotPool(3)
-    taken = [pool.take() for _ in range(3)]
+    taken = [pool.take_run(1).start for _ in range(3)]
     assert (sorted(taken), pool.free) == ([0, 1, 2], 0)
     pool.give_back(taken[0])
     with pytest.raises(KeyError):

@@ -44,7 +44,7 @@ def test_chunks_grow_with_the_staging():
 def test_fragmented_staging_makes_smaller_writes_of_the_same_bytes(side):
     wire = large_wire()
     slots = (wire.prefill.sender if side == "prefill" else wire.decode.receiver).slots
-    for slot in [slots.take() for _ in range(24)][::2]:
+    for slot in [slots.take_run(1).start for _ in range(24)][::2]:
         slots.give_back(slot)
 
     _, incoming = wire.offered(1, PAGES)
@@ -85,7 +85,7 @@ def test_a_lost_links_slots_are_reused_only_after_their_gather():
     wire = large_wire()
     wire.offered(1, range(512))
     on_the_wire, gathering = wire.prefill.start_writes()
-    on_the_wire.gathered = True
+    assert on_the_wire.leave()
 
     wire.cut()
 

@@ -9,8 +9,8 @@ from tests.protocol.wiring import Decode, Prefill, Wire, shard
 def wires():
     """Two stages of two ranks each, feeding one decode rank."""
     decode = Decode()
-    seats = [(pp_rank, tp_rank) for pp_rank in range(2) for tp_rank in range(2)]
-    return [Wire(Prefill(shard(2, tp_rank, 2, pp_rank)), decode) for pp_rank, tp_rank in seats]
+    ranks = [(pp_rank, tp_rank) for pp_rank in range(2) for tp_rank in range(2)]
+    return [Wire(Prefill(shard(2, tp_rank, 2, pp_rank)), decode) for pp_rank, tp_rank in ranks]
 
 
 def talk(wires):

@@ -4,12 +4,15 @@ from collections import Counter
 
 import pytest
 
+from sgl_disagg_ext.protocol import _transitions
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol._connector import Connector
+from sgl_disagg_ext.protocol._fences import Fences
+from sgl_disagg_ext.protocol._writing import Writing
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.withheld import Withheld
-from sgl_disagg_ext.protocol.writing import Writing
 from tests.protocol.simulation.checks import Violation
 from tests.protocol.simulation.schedule import HARMFUL, HARMLESS, run_schedule
 
@@ -20,6 +23,7 @@ MUST_OCCUR = {
     *("retry after checksum", "retry after write_failed", "recurring room", "several prefills"),
     *("larger than the slots", "unequal TP", "unequal pages", "pipeline", "prefix"),
     *("early grant", "chunk of several slots", "grant written in parts", "overdue write"),
+    *("closed data connections", "unreachable"),
     *("success", "aborted", "rejected", "peer_lost", "timeout", "write_failed", "checksum"),
 }
 
@@ -46,6 +50,27 @@ def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(see
     assert seen.keys() >= MUST_OCCUR
     assert "internal" not in seen
     assert "mismatch" not in seen
+
+
+def test_the_schedules_take_every_transition_of_every_table(monkeypatch):
+    on, taken = _transitions.Stateful.on, set()
+
+    def noting(record, event):
+        taken.add((id(record.table), record.state, event))
+        on(record, event)
+
+    monkeypatch.setattr(_transitions.Stateful, "on", noting)
+    run_schedules(range(600))
+
+    tables = {name: table for name, table in vars(_transitions).items() if name.isupper()}
+    untaken = [
+        (name, state, event)
+        for name, table in tables.items()
+        for state, events in table.items()
+        for event in events
+        if (id(table), state, event) not in taken
+    ]
+    assert (len(tables), untaken) == (9, [])
 
 
 def test_a_seed_always_gives_the_same_schedule():
@@ -75,6 +100,40 @@ def answer_a_flush_while_writes_still_run(monkeypatch):
     monkeypatch.setattr(Sender, "handle", hasty)
 
 
+def pass_a_fence_while_its_socket_is_open(monkeypatch):
+    show_only(monkeypatch, lambda socket: socket.listening)
+
+
+def overlook_a_connection_that_is_not_accepted_yet(monkeypatch):
+    show_only(monkeypatch, lambda socket: not socket.has_backlog)
+
+
+def show_only(monkeypatch, wanted):
+    start = Fences.__init__
+    monkeypatch.setattr(
+        Fences, "__init__", lambda own, sockets: start(own, lambda: [*filter(wanted, sockets())])
+    )
+
+
+def believe_a_claim_from_before_the_failure(monkeypatch):
+    claim = Fences.claim
+    monkeypatch.setattr(Fences, "claim", lambda own, epoch, _, to: claim(own, epoch, 1 << 60, to))
+
+
+def take_a_lost_link_for_a_dead_sender(monkeypatch):
+    lost = Connector._lost
+
+    def hasty(connector, link, why):
+        connector._receiver.withheld.sender_drained(link.epoch)
+        lost(connector, link, why)
+
+    monkeypatch.setattr(Connector, "_lost", hasty)
+
+
+def never_ask_a_silent_sender(monkeypatch):
+    monkeypatch.setattr(Connector, "_ask_silent_senders", lambda connector: None)
+
+
 def ignore_checksums(monkeypatch):
     landed = Receiver.landed
     monkeypatch.setattr(
@@ -88,7 +147,7 @@ def hide_an_abort_while_writing(monkeypatch):
     send = Sender.send
 
     def reticent(sender, link, message):
-        if not (isinstance(message, m.Fail) and link.writing):
+        if not (isinstance(message, m.Fail) and link.writes):
             send(sender, link, message)
 
     monkeypatch.setattr(Sender, "send", reticent)
@@ -118,6 +177,11 @@ def never_time_out(monkeypatch):
         (free_pages_as_soon_as_a_request_ends, "late write"),
         (trust_that_a_failed_write_is_over, "late write"),
         (answer_a_flush_while_writes_still_run, "late write"),
+        (pass_a_fence_while_its_socket_is_open, "late write"),
+        (overlook_a_connection_that_is_not_accepted_yet, "late write"),
+        (believe_a_claim_from_before_the_failure, "late write"),
+        (take_a_lost_link_for_a_dead_sender, "late write"),
+        (never_ask_a_silent_sender, "stuck"),
         (ignore_checksums, "wrong bytes"),
         pytest.param(hide_an_abort_while_writing, "wrong bytes", marks=pytest.mark.slow),
         (keep_the_slot_of_a_skipped_write, "leak"),

@@ -22,9 +22,6 @@ class Commands:
         await_status(self.rooms[room], Status.SUCCESS)
         return self.rooms[room].failure
 
-    def metric(self, name):
-        return self.node.metrics.total(name)
-
     def hog_the_gil(self, seconds):
         ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 

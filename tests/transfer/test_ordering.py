@@ -33,7 +33,7 @@ def test_both_ends_of_every_descriptor_are_registered(ranks, path, prefill_tp, d
 
     registered = {decode.node.engine.session: decode.spy.registered for decode in decodes}
     for prefill in prefills:
-        assert prefill.node.metrics.total("chunks_total", path=path) >= 2
+        assert prefill.metric("chunks_total", path=path) >= 2
         assert max(prefill.spy.batches) * CHUNKS_IN_FLIGHT <= 1024
         for session, source, target in prefill.spy.writes:
             assert inside(source, prefill.spy.registered)

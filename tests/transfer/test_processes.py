@@ -6,7 +6,7 @@ import time
 import pytest
 
 from sgl_disagg_ext.addresses import join_address
-from sgl_disagg_ext.launch.ports import free_port
+from sgl_disagg_ext.tools.launch.ports import free_port
 from tests.transfer.ranks import spec
 from tests.transfer.remote import move
 from tests.waiting import wait_for

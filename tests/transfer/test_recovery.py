@@ -11,10 +11,10 @@ import requests
 import zmq
 
 from bench.bare import await_status
-from sgl_disagg_ext.launch.metrics import Metrics
 from sgl_disagg_ext.protocol import channel
 from sgl_disagg_ext.protocol.messages import Done, Ping
 from sgl_disagg_ext.protocol.states import Status, failure
+from sgl_disagg_ext.tools.launch.metrics import Metrics
 from tests.transfer.ranks import ROOMS, begin
 from tests.waiting import wait_for
 
@@ -56,7 +56,7 @@ def test_a_failed_packed_write_is_sent_again(linked):
 
     begin(prefills, decodes).assert_arrives()
 
-    assert decodes[0].node.metrics.total("retries_total", cause="write_failed") == 2
+    assert decodes[0].metric("retries_total", cause="write_failed") == 2
     assert_back_at_rest(prefills, decodes)
 
 
@@ -80,7 +80,7 @@ def test_a_damaged_chunk_is_sent_again(linked):
 
     begin(prefills, decodes).assert_arrives()
 
-    assert sum(d.node.metrics.total("retries_total", cause="checksum") for d in decodes) == 1
+    assert sum(d.metric("retries_total", cause="checksum") for d in decodes) == 1
 
 
 @pytest.mark.parametrize("path", ["packed", "direct"])

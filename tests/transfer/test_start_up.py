@@ -9,11 +9,11 @@ import pytest
 
 from bench.bare import Spec
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.launch.ports import free_port
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.tools.launch.ports import free_port
+from sgl_disagg_ext.wire._library import load_mooncake
 from sgl_disagg_ext.wire.engine import Engine
-from sgl_disagg_ext.wire.library import load_mooncake
 from sgl_disagg_ext.wire.transport import TransportRequest
 from tests.transfer.ranks import Prefill
 from tests.transfer.remote import CONTEXT

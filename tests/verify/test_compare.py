@@ -1,7 +1,7 @@
 import pytest
 
-from sgl_disagg_ext.verify.answers import Answer, Choice
-from sgl_disagg_ext.verify.compare import compare, default_tolerance
+from sgl_disagg_ext.tools.verify.answers import Answer, Choice
+from sgl_disagg_ext.tools.verify.compare import compare, default_tolerance
 
 CLEAR = {1: -0.1, 2: -2.5, 3: -9.0}
 TIED = {1: -0.70, 2: -0.72, 3: -5.0}

@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from sgl_disagg_ext.verify.scoring import final_number
+from sgl_disagg_ext.tools.verify.scoring import final_number
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sgl_disagg_ext.protocol.writes import Descriptors
-from sgl_disagg_ext.wire import batches
+from sgl_disagg_ext.wire import _batches as batches
 from tests.transfer.ranks import begin, spec
 from tests.waiting import wait_for
 

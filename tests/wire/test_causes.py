@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.layout.regions import Region
-from sgl_disagg_ext.wire import causes, engine
+from sgl_disagg_ext.wire import _causes as causes
+from sgl_disagg_ext.wire import engine
 from sgl_disagg_ext.wire.transport import TransportRequest
 from tests.transfer.ranks import Spy, begin
 

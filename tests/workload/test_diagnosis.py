@@ -1,7 +1,7 @@
 import pytest
 
-from sgl_disagg_ext.workload.diagnosis import Tally, diagnose_stall
-from sgl_disagg_ext.workload.probe import ServerReport
+from sgl_disagg_ext.tools.workload.diagnosis import Tally, diagnose_stall
+from sgl_disagg_ext.tools.workload.probe import ServerReport
 
 
 def report(role, condition):

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.verify.scoring import final_number
-from sgl_disagg_ext.workload.prompts import read_prompts
-from sgl_disagg_ext.workload.textfile import MAX_INPUT_BYTES
+from sgl_disagg_ext.tools.verify.scoring import final_number
+from sgl_disagg_ext.tools.workload.prompts import read_prompts
+from sgl_disagg_ext.tools.workload.textfile import MAX_INPUT_BYTES
 from tests.workload.commands import public_data
 
 PROMPTS = ["[INST] Où est la gare?", "two\u2028parts, 数"]

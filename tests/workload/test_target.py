@@ -1,7 +1,7 @@
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.workload.target import base_url, make_target
+from sgl_disagg_ext.tools.workload.target import base_url, make_target
 
 
 @pytest.mark.parametrize(

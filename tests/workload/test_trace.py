@@ -1,7 +1,7 @@
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.workload.trace import TraceEntry, read_trace, scaled_length, trace_tokens
+from sgl_disagg_ext.tools.workload.trace import TraceEntry, read_trace, scaled_length, trace_tokens
 from tests.workload.commands import public_data
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import requests
 
-from sgl_disagg_ext.launch.service import loopback_session
+from sgl_disagg_ext.tools.launch.service import loopback_session
 
 
 @dataclass

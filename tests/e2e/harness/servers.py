@@ -11,11 +11,11 @@ import psutil
 
 from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
-from sgl_disagg_ext.launch import commands
-from sgl_disagg_ext.launch.metrics import Metrics
-from sgl_disagg_ext.launch.ports import LOOPBACK, free_port
-from sgl_disagg_ext.launch.service import Service, loopback_session, wait_until_ready
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.tools.launch import commands
+from sgl_disagg_ext.tools.launch.metrics import Metrics
+from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
+from sgl_disagg_ext.tools.launch.service import Service, loopback_session, wait_until_ready
 from tests.e2e.harness.client import Endpoint
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from sgl_disagg_ext.launch.service import LaunchError
+from sgl_disagg_ext.tools.launch.service import LaunchError
 from tests.e2e.harness import assert_matches_transformers, assert_same
 
 

@@ -1,8 +1,11 @@
 """How the simulation reports a broken invariant."""
 
 
-class Violation(Exception):
-    """Its text begins with the kind: late write, wrong bytes, stuck, leak or needless failure."""
+class Violation(BaseException):
+    """Its text begins with the kind: late write, wrong bytes, stuck, leak or needless failure.
+
+    It is no `Exception`, because the shipped code turns those into a failed request or link.
+    """
 
 
 def require(condition, kind, detail):

@@ -1,28 +1,41 @@
-"""Drives the shipped state machines as transfer/prefill.py and transfer/decode.py do."""
+"""Simulated sockets, threads and kernels for the shipped `protocol/`, in place of `transfer/`.
+
+Nothing here decides anything about a request, a link or withheld memory.
+"""
 
 from msgspec.structs import replace
 
-from sgl_disagg_ext.errors import ProtocolError
+from sgl_disagg_ext.errors import Unavailable
 from sgl_disagg_ext.layout.regions import AddressMap, Region
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.channel import FROM_DECODE, Channel, lone_frame
-from sgl_disagg_ext.protocol.incoming import PrefillLink
+from sgl_disagg_ext.protocol._acceptor import Acceptor
+from sgl_disagg_ext.protocol._connector import Connector
 from sgl_disagg_ext.protocol.observer import Observer
-from sgl_disagg_ext.protocol.outgoing import DecodeLink
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
-from sgl_disagg_ext.protocol.states import failure, lost_peer
 from sgl_disagg_ext.protocol.topology import RankRecord
 from tests.protocol.simulation.checks import require
-from tests.protocol.simulation.wire import Connection, Queue, Transfer
+from tests.protocol.simulation.control import Connection
+from tests.protocol.simulation.wire import Lane, Transfer
+from tests.protocol.simulation.world import Queue
 
 # Slots here are tiny, so that small requests need many chunks. A message cannot carry such a size,
 # so `Hello` and `Welcome` travel with this one, and are corrected as they arrive.
 LEGAL_SLOT_BYTES = 1 << 20
 
 
-class WelcomingSender(Sender):
+def require_a_fault_behind(why):
+    """The only protocol error that the faults can cause is a gap in a link's frames."""
+    gap = "was lost" in why.detail or "without an open link" in why.detail
+    require(why.cause not in ("protocol", "mismatch") or gap, "needless failure", why)
+
+
+class WatchedSender(Sender):
     """It also invites larger chunks than it has room for, as if its staging were fragmented."""
+
+    def add_link(self, link, connections):
+        link.hello = replace(link.hello, staging=link.route.decode.memory.staging)
+        super().add_link(link, connections)
 
     def send(self, link, message):
         if isinstance(message, m.Welcome):
@@ -30,6 +43,32 @@ class WelcomingSender(Sender):
                 message, slot_bytes=LEGAL_SLOT_BYTES, packed_bytes=4 * message.packed_bytes
             )
         super().send(link, message)
+
+    def lose_link(self, link, why):
+        require_a_fault_behind(why)
+        self.observer.world.seen["overdue write"] += "WRITE_TIMEOUT" in why.detail
+        super().lose_link(link, why)
+
+
+class WatchedReceiver(Receiver):
+    """Notes who was last given each slot, from the grants that it sends."""
+
+    def handle(self, link, message):
+        if isinstance(message, m.Welcome):
+            theirs = self.observer.connections[link].prefill.memory.staging
+            message = replace(message, slot_bytes=theirs.slot_bytes)
+        super().handle(link, message)
+
+    def send(self, link, message):
+        if isinstance(message, m.Grant) and message.slot is not None:
+            size = message.chunk.size(link.plan[message.chunk.band])
+            slots = range(message.slot, message.slot - (-size // self.staging.slot_bytes))
+            self.observer.slot_holders.update(dict.fromkeys(slots, message.write))
+        super().send(link, message)
+
+    def lose_link(self, link, why):
+        require_a_fault_behind(why)
+        super().lose_link(link, why)
 
 
 class Rank(Observer):
@@ -40,6 +79,7 @@ class Rank(Observer):
         self.epoch = f"{self.world.rng.getrandbits(64):x}"
         self.alive = True
         self.requests = {}
+        self.lanes = []
         self.commands = Queue(self.world)
         self.kernels = Queue(self.world)
 
@@ -49,18 +89,11 @@ class Rank(Observer):
             self.machine.now = self.world.now
             action(*args)
             self.advance()
+            self.links.flush()
             self.server.poll(self)
 
     def post(self, action, *args):
         self.commands.put(self.step, action, *args)
-
-    def open_frame(self, channel, frame):
-        """The only fault that may break a link here is a gap in its frames."""
-        try:
-            return channel.open(frame)
-        except ProtocolError as error:
-            require("was lost" in str(error), "needless failure", error)
-            return None
 
     def moved(self, direct, size):
         self.world.seen["direct chunk" if direct else "packed chunk"] += 1
@@ -72,21 +105,18 @@ class Rank(Observer):
 class PrefillRank(Rank):
     def __init__(self, server, shard, memory):
         super().__init__(server, shard, memory)
-        self.machine = self.sender = WelcomingSender(
+        self.machine = self.sender = WatchedSender(
             shard, self.addresses, memory.staging, server.limits, self
         )
-        self.record = RankRecord(shard.position, self.epoch, "prefill", 1)
-        self._links = {}
-        self._connections = {}
-
-    def tick(self):
-        self.sender.tick()
-        for link, why in self.sender.stalled_links().items():
-            self.world.seen["overdue write"] += 1
-            self._refuse(self._connections[link], m.Refuse(why))
+        self.links = Acceptor(self.sender, self, self.epoch, "", ("tcp", "tcp"))
+        self.record = RankRecord(shard.position, self.epoch, server.address, 1 + shard.group_rank)
+        self.world.listeners[self.record.host, self.record.port] = self
 
     def at_rest(self):
-        return not (self.sender.rooms or len(self.sender.lobby) or self.sender.writes)
+        sender = self.sender
+        dead = any(route.is_cut or link.closed for route, link in self.links.links.items())
+        busy = sender.rooms or len(sender.lobby) or sender.writes or self.links.departed
+        return not (self.alive and (busy or dead))
 
     def check_baseline(self):
         sender = self.sender
@@ -97,29 +127,7 @@ class PrefillRank(Rank):
         for link in sender.links.values():
             require(not (link.members or link.grants), "leak", "prefill remembers a decode request")
             require(not (link.unanswered or link.slots_held), "leak", "prefill miscounts a link")
-            require(not self._connections[link].is_cut, "leak", "prefill keeps a dead link")
-
-    def read(self, connection, frame):
-        link = self._links.get(connection)
-        channel = Channel(FROM_DECODE) if link is None else link.channel
-        messages = None if link is not None and link.closed else self.open_frame(channel, frame)
-        if messages is None:
-            self._refuse(connection, m.Refuse(failure("protocol", "the link is broken")))
-        elif link is None:
-            self._greet(connection, channel, *messages)
-        else:
-            for message in messages:
-                self.sender.handle(link, message)
-
-    def ping(self, connection):
-        if connection in self._links:
-            self.sender.send(self._links[connection], m.Ping())
-        else:
-            connection.cut()
-
-    def hang_up(self, connection):
-        if connection in self._links:
-            self.sender.lose_link(self._links[connection], lost_peer(1))
+            require(not link.route.is_cut, "leak", "prefill keeps a dead link")
 
     def advance(self):
         while (write := self.sender.next_write()) is not None:
@@ -130,85 +138,73 @@ class PrefillRank(Rank):
             }
             self.world.seen.update(fact for fact, holds in facts.items() if holds)
             self.kernels.put(self.step, self._gather, write, write.slot is not None)
-        while self.sender.unsent:
-            link, _ = self.sender.unsent.popitem()
-            connection = self._connections[link]
-            for frame in link.channel.seal():
-                connection.send(connection.decode, frame)
 
-    def _greet(self, connection, channel, hello):
-        if hello.target != self.epoch:
-            self._refuse(connection, m.Refuse(failure("peer_lost", "prefill has restarted"), True))
-        elif not connection.is_cut:
-            hello = replace(hello, staging=connection.decode.memory.staging)
-            link = self._links[connection] = DecodeLink(self.shard, hello, channel)
-            self._connections[link] = connection
-            self.sender.add_link(link)
+    def transmit(self, route, frame):
+        return route.send(self, frame)
 
-    def _refuse(self, connection, refusal):
-        self.hang_up(connection)
-        connection.send(connection.decode, lone_frame(refusal))
-        self.world.at(self.world.now + 2, connection.cut)
+    def greet(self, link, then):
+        def write():
+            if self.world.strikes("failed greeting") or not decode.alive:
+                then(ConnectionError("no route"))
+                return
+            if not self.lanes_to(decode):
+                Lane(self, decode).accepted = True
+            then(self.data_connections(link))
+
+        decode = link.route.decode
+        self.world.soon(self.step, write)
+
+    def lanes_to(self, decode):
+        self.lanes = [lane for lane in self.lanes if lane.open_on_prefill]
+        return [lane for lane in self.lanes if lane.decode is decode and not lane.hung_up]
+
+    def data_connections(self, link):
+        ours = (lane for lane in self.lanes if lane.decode is link.route.decode)
+        return tuple(lane.address for lane in ours if lane.open_on_prefill)
+
+    def close_data_connections(self, session):
+        self.world.seen["closed data connections"] += 1
+        for lane in self.lanes:
+            lane.hung_up |= lane.decode.session == session
 
     def _gather(self, write, packed):
         if packed:
             self.memory.gather(write.pieces, write.rows, write.descriptors.sources[0])
         digests = self.memory.digests(write.pieces, write.rows) if write.grant.checksum else b""
-        write.gathered = True
-        if write.link.closed or write.outgoing.ended:
-            self.sender.skip(write)
+        if write.leave():
+            Transfer(self, write.link.route.decode, write, digests)
         else:
-            Transfer(self.world, self, self._connections[write.link].decode, write, digests)
-
-
-class WatchedReceiver(Receiver):
-    """Notes who was last given each slot, from the grants that it sends."""
-
-    def send(self, link, message):
-        if isinstance(message, m.Grant) and message.slot is not None:
-            size = message.chunk.size(link.plan[message.chunk.band])
-            slots = range(message.slot, message.slot - (-size // self._slot_bytes))
-            self.slot_holders.update(dict.fromkeys(slots, message.write))
-        super().send(link, message)
+            self.sender.not_carried([write])
 
 
 class DecodeRank(Rank):
     def __init__(self, server, shard, memory):
         super().__init__(server, shard, memory)
+        self.session = f"{self.epoch}:1"
         self.machine = self.receiver = WatchedReceiver(
             shard, self.addresses, memory.staging, server.limits, self, self
         )
-        self.slot_holders = self.receiver.slot_holders = {}
-        self.inbound = []
+        self.links = Connector(self.receiver, self)
+        self.slot_holders = {}
+        self.connections = {}
         self.aux = {}
-        self._fences = []
-        self._routes = {}
-        self._partners = {}
-        self._servers = {}
-        self._links = {}
-        self._connections = {}
-
-    def route(self, incoming, prefill):
-        self._routes[incoming] = prefill, self.world.now + self.server.limits.peer_timeout
-        self._proceed()
-
-    def tick(self):
-        self.receiver.tick()
-        for incoming, (_, patience) in self._routes.items():
-            if patience <= self.world.now:
-                self.receiver.fail(incoming, failure("unreachable", "no answer"))
-        self._proceed()
-        self._ask_silent_senders()
 
     def at_rest(self):
-        return not (self.receiver.rooms or self._routes or self.receiver.withheld.holds)
+        routing = any(prefill.waiting for prefill in self.links.routes.prefills.values())
+        return not (self.alive and (self.receiver.rooms or routing or self.receiver.withheld.holds))
 
     def check_baseline(self):
         require(not self.receiver.slots.in_use, "leak", "decode holds a slot")
         require(not self.receiver.withheld.slots, "leak", "decode counts a slot as withheld")
         require(not self.memory.holds_pages(), "leak", "a request's pages never settled")
-        for link in self._links.values():
-            require(not (link.legs or link.arrivals), "leak", "decode remembers a request")
+        for link in self.links.links.values():
+            require(not (link.members or link.arrivals), "leak", "decode remembers a request")
+
+    def has_open(self, connection):
+        return any(link.is_open for link, own in self.connections.items() if own is connection)
+
+    def advance(self):
+        self.receiver.grant()
 
     def land(self, arrival):
         self.kernels.put(self.step, self._scatter, arrival)
@@ -221,103 +217,38 @@ class DecodeRank(Rank):
         self.kernels.put(self.step, self._copy_aux, incoming)
         return True
 
-    def _copy_aux(self, incoming):
-        require(not incoming.settled, "late write", "the metadata row has a new owner")
-        self.aux[incoming] = dict(incoming.aux)
-        self.receiver.stored_aux(incoming)
-
     def start_fence(self, hold):
-        self._fences.append(hold)
-        self.world.soon(self.step, self.pass_fences)
+        self.world.seen["withheld pages" if hold.arrivals[0].slot is None else "withheld slot"] += 1
+        self.links.fences.start(hold)
 
-    def pass_fences(self):
-        """A fence sees what is left in a socket, but not what a live sender has yet to send."""
-        if self._fences:
-            lingering = {t.prefill.epoch for t in self.inbound if t.orphaned}
-            for hold in [hold for hold in self._fences if hold.link.epoch not in lingering]:
-                self._fences.remove(hold)
-                direct = hold.arrivals[0].slot is None
-                self.world.seen["withheld pages" if direct else "withheld slot"] += 1
-                self.receiver.withheld.release(hold)
+    def data_sockets(self):
+        return [found for lane in self.lanes if (found := lane.socket())]
 
-    def read(self, connection, frame):
-        link = connection.link
-        if link.closed:
-            return
-        messages = self.open_frame(link.channel, frame)
-        if messages is None:
-            self._drop(link, failure("protocol", "a frame was lost"))
-        for message in messages or ():
-            if isinstance(message, m.Welcome):
-                message = replace(message, slot_bytes=connection.prefill.memory.staging.slot_bytes)
-            self.receiver.handle(link, message)
-            if isinstance(message, m.Refuse):
-                self._drop(link, message.failure)
-            elif isinstance(message, m.Welcome):
-                self._proceed()
+    def in_background(self, work, then):
+        def run():
+            try:
+                result = work()
+            except (OSError, Unavailable) as error:
+                result = error
+            self.world.soon(self.step, then, result)
 
-    def ping(self, connection):
-        if connection.link.is_open:
-            self.receiver.send(connection.link, m.Ping())
-        else:
-            connection.cut()
+        self.world.soon(run)
 
-    def hang_up(self, connection):
-        if not connection.link.closed:
-            self._drop(connection.link, lost_peer(1))
+    def topology(self, address):
+        if not self.world.listeners[address].alive:
+            raise Unavailable("connection refused")
+        return self.world.listeners[address].topology()
 
-    def advance(self):
-        self.receiver.grant()
-        while self.receiver.unsent:
-            link, _ = self.receiver.unsent.popitem()
-            connection = self._connections[link]
-            for frame in link.channel.seal():
-                connection.send(connection.prefill, frame)
+    def knock(self, rank):
+        if not self.world.listeners[rank.host, rank.port].alive:
+            raise ConnectionRefusedError
 
-    def _scatter(self, arrival):
-        pieces, rows, leg = arrival.pieces, arrival.rows, arrival.leg
-        if arrival.slot is not None:
-            slot = self.memory.staging.address(arrival.slot)
-            self.memory.scatter(pieces, rows, slot, self.requests[leg.incoming])
-        self.receiver.landed(
-            arrival, self.memory.digests(pieces, rows) if leg.link.checksum else b""
-        )
-
-    def _proceed(self):
-        for incoming, (prefill, _) in list(self._routes.items()):
-            if incoming.ended:
-                del self._routes[incoming]
-                continue
-            if prefill not in self._partners:
-                topology = prefill.topology()
-                partners = topology.partners(self.shard, 0)
-                self._partners[prefill] = [(rank, topology.shard(rank)) for rank in partners]
-                self._servers.update({rank.epoch: prefill for rank in partners})
-            links = [self._link_to(*partner) for partner in self._partners[prefill]]
-            if all(link.is_open for link in links):
-                del self._routes[incoming]
-                self.receiver.open(incoming, links)
-
-    def _ask_silent_senders(self):
-        for hold in self.receiver.withheld.awaiting_sender():
-            self._link_to(hold.link.rank, hold.link.source)
-
-    def _link_to(self, rank, source):
-        if rank.epoch not in self._links:
-            link_id = f"{self.world.rng.getrandbits(64):x}"
-            link = self._links[rank.epoch] = PrefillLink(link_id, rank, source, self.shard)
-            self.world.soon(self.step, self._connect, link)
-        return self._links[rank.epoch]
-
-    def _connect(self, link):
-        listener = self._servers[link.epoch].rank_at(link.rank.position)
+    def connect(self, link, on_frame, on_end):
+        listener = self.world.listeners[link.rank.host, link.rank.port]
+        self.connections[link] = Connection(self.world, listener, self, on_frame, on_end)
         if not listener.alive:
-            self._drop(link, failure("unreachable", "connection refused"))
-            self.receiver.withheld.sender_drained(link.epoch)
-            return
-        connection = self._connections[link] = Connection(self.world, listener, self)
-        connection.link = link
-        hello = m.Hello(
+            self.connections[link].cut()
+        return m.Hello(
             link=link.id,
             token="",
             target=link.epoch,
@@ -326,17 +257,29 @@ class DecodeRank(Rank):
             shard=self.shard,
             regions=self.memory.regions,
             staging=m.Staging(Region(1, 2 * LEGAL_SLOT_BYTES), LEGAL_SLOT_BYTES, 1),
-            session=self.epoch,
+            session=self.session,
             transport="tcp",
-            data_port=0,
+            data_port=1,
         )
-        self.receiver.send(link, hello)
 
-    def _drop(self, link, why):
-        del self._links[link.epoch]
-        if link in self._connections:
-            self._connections.pop(link).cut()
-        self.receiver.lose_link(link, why)
-        self._partners.pop(self._servers[link.epoch], None)
-        if link.slot_bytes:
-            self._ask_silent_senders()
+    def transmit(self, link, frame):
+        return self.connections[link].send(self, frame)
+
+    def disconnect(self, link):
+        if connection := self.connections.pop(link, None):
+            connection.closed_at.add(self)
+            connection.cut()
+
+    def _copy_aux(self, incoming):
+        require(not incoming.settled, "late write", "the metadata row has a new owner")
+        self.aux[incoming] = dict(incoming.aux)
+        self.receiver.stored_aux(incoming)
+
+    def _scatter(self, arrival):
+        pieces, rows, member = arrival.pieces, arrival.rows, arrival.member
+        if arrival.slot is not None:
+            slot = self.memory.staging.address(arrival.slot)
+            self.memory.scatter(pieces, rows, slot, self.requests[member.incoming])
+        self.receiver.landed(
+            arrival, self.memory.digests(pieces, rows) if member.link.checksum else b""
+        )

@@ -6,7 +6,7 @@ from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.simulation.checks import require
 from tests.protocol.simulation.model import Model, Request
 from tests.protocol.simulation.servers import DecodeServer, PrefillServer
-from tests.protocol.simulation.wire import World
+from tests.protocol.simulation.world import World
 
 # With only these, every request must succeed; otherwise a timeout could hide a wedge.
 HARMLESS = {"stall": 0.02, "repeated frame": 0.1}
@@ -14,6 +14,7 @@ HARMFUL = {
     "lost frame": 0.02,
     "slow write": 0.15,
     "failed write": 0.15,
+    "failed greeting": 0.15,
     "corruption": 0.1,
     "cut": 0.6,
     "prefill abort": 0.5,
@@ -173,7 +174,7 @@ class Schedule:
     def _tick(self):
         for rank in self._ranks():
             if not rank.at_rest():
-                rank.step(rank.tick)
+                rank.step(rank.links.tick, True)
         if not (self.world.idle and all(rank.at_rest() for rank in self._ranks())):
             self.world.at(self.world.now + 1, self._tick)
 

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 
 from sgl_disagg_ext.layout.geometry import Position, Shard
+from sgl_disagg_ext.protocol._routing import FIND_DP_RANK, Route
+from sgl_disagg_ext.protocol.channel import lone_frame
 from sgl_disagg_ext.protocol.incoming import Incoming
+from sgl_disagg_ext.protocol.messages import Reject
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.states import Status, failure
 from sgl_disagg_ext.protocol.topology import Serving, Topology
@@ -36,6 +39,8 @@ class Server:
         self.world, self.model, self.limits = world, model, limits
         self.tp, self.pp, self.page = tp, pp, page
         self.slots, self.slot_bytes = slots, slot_bytes
+        self.address = f"server{len(world.listeners)}"
+        world.listeners[self.address] = self
         self.start()
 
     def start(self):
@@ -60,7 +65,9 @@ class Server:
             for connection in self.world.connections:
                 if not (connection.prefill.alive and connection.decode.alive):
                     connection.cut()
-            self.world.at(self.world.now + self.world.rng.choice((0.001, 1.5)), self.start)
+            self.world.at(
+                self.world.now + self.world.rng.choice((0.001, 0.001, 1.5, 6)), self.start
+            )
 
     def admit(self, request):
         job = Job(request, {rank: self.room_type(request.room) for rank in self.ranks})
@@ -101,9 +108,6 @@ class PrefillServer(Server):
         layouts = tuple(rank.shard.layout for rank in self.ranks[:: self.tp])
         return Topology("prefill", Serving(), layouts, tuple(rank.record for rank in self.ranks))
 
-    def rank_at(self, position):
-        return self.ranks[position.pp_rank * self.tp + position.tp_rank]
-
     def submit(self, request):
         job = self.admit(request)
         for rank, outgoing in job.rooms.items():
@@ -111,9 +115,9 @@ class PrefillServer(Server):
         return job
 
     def reject(self, room, side):
-        why = failure("rejected", "the prompt is too long", side)
+        frame = lone_frame(Reject("", room, side, failure("rejected", "the prompt is too long")))
         for rank in self.ranks:
-            rank.post(lambda rank=rank: rank.sender.lobby.reject(room, side, why, self.world.now))
+            rank.post(rank.links.read, None, frame)
 
     def finished(self, job, rank, outgoing):
         return outgoing.ended
@@ -161,7 +165,7 @@ class DecodeServer(Server):
     def submit(self, request, prefill):
         job = self.admit(request)
         for rank, incoming in job.rooms.items():
-            rank.post(rank.route, incoming, prefill)
+            rank.post(rank.links.routes.add, Route(incoming, prefill.address, FIND_DP_RANK))
         return job
 
     def finished(self, job, rank, incoming):

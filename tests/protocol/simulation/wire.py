@@ -1,110 +1,48 @@
-"""Simulated time, control connections and Mooncake writes, each with its faults."""
+"""A model of Mooncake over TCP: pooled data connections, and writes that can fail and land late."""
 
-import heapq
-import itertools
-import random
-from collections import Counter
-
+from sgl_disagg_ext.protocol._fences import TcpSocket
 from tests.protocol.simulation.checks import require
 
 
-class World:
-    """`faults` maps the name of a fault to its chance at each opportunity."""
+class Lane:
+    """One data connection. Decode's end outlives the sender's until its bytes have been read."""
 
-    def __init__(self, seed):
-        self.rng = random.Random(seed)
-        self.now = 0.0
-        self.faults = {}
-        self.seen = Counter()
-        self.connections = []
-        self._events = []
-        self._order = itertools.count()
-
-    def strikes(self, fault):
-        if fault in self.faults and self.rng.random() < self.faults[fault]:
-            self.seen[fault] += 1
-            return True
-        return False
-
-    def delay(self):
-        return self.rng.random() * (1.5 if self.strikes("stall") else 0.01)
-
-    def at(self, when, action, *args):
-        heapq.heappush(self._events, (when, next(self._order), action, args))
-
-    def soon(self, action, *args):
-        self.at(self.now + self.delay(), action, *args)
+    def __init__(self, prefill, decode):
+        self.prefill, self.decode = prefill, decode
+        self.address = f"lane{prefill.world.rng.getrandbits(48)}"
+        self.accepted = self.busy = self.failed = self.hung_up = False
+        decode.lanes.append(self)
+        prefill.lanes.append(self)
 
     @property
-    def idle(self):
-        return not self._events
+    def open_on_prefill(self):
+        closed = self.failed or (self.hung_up and not self.busy)
+        return self.prefill.alive and not closed
 
-    def run(self, until):
-        while self._events:
-            self.now, _, action, args = heapq.heappop(self._events)
-            require(self.now < until, "stuck", "the ranks never came to rest")
-            action(*args)
-
-
-class Queue:
-    """Delays actions but keeps their order, as a socket or a CUDA stream does."""
-
-    def __init__(self, world):
-        self._world = world
-        self._busy_until = 0.0
-
-    def put(self, action, *args):
-        self._busy_until = max(self._busy_until, self._world.now + self._world.delay())
-        self._world.at(self._busy_until, action, *args)
-
-
-class Connection:
-    def __init__(self, world, prefill, decode):
-        self.prefill, self.decode = prefill, decode
-        self.is_cut = False
-        self._world = world
-        self._queues = {prefill: Queue(world), decode: Queue(world)}
-        world.connections.append(self)
-
-    def send(self, to, frame):
-        world = self._world
-        if self.is_cut:
-            return
-        if world.strikes("lost frame"):
-            # The gap shows when the next ping comes.
-            sender = self.decode if to is self.prefill else self.prefill
-            world.at(world.now + 1, sender.step, sender.ping, self)
-            return
-        self._queues[to].put(to.step, to.read, self, frame)
-        if world.strikes("repeated frame"):
-            self._queues[to].put(world.soon, to.step, to.read, self, frame)
-
-    def cut(self):
-        """Each end finds out in its own time, and may go on reading until then."""
-        if not self.is_cut:
-            self.is_cut, world = True, self._world
-            for end in (self.prefill, self.decode):
-                lag = world.rng.choice((0.01, 0.01, 2.0)) * world.rng.random()
-                world.at(world.now + lag, end.step, end.hang_up, self)
+    def socket(self):
+        """What decode sees of it: a socket, a listener with a backlog, or nothing any more."""
+        if self.busy and not self.accepted:
+            return TcpSocket("listener", 1, "", "", 0, listening=True, has_backlog=True)
+        if self.busy or self.open_on_prefill:
+            return TcpSocket(self.address, 1, "", self.address, 0, False, False)
+        return None
 
 
 class Transfer:
     """One write inside Mooncake. It cannot be cancelled, and reads its source as it lands."""
 
-    def __init__(self, world, prefill, decode, write, digests):
+    def __init__(self, prefill, decode, write, digests):
         self.prefill, self.write = prefill, write
-        self.failed = False
-        self._world, self._decode, self._digests = world, decode, digests
+        self._world, self._decode, self._digests = prefill.world, decode, digests
         self._request = prefill.requests[write.outgoing]
         self._left = list(zip(*write.descriptors, strict=True))
+        world, idle = self._world, (lane for lane in prefill.lanes_to(decode) if not lane.busy)
         world.rng.shuffle(self._left)
-        decode.inbound.append(self)
-        world.at(world.now + world.delay() + 2 * world.strikes("slow write"), self._begin)
-
-    @property
-    def orphaned(self):
-        """No sender is waiting for it, so only a fence can tell when it is over."""
-        return self.failed or not self.prefill.alive
+        self._lane = next(idle, None) or Lane(prefill, decode)
+        self._lane.busy = True
+        self._lane.accepted |= world.rng.random() < 0.5
+        slowness = world.rng.choice((2, 6)) * world.strikes("slow write")
+        world.at(world.now + world.delay() + slowness, self._begin)
 
     def _begin(self):
         world = self._world
@@ -114,17 +52,16 @@ class Transfer:
                 self.prefill.step, self.prefill.sender.wrote, self.write, True, self._digests
             )
             return
-        self.failed = True
-        self._land(world.rng.randrange(len(self._left)))
+        self._lane.failed = True
+        self._land(world.rng.randrange(len(self._left)) if self._lane.accepted else 0)
         self.prefill.step(self.prefill.sender.wrote, self.write, False, self._digests)
-        world.at(world.now + world.rng.choice((0.05, 2.0)) * world.rng.random(), self._finish)
+        world.at(world.now + world.rng.choice((0.05, 4.0)) * world.rng.random(), self._finish)
 
     def _finish(self):
-        if self.orphaned and self._decode.alive:
+        if not self._lane.open_on_prefill and self._decode.alive:
             self._world.seen["late landing"] += 1
         self._land(len(self._left))
-        self._decode.inbound.remove(self)
-        self._decode.step(self._decode.pass_fences)
+        self._lane.accepted, self._lane.busy = True, False
 
     def _land(self, count):
         grant, rng = self.write.grant, self._world.rng

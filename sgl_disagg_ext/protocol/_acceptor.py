@@ -1,0 +1,145 @@
+"""Prefill's links: whom it accepts, when it drops them, and when it closes data connections."""
+
+import hmac
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from sgl_disagg_ext.addresses import split_address
+from sgl_disagg_ext.errors import DisaggError, LayoutError, ProtocolError
+from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol.channel import FROM_DECODE, Channel, lone_frame
+from sgl_disagg_ext.protocol.limits import MAX_LINKS
+from sgl_disagg_ext.protocol.outgoing import DecodeLink
+from sgl_disagg_ext.protocol.sender import Sender
+from sgl_disagg_ext.protocol.states import Cause, Failure, failure, lost_peer
+
+logger = logging.getLogger(__name__)
+
+
+class AcceptorIO(Protocol):
+    """A `route` is the control socket's name for one connection. None of these may block."""
+
+    def transmit(self, route: bytes, frame: bytes) -> bool:
+        """False if the connection has gone."""
+
+    def greet(self, link: DecodeLink, then: Callable[[m.Connections | Exception], None]) -> None:
+        """Make a small test write, and report the data connections that it opened."""
+
+    def data_connections(self, link: DecodeLink) -> m.Connections: ...
+
+    def close_data_connections(self, session: str) -> None: ...
+
+
+class Departed(NamedTuple):
+    """A decode rank whose data connections are closed at `due`, unless it has come back."""
+
+    due: float
+    session: str
+    address: tuple[str, int]
+
+
+@dataclass(eq=False)
+class Acceptor:
+    sender: Sender
+    io: AcceptorIO
+    epoch: str
+    token: str = field(repr=False)
+    # As Mooncake names it, and as release 0.1.0 does, whose `Hello` has only that name.
+    transports: tuple[str, str]
+    links: dict[bytes, DecodeLink] = field(default_factory=dict)
+    departed: deque[Departed] = field(default_factory=deque)
+
+    def read(self, route: bytes, frame: bytes, *ignored: bytes) -> None:
+        channel = self.links[route].channel if route in self.links else Channel(FROM_DECODE)
+        try:
+            for message in channel.open(frame):
+                self._hear(route, channel, message)
+        except Exception as error:
+            if not isinstance(error, DisaggError):
+                logger.exception("Could not handle a control message")
+            cause: Cause = "mismatch" if isinstance(error, LayoutError) else "protocol"
+            self._refuse(route, failure(cause, error))
+
+    def flush(self) -> None:
+        self.sender.flush(lambda link, frame: self.io.transmit(link.route, frame), self._drop)
+
+    def tick(self, ping: bool) -> None:
+        sender = self.sender
+        sender.tick()
+        for link, why in sender.stalled_links().items():
+            self._refuse(link.route, why)
+        for link in list(self.links.values()):
+            if link.closed:
+                self._drop(link, lost_peer(sender.limits.peer_timeout))
+            elif ping and link.is_open:
+                # A failed send is the only way in which prefill learns that a connection has gone.
+                sender.send(link, m.Ping())
+        while self.departed and self.departed[0].due <= sender.now:
+            _, session, address = self.departed.popleft()
+            if address not in map(_data_address, self.links.values()):
+                self.io.close_data_connections(session)
+
+    def _hear(self, route: bytes, channel: Channel, message: m.Message) -> None:
+        link, sender = self.links.get(route), self.sender
+        if link is None and isinstance(message, m.Hello | m.Reject):
+            if not hmac.compare_digest(message.token.encode(), self.token.encode()):
+                raise LayoutError("SGL_DISAGG_TOKEN differs between prefill and decode")
+            if isinstance(message, m.Reject):
+                why = failure("rejected", message.failure.detail, message.side)
+                sender.lobby.reject(message.room, message.side, why, sender.now)
+            else:
+                self._greet(route, channel, message)
+        elif link is None or not link.is_open:
+            raise ProtocolError(f"{type(message).__name__} came without an open link")
+        elif isinstance(message, m.ListConnections):
+            sender.send(link, m.ConnectionList(message.census, self.io.data_connections(link)))
+        else:
+            sender.handle(link, message)
+
+    def _greet(self, route: bytes, channel: Channel, hello: m.Hello) -> None:
+        if hello.target != self.epoch:
+            self._refuse(route, failure("peer_lost", "prefill has restarted"), replaced=True)
+            return
+        ours = self.transports[0 if hello.protocol else 1]
+        if (theirs := hello.protocol or hello.transport) != ours:
+            raise LayoutError(f"the transport differs: prefill has {ours}, decode has {theirs}")
+        if len(self.links) >= MAX_LINKS:
+            raise ProtocolError(f"{MAX_LINKS} decode ranks are already connected")
+        link = self.links[route] = DecodeLink(self.sender.shard, hello, channel, route)
+        self.io.greet(link, partial(self._greeted, link))
+
+    def _greeted(self, link: DecodeLink, result: m.Connections | Exception) -> None:
+        if link.closed:
+            return
+        if isinstance(result, Exception):
+            detail = f"prefill cannot write to decode's Mooncake engine at {link.hello.session}"
+            self._refuse(link.route, failure("write_failed", f"{detail}; {result}"))
+            return
+        try:
+            self.sender.add_link(link, result)
+        except ProtocolError as error:
+            self._refuse(link.route, failure("protocol", error))
+
+    def _refuse(self, route: bytes, why: Failure, replaced: bool = False) -> None:
+        logger.warning("Refused a decode rank: %s", why.detail)
+        self.io.transmit(route, lone_frame(m.Refuse(why, replaced)))
+        if route in self.links:
+            self._drop(self.links[route], why)
+
+    def _drop(self, link: DecodeLink, why: Failure) -> None:
+        logger.info("Lost %s", link.hello.name)
+        del self.links[link.route]
+        if link.is_open and link.hello.data_port:
+            # Closing them is a write. During a partition it would hang, and hold up the writes
+            # of the peer's next link, so it waits until the peer is unlikely to come back.
+            due = self.sender.now + self.sender.limits.bootstrap_timeout
+            self.departed.append(Departed(due, link.session, _data_address(link)))
+        self.sender.lose_link(link, why)
+
+
+def _data_address(link: DecodeLink) -> tuple[str, int]:
+    return split_address(link.hello.session)[0], link.hello.data_port

@@ -1,0 +1,1 @@
+"""What the commands do. The backend never imports any of it."""

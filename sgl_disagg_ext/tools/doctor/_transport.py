@@ -1,0 +1,31 @@
+"""Checks of the transport that Mooncake really chooses here, and of its way to GPU memory."""
+
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.tools.doctor._probe import probe_protocol
+from sgl_disagg_ext.tools.doctor.check import Check, passed, refused, skipped
+from sgl_disagg_ext.tools.doctor.host import Host
+from sgl_disagg_ext.wire._causes import CUDA_IPC, MNNVL, gpu_obstacle
+
+TRANSPORT = "Transport"
+
+_TITLES = {CUDA_IPC: "NVLink within this host, by CUDA IPC", MNNVL: "NVLink between hosts (MNNVL)"}
+
+
+def check_transport(host: Host) -> tuple[Check, str | None]:
+    """Also gives Mooncake's name for the transport, if it starts."""
+    try:
+        protocol = probe_protocol(host.environ, host.gpus > 0)
+    except ConfigError as error:
+        return refused(TRANSPORT, error, "Check the adapters and Mooncake's variables."), None
+    return passed(TRANSPORT, f"Mooncake uses {_TITLES.get(protocol, protocol.upper())}"), protocol
+
+
+def check_gpu_memory(host: Host, protocol: str | None) -> Check:
+    name = "GPU memory"
+    if not host.gpus:
+        return passed(name, "there is no GPU")
+    if protocol is None:
+        return skipped(name, "needs a transport")
+    if obstacle := gpu_obstacle(protocol, host.environ, str(host.root)):
+        return refused(name, obstacle, "")
+    return passed(name, "no known obstacle keeps the transport from it")

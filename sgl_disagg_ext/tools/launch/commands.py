@@ -1,0 +1,51 @@
+"""Command lines for SGLang's server and router, listening on loopback."""
+
+import sys
+from collections.abc import Sequence
+from typing import Literal
+
+from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
+
+Role = Literal["prefill", "decode"]
+
+BACKEND = "mooncake_ext"
+LAUNCH_SERVER = ("-m", "sglang.launch_server")
+# The same server, with its ranks forked from one import of SGLang. Part of the CPU platform.
+WARM_LAUNCH_SERVER = ("-m", "sgl_disagg_cpu.warm", *LAUNCH_SERVER)
+
+
+def loopback_url(port: int) -> str:
+    return f"http://{LOOPBACK}:{port}"
+
+
+def server_flags(model: str, tp: int, port: int) -> list[str]:
+    return ["--model-path", model, "--tp-size", str(tp), "--host", LOOPBACK, "--port", str(port)]
+
+
+def role_flags(role: Role, backend: str, bootstrap_port: int) -> list[str]:
+    return [
+        *("--disaggregation-mode", role, "--disaggregation-transfer-backend", backend),
+        *("--disaggregation-bootstrap-port", str(bootstrap_port)),
+    ]
+
+
+def cpu_role_flags(role: Role, backend: str) -> list[str]:
+    """By default, the built-in backends' decode server pins host memory through CUDA."""
+    if role == "decode" and backend != BACKEND:
+        return ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
+    return []
+
+
+def router_command(
+    port: int, prefills: Sequence[tuple[str, int]], decodes: Sequence[str]
+) -> list[str]:
+    """`prefills` holds each prefill server's URL and bootstrap port; `decodes` holds URLs."""
+    command = [sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation"]
+    command += ["--host", LOOPBACK, "--port", str(port)]
+    command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
+    command += ["--worker-startup-check-interval", "1"]
+    for url, bootstrap_port in prefills:
+        command += ["--prefill", url, str(bootstrap_port)]
+    for url in decodes:
+        command += ["--decode", url]
+    return command

@@ -1,0 +1,47 @@
+"""The HTML report: one file, with no script and nothing to fetch."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+
+from sgl_disagg_ext.tools.loadtest import chart, figures
+from sgl_disagg_ext.tools.loadtest.plots import step_charts, sweep_charts
+from sgl_disagg_ext.tools.loadtest.results import Run
+from sgl_disagg_ext.tools.loadtest.summary import summarize
+
+_HEADLINE = (figures.TTFT_P50, figures.TPOT_P50, figures.THROUGHPUT, figures.GOODPUT)
+
+
+def render_report(runs: Sequence[Run]) -> str:
+    """One run, or two side by side with the first as the baseline."""
+    summaries = [summarize(run) for run in runs]
+    sections, levels = [], {}
+    for name, positions in figures.align_steps(summaries).items():
+        steps = levels[name] = figures.pick_steps(summaries, positions)
+        requests = [
+            [] if position is None else run.steps[position].requests
+            for run, position in zip(runs, positions, strict=True)
+        ]
+        sections.append(
+            {
+                "name": name,
+                "headline": [figures.compare(figure, steps) for figure in _HEADLINE],
+                "rows": [figures.compare(figure, steps) for figure in figures.FIGURES],
+                "charts": step_charts(requests),
+            }
+        )
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    source = (
+        files("sgl_disagg_ext.tools.loadtest").joinpath("report.html").read_text(encoding="utf-8")
+    )
+    return environment.from_string(source).render(
+        runs=summaries,
+        sections=sections,
+        sweep=sweep_charts(levels),
+        differing=figures.differing_settings(summaries),
+        metrics={step.transfer.metric for run in summaries for step in run.steps if step.transfer},
+        frame=chart,
+    )

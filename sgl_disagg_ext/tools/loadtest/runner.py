@@ -1,0 +1,141 @@
+"""Runs a scenario's steps and writes each result as it comes."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from datetime import datetime, timezone
+from pathlib import Path
+
+from rich.console import Console
+
+from sgl_disagg_ext import __version__
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.loadtest.results import (
+    RESULTS_FORMAT,
+    PlannedStep,
+    RequestRecord,
+    Run,
+    RunHeader,
+    StepEnd,
+    assemble_run,
+)
+from sgl_disagg_ext.tools.loadtest.scenario import Scenario
+from sgl_disagg_ext.tools.loadtest.steps import Step, plan_steps, warmup_requests
+from sgl_disagg_ext.tools.loadtest.transfer import scrape, transfer_between
+from sgl_disagg_ext.tools.workload.client import Client, connect
+from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Limits, interrupt_event
+from sgl_disagg_ext.tools.workload.http import fetch
+from sgl_disagg_ext.tools.workload.progress import show_progress
+from sgl_disagg_ext.tools.workload.reply import MetaInfo, RequestFailed
+from sgl_disagg_ext.tools.workload.store import RecordWriter
+from sgl_disagg_ext.tools.workload.target import Target
+
+_FLUSH_SECONDS = 30
+
+
+async def run_loadtest(
+    target: Target, scenario: Scenario, label: str, path: Path, overwrite: bool, console: Console
+) -> Run:
+    steps = plan_steps(scenario)
+    records: list[RequestRecord | StepEnd] = []
+    async with connect(target) as client:
+        if steps[0].has_text:
+            client.require_tokenizer()
+        await _warm_up(client, scenario, console)
+        header = RunHeader(
+            label=label,
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            tool_version=__version__,
+            target=str(target),
+            servers=client.servers,
+            scenario=scenario,
+            steps=[PlannedStep(step.name, len(step.requests)) for step in steps],
+        )
+        writer = RecordWriter(path, RESULTS_FORMAT, header, overwrite)
+
+        def keep(record: RequestRecord | StepEnd) -> None:
+            writer.write(record)
+            records.append(record)
+
+        with contextlib.closing(writer), interrupt_event() as interrupt:
+            going = True
+            for number, step in enumerate(steps):
+                end = StepEnd(number, "skipped", 0.0, len(step.requests))
+                if going and scenario.flush_cache:
+                    going = await _flush_caches(client, console)
+                if going:
+                    end = await _run_step(client, scenario, number, step, keep, interrupt, console)
+                keep(end)
+                going = end.ending == "completed" and end.diagnosis is None
+    return assemble_run(header, records)
+
+
+async def _warm_up(client: Client, scenario: Scenario, console: Console) -> None:
+    """The first request also pays for the handshake between the sides, and for compilation."""
+    if not scenario.warmup:
+        return
+    attempts: list[Attempt] = []
+    limits = Limits(scenario.warmup, scenario.request_timeout, scenario.stall_timeout)
+    with show_progress(console, "warm-up", scenario.warmup) as on_tick:
+        driver = Driver(client, warmup_requests(scenario), limits, attempts.append, on_tick)
+        outcome = await driver.run(asyncio.Event())
+    if cause := next((attempt.cause for attempt in attempts if attempt.cause), None):
+        if found := outcome.diagnosis:
+            cause += f". Stuck side: {found.side}: {found.reason}"
+        raise DisaggError(f"the warm-up failed, so no load was sent: {cause}")
+
+
+async def _flush_caches(client: Client, console: Console) -> bool:
+    """A failure is reported, not raised: the steps before it still need their report."""
+    for url in [url for _, url in client.target.sides] or [str(client.target.url)]:
+        try:
+            # The server waits this long to become idle, which a flush needs.
+            flush_url = f"{url}/flush_cache?timeout={_FLUSH_SECONDS}"
+            await fetch(client.session, flush_url, _FLUSH_SECONDS + 5, "POST")
+        except RequestFailed as error:
+            console.print(f"--flush-cache failed on {url}: {str(error)!r}", soft_wrap=True)
+            return False
+    return True
+
+
+async def _run_step(
+    client: Client,
+    scenario: Scenario,
+    number: int,
+    step: Step,
+    keep: Callable[[RequestRecord], None],
+    interrupt: asyncio.Event,
+    console: Console,
+) -> StepEnd:
+    def on_end(attempt: Attempt) -> None:
+        keep(_record(number, attempt, step.requests[attempt.index].due))
+
+    before = await scrape(client)
+    limits = Limits(step.concurrency, scenario.request_timeout, scenario.stall_timeout)
+    with show_progress(console, step.name, len(step.requests)) as on_tick:
+        outcome = await Driver(client, step.requests, limits, on_end, on_tick).run(interrupt)
+    transfer = transfer_between(before, await scrape(client))
+    return StepEnd(
+        number, outcome.ending, outcome.seconds, outcome.unsent, transfer, outcome.diagnosis
+    )
+
+
+def _record(step: int, attempt: Attempt, due: float | None) -> RequestRecord:
+    meta = attempt.reply.meta_info if attempt.reply else MetaInfo()
+    return RequestRecord(
+        step=step,
+        index=attempt.index,
+        status=attempt.status,
+        sent=attempt.sent,
+        ended=attempt.ended,
+        due=due,
+        first_token=attempt.first_token,
+        last_token=attempt.last_token,
+        longest_pause=attempt.longest_pause,
+        prompt_tokens=meta.prompt_tokens,
+        cached_tokens=meta.cached_tokens or 0,
+        output_tokens=attempt.tokens,
+        retractions=meta.num_retractions or 0,
+        rid=meta.id,
+        cause=attempt.cause,
+    )

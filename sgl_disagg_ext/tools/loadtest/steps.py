@@ -1,0 +1,111 @@
+"""Turns a scenario into steps: lists of requests, each at one level of load."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sgl_disagg_ext.tools.loadtest.scenario import MAX_CONCURRENCY, Scenario
+from sgl_disagg_ext.tools.workload.client import generate_body
+from sgl_disagg_ext.tools.workload.driver import Request
+from sgl_disagg_ext.tools.workload.prompts import Content, Prompt, read_prompts
+from sgl_disagg_ext.tools.workload.synthetic import random_tokens, spread_lengths
+from sgl_disagg_ext.tools.workload.trace import TraceEntry, read_trace, scaled_length, trace_tokens
+
+DEFAULT_CONCURRENCY = 16
+DEFAULT_REQUESTS = 200
+
+# Each use of the seed draws from a stream of its own.
+_PREFIX, _PROMPT, _INPUT_LENGTH, _OUTPUT_LENGTH, _ARRIVAL, _WARMUP = range(2, 8)
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    concurrency: int
+    requests: list[Request]
+    has_text: bool
+
+
+def plan_steps(scenario: Scenario) -> list[Step]:
+    """Reads every input file, so a bad line is found before anything is sent."""
+    trace = read_trace(Path(scenario.trace)) if scenario.trace else []
+    prompts = (
+        read_prompts(Path(scenario.prompts), scenario.prompt_field) if scenario.prompts else []
+    )
+    has_text = any(isinstance(prompt.content, str) for prompt in prompts)
+    rates = [] if trace else scenario.rate
+    steps = []
+    levels = itertools.product(rates or [0.0], scenario.concurrency or [0])
+    for number, (rate, concurrency) in enumerate(levels):
+        if trace:
+            name, requests = "trace", _trace_requests(scenario, trace)
+        else:
+            name = f"{rate:g} req/s" if rate else ""
+            requests = _paced_requests(scenario, prompts, rate, number)
+        if concurrency or not name:
+            concurrency = concurrency or DEFAULT_CONCURRENCY
+            name = f"{name}, at most {concurrency}" if name else f"concurrency {concurrency}"
+        steps.append(Step(name, concurrency or MAX_CONCURRENCY, requests, has_text))
+    return steps
+
+
+def warmup_requests(scenario: Scenario) -> list[Request]:
+    """Short prompts that share nothing with the measured ones."""
+    tokens = partial(random_tokens, 16, scenario.vocab_size, scenario.seed, _WARMUP)
+    return [_request(scenario, partial(tokens, n), 4, None) for n in range(scenario.warmup)]
+
+
+def _trace_requests(scenario: Scenario, trace: list[TraceEntry]) -> list[Request]:
+    requests = []
+    scale = scenario.input_scale
+    for number, entry in enumerate(trace[: scenario.requests]):
+        length = scaled_length(entry.input_length, scale)
+        length = min(length, scenario.max_input_len or length)
+        tokens = partial(
+            trace_tokens, entry, number, length, scale, scenario.vocab_size, scenario.seed
+        )
+        output_length = scaled_length(entry.output_length, scenario.output_scale)
+        due = (entry.timestamp - trace[0].timestamp) / 1000 * scenario.time_scale
+        requests.append(_request(scenario, tokens, output_length, due))
+    return requests
+
+
+def _paced_requests(
+    scenario: Scenario, prompts: list[Prompt], rate: float, step: int
+) -> list[Request]:
+    count = scenario.requests or len(prompts) or DEFAULT_REQUESTS
+    seed, spread = scenario.seed, scenario.length_spread
+    input_lengths = spread_lengths(scenario.input_len, spread, count, seed, _INPUT_LENGTH)
+    output_lengths = spread_lengths(scenario.output_len, spread, count, seed, _OUTPUT_LENGTH)
+    gaps = np.random.default_rng([seed, _ARRIVAL]).exponential(size=count)
+    arrivals = (np.cumsum(gaps) - gaps[0]).tolist()
+
+    def content(index: int) -> Content:
+        if prompts:
+            return prompts[index % len(prompts)].content
+        length, vocab_size = input_lengths[index], scenario.vocab_size
+        # New tokens in each step, or the later steps of a sweep would measure the prefix cache.
+        prefix = random_tokens(min(length, scenario.shared_prefix), vocab_size, seed, _PREFIX, step)
+        return prefix + random_tokens(length - len(prefix), vocab_size, seed, _PROMPT, step, index)
+
+    return [
+        _request(
+            scenario, partial(content, index), length, arrivals[index] / rate if rate else None
+        )
+        for index, length in enumerate(output_lengths)
+    ]
+
+
+def _request(
+    scenario: Scenario, content: Callable[[], Content], output_length: int, due: float | None
+) -> Request:
+    def body() -> dict[str, Any]:
+        sampling = {"max_new_tokens": output_length, "ignore_eos": scenario.ignore_eos}
+        return generate_body(content(), sampling, stream=True)
+
+    return Request(body, due)

@@ -1,0 +1,112 @@
+"""Known ways in which a launch that looks right fails or wastes memory."""
+
+from collections.abc import Iterator
+
+from sgl_disagg_ext.tools.planning.config import Config
+from sgl_disagg_ext.tools.planning.launching import GPUS_PER_NODE, fits_one_node
+from sgl_disagg_ext.tools.planning.model import Heads, Model
+from sgl_disagg_ext.tools.planning.pools import Pools
+from sgl_disagg_ext.tools.planning.storage import Storage
+from sgl_disagg_ext.tools.planning.wishes import Wishes
+
+# kNumMaxTopK of DeepEP's low-latency kernel, before and after it was raised.
+_DEEPEP_OLD_TOP_K, _DEEPEP_TOP_K = 9, 11
+_DEEPEP_TOKENS_PER_RANK = 128
+_NEMOTRON_DEFAULT_GROUPS = 8
+
+
+def find_traps(
+    model: Model, config: Config, storage: Storage, wishes: Wishes, decode: Pools
+) -> list[str]:
+    return [
+        *_expert_traps(model, config, wishes, decode),
+        *_cache_traps(model, storage, wishes),
+        *_config_traps(model, config, wishes),
+        *_placement_traps(wishes),
+    ]
+
+
+def _expert_traps(model: Model, config: Config, wishes: Wishes, decode: Pools) -> Iterator[str]:
+    mlp = model.feed_forward
+    if not mlp.experts:
+        return
+    if mlp.experts_per_token > _DEEPEP_OLD_TOP_K:
+        fix = "Update DeepEP" if mlp.experts_per_token <= _DEEPEP_TOP_K else "Raise its kNumMaxTopK"
+        yield (
+            f"The model picks {mlp.experts_per_token} experts a token. DeepEP's low-latency kernel "
+            f"stops at {_DEEPEP_OLD_TOP_K} in older builds and {_DEEPEP_TOP_K} in newer ones. "
+            f"{fix} before using --moe-a2a-backend deepep, or pass --deepep-mode normal."
+        )
+    batch = decode.requests // wishes.decode.attention_tp
+    if wishes.decode.attn_dp > 1 and batch > _DEEPEP_TOKENS_PER_RANK:
+        yield (
+            f"Each decode rank has up to {batch:,} tokens a step, and DeepEP's low-latency buffer "
+            f"holds {_DEEPEP_TOKENS_PER_RANK}. With DeepEP, lower --max-running-requests or raise "
+            "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK."
+        )
+    block = max(config.section("quantization_config").items("weight_block_size", int), default=0)
+    for server in (wishes.prefill, wishes.decode):
+        if block > 0 and (width := mlp.expert_width // server.tp) % block:
+            yield (
+                f"At TP {server.tp}, {server.role} cuts each expert to {width} channels, which "
+                f"splits its FP8 blocks of {block}. Add --ep-size to its flags to keep them whole."
+            )
+
+
+def _cache_traps(model: Model, storage: Storage, wishes: Wishes) -> Iterator[str]:
+    attention = model.attention
+    units = attention.kv_heads if isinstance(attention, Heads) else 1
+    if (copies := wishes.decode.attention_tp // units) > 1:
+        what = "KV head" if isinstance(attention, Heads) else "MLA latent"
+        yield (
+            f"Each {what} is sent to {copies} decode ranks and stored on all of them. "
+            f"--decode-attn-dp {copies * wishes.decode.attn_dp} keeps one copy."
+        )
+    if model.window_layers and model.architecture.startswith("Gemma3"):
+        yield (
+            "On the fa3 attention backend, Hopper's default, SGLang keeps Gemma 3's window layers "
+            "whole. There, plan with --disable-hybrid-swa-memory, or give both servers "
+            "--attention-backend triton."
+        )
+    if model.index_layers and storage.kv_flag == "fp8_e4m3":
+        yield (
+            "These figures are for FlashMLA's FP8 rows. The trtllm DSA backend stores shorter "
+            "ones, so --dsa-prefill-backend and --dsa-decode-backend must use the same kind."
+        )
+
+
+def _config_traps(model: Model, config: Config, wishes: Wishes) -> Iterator[str]:
+    context = config.number("max_position_embeddings", "model_max_length", default=0)
+    if 0 < context < (length := wishes.input_len + wishes.output_len):
+        yield (
+            f"A typical request has {length:,} tokens, and the config gives the model {context:,} "
+            "positions. Unless RoPE scaling extends them, SGLang will refuse such a request."
+        )
+    if (state := model.recurrent) is None:
+        return
+    if model.architecture.startswith("NemotronH"):
+        built = config.number("mamba_n_groups", default=_NEMOTRON_DEFAULT_GROUPS)
+        if built != state.groups:
+            yield (
+                f"SGLang builds this model's layers with {built} Mamba groups, but its pool with "
+                f'{state.groups}. Set "mamba_n_groups": {state.groups} in config.json.'
+            )
+    if state.kind == "gated DeltaNet" and not config.has("full_attention_interval"):
+        yield (
+            "SGLang ignores this model's layer_types. "
+            f'Set "full_attention_interval": {model.full_layers[0] + 1} in config.json.'
+        )
+
+
+def _placement_traps(wishes: Wishes) -> Iterator[str]:
+    if wishes.prefill.host == wishes.decode.host and not fits_one_node(wishes):
+        yield (
+            f"The two servers take {wishes.prefill.tp + wishes.decode.tp} GPUs, more than a node "
+            f"of {GPUS_PER_NODE} has. Name their hosts with --prefill-host and --decode-host."
+        )
+    for server in (wishes.prefill, wishes.decode):
+        if server.tp > GPUS_PER_NODE:
+            yield (
+                f"On nodes of {GPUS_PER_NODE} GPUs, run {server.role}'s command on each of its "
+                "nodes, adding --nnodes, --node-rank and --dist-init-addr."
+            )

@@ -1,0 +1,121 @@
+"""Gets reference answers from a server or a file, and checks the target against them."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from rich.console import Console
+
+from sgl_disagg_ext import __version__
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.verify.answers import (
+    ANSWERS_FORMAT,
+    Answer,
+    AnswersHeader,
+    Sampling,
+    SavedAnswer,
+    is_usable_reference,
+)
+from sgl_disagg_ext.tools.verify.collect import collect
+from sgl_disagg_ext.tools.verify.compare import default_tolerance
+from sgl_disagg_ext.tools.verify.findings import Findings, judge
+from sgl_disagg_ext.tools.workload.causes import count_causes
+from sgl_disagg_ext.tools.workload.client import Client, ServerInfo, connect
+from sgl_disagg_ext.tools.workload.driver import Limits, interrupt_event
+from sgl_disagg_ext.tools.workload.prompts import Prompt
+from sgl_disagg_ext.tools.workload.reply import RequestFailed
+from sgl_disagg_ext.tools.workload.store import RecordWriter
+from sgl_disagg_ext.tools.workload.target import Target
+
+
+@dataclass(frozen=True)
+class Reference:
+    server: ServerInfo
+    answers: list[Answer]
+
+
+@dataclass(frozen=True)
+class LiveReference:
+    target: Target
+    concurrency: int
+    save: Path | None
+    overwrite: bool
+
+
+@dataclass(frozen=True)
+class Verification:
+    prompts: list[Prompt]
+    sampling: Sampling
+    limits: Limits
+    console: Console
+
+    async def check(
+        self, target: Target, source: Reference | LiveReference, tolerance: float | None
+    ) -> Findings:
+        # The target is reached first, so a mistyped URL does not cost a whole reference run.
+        async with connect(target) as client:
+            self._check_tokenizer(client)
+            reference = source if isinstance(source, Reference) else await self.ask(source)
+            with interrupt_event() as interrupt:
+                answers = await collect(
+                    "target",
+                    client,
+                    self.prompts,
+                    self.sampling,
+                    self.limits,
+                    interrupt,
+                    self.console,
+                )
+        servers = [reference.server, *client.servers]
+        models = sorted({Path(server.model_path).name for server in servers if server.model_path})
+        if len(models) > 1:
+            self.console.print(f"Note: the servers name different models: {models}", soft_wrap=True)
+        if tolerance is None:
+            tolerance = default_tolerance(server.dtype for server in servers)
+        return judge(self.prompts, reference.answers, answers, tolerance)
+
+    async def ask(self, source: LiveReference) -> Reference:
+        """The reference server's answer to every prompt, saved as they come if so asked."""
+        writer = None
+
+        def on_answer(index: int, answer: Answer) -> None:
+            if not is_usable_reference(answer):
+                raise RequestFailed("a log-probability is NaN or infinite")
+            if writer:
+                writer.write(SavedAnswer(index, self.prompts[index], answer))
+
+        limits = replace(self.limits, concurrency=source.concurrency)
+        async with connect(source.target) as client, contextlib.AsyncExitStack() as stack:
+            self._check_tokenizer(client)
+            server = client.servers[0]
+            if source.save:
+                now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+                header = AnswersHeader(now, __version__, server, self.sampling, len(self.prompts))
+                writer = RecordWriter(source.save, ANSWERS_FORMAT, header, source.overwrite)
+                stack.callback(writer.close)
+            interrupt = stack.enter_context(interrupt_event())
+            got = await collect(
+                "reference",
+                client,
+                self.prompts,
+                self.sampling,
+                limits,
+                interrupt,
+                self.console,
+                on_answer,
+            )
+        if len(got.answers) < len(self.prompts):
+            causes = count_causes(cause for _, cause in got.failures.values())
+            lines = [f"{count} × {cause}" for cause, count in list(causes.items())[:5]]
+            if got.failures:
+                lines.append(f"The first is {self.prompts[min(got.failures)].origin}.")
+            raise DisaggError(
+                f"the reference answered {len(got.answers)} of {len(self.prompts)} prompts, "
+                "so nothing was compared:\n" + "\n".join(lines)
+            )
+        return Reference(server, [got.answers[index] for index in range(len(self.prompts))])
+
+    def _check_tokenizer(self, client: Client) -> None:
+        if self.sampling.stop or any(isinstance(prompt.content, str) for prompt in self.prompts):
+            client.require_tokenizer()

@@ -1,0 +1,144 @@
+"""Sends a request to one URL, or to a prefill and a decode server as the router would."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.workload.http import HttpError, fetch, open_session, post_generate
+from sgl_disagg_ext.tools.workload.prompts import Content
+from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed
+from sgl_disagg_ext.tools.workload.target import Target
+
+_CONNECT_SECONDS = 30
+# Hanging up on prefill aborts its request, so its reply gets time to follow decode's.
+_PREFILL_REPLY_SECONDS = 5
+# When both sides fail, prefill's message is usually the cause and decode's the effect.
+_PREFILL_CAUSE_SECONDS = 0.25
+
+
+class ServerInfo(msgspec.Struct, omit_defaults=True):
+    """The fields of `/server_info` that we use or record, under SGLang's names."""
+
+    url: str = ""
+    model_path: str | None = None
+    version: str | None = None
+    dtype: str | None = None
+    tp_size: int | None = None
+    skip_tokenizer_init: bool | None = None
+    disaggregation_mode: str | None = None
+    disaggregation_transfer_backend: str | None = None
+    disaggregation_bootstrap_port: int | None = None
+
+
+def generate_body(content: Content, sampling: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    """A greedy request."""
+    key = "text" if isinstance(content, str) else "input_ids"
+    return {key: content, "sampling_params": {"temperature": 0, **sampling}, **fields}
+
+
+class Client:
+    def __init__(
+        self, target: Target, session: aiohttp.ClientSession, servers: list[ServerInfo]
+    ) -> None:
+        self.target = target
+        self.session = session
+        self.servers = servers
+        self._sent = 0
+
+    def require_tokenizer(self) -> None:
+        for server in self.servers:
+            if server.skip_tokenizer_init:
+                raise DisaggError(
+                    f"{server.url} runs with --skip-tokenizer-init and cannot take text; "
+                    "use prompts with input_ids, or synthetic ones"
+                )
+
+    async def generate(self, body: dict[str, Any], on_reply: Callable[[Reply], None]) -> Reply:
+        if self.target.url:
+            return await post_generate(self.session, self.target.url, body, on_reply)
+        prefill_url, decode_url = self._next_pair()
+        body = body | self._bootstrap_fields(prefill_url)
+        prefill = asyncio.create_task(
+            post_generate(self.session, prefill_url, body, lambda reply: None)
+        )
+        decode = asyncio.create_task(post_generate(self.session, decode_url, body, on_reply))
+        try:
+            return await _join(prefill, decode)
+        finally:
+            prefill.cancel()
+            decode.cancel()
+            await asyncio.gather(prefill, decode, return_exceptions=True)
+
+    def _next_pair(self) -> tuple[str, str]:
+        """Takes every pairing in turn."""
+        prefill, decode = self.target.prefill, self.target.decode
+        lap, position = divmod(self._sent, len(prefill))
+        self._sent += 1
+        return prefill[position], decode[(lap + position) % len(decode)]
+
+    def _bootstrap_fields(self, prefill_url: str) -> dict[str, Any]:
+        info = next(server for server in self.servers if server.url == prefill_url)
+        host = (self.target.bootstrap_host or urlsplit(prefill_url).hostname or "").strip("[]")
+        return {
+            "bootstrap_host": f"[{host}]" if ":" in host else host,
+            "bootstrap_port": info.disaggregation_bootstrap_port,
+            "bootstrap_room": 1 + secrets.randbelow(2**63 - 1),
+        }
+
+
+async def _join(prefill: "asyncio.Task[Reply]", decode: "asyncio.Task[Reply]") -> Reply:
+    """Decode's reply, unless either side fails. Prefill's failure does not wait for decode."""
+    await asyncio.wait((prefill, decode), return_when=asyncio.FIRST_COMPLETED)
+    if prefill.done() and not prefill.exception():
+        await asyncio.wait((decode,))
+    elif decode.done():
+        patience = _PREFILL_CAUSE_SECONDS if decode.exception() else _PREFILL_REPLY_SECONDS
+        await asyncio.wait((prefill,), timeout=patience)
+    errors = {}
+    for role, task in (("prefill", prefill), ("decode", decode)):
+        if task.done() and (error := task.exception()):
+            if not isinstance(error, RequestFailed):
+                raise error
+            errors[role] = error
+    if errors:
+        text = "; ".join(f"{role}: {error}" for role, error in errors.items())
+        raise RequestFailed(text, next(iter(errors.values())).cause)
+    return decode.result()
+
+
+@contextlib.asynccontextmanager
+async def connect(target: Target) -> AsyncIterator[Client]:
+    """A client for `target`, once every server has answered in the role it was given."""
+    async with open_session(target.api_key) as session:
+        servers = [await _describe(session, url, role) for role, url in target.sides]
+        if target.url:
+            front = await _describe(session, target.url, None)
+            servers = servers or [front]
+        yield Client(target, session, servers)
+
+
+async def _describe(session: aiohttp.ClientSession, url: str, role: str | None) -> ServerInfo:
+    try:
+        payload = await fetch(session, f"{url}/server_info", _CONNECT_SECONDS)
+        info = msgspec.json.decode(payload, type=ServerInfo)
+    except (HttpError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        if isinstance(error, HttpError) and error.status in (401, 403):
+            raise DisaggError(f"{url} refused the request ({error}); check --api-key") from None
+        if role:
+            raise DisaggError(f"{url} is not an SGLang server: /server_info: {error}") from None
+        info = ServerInfo()  # A router or gateway need not describe itself.
+    except RequestFailed as error:
+        raise DisaggError(f"{url}: {error}. Is the server up?") from None
+    if role and info.disaggregation_mode != role:
+        raise DisaggError(
+            f"--{role} {url} is not a {role} server: "
+            f"its --disaggregation-mode is {info.disaggregation_mode}"
+        )
+    return msgspec.structs.replace(info, url=url)

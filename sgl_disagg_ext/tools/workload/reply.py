@@ -1,0 +1,81 @@
+"""The parts of SGLang's `/generate` reply that we read, and the ways it reports a failure."""
+
+import re
+
+import msgspec
+
+from sgl_disagg_ext import BACKEND_NAME
+
+# Log-probability, token id, token text. The server writes NaN and infinities as null.
+Logprob = tuple[float | None, int, str | None]
+
+_MAX_CAUSE_CHARACTERS = 400
+# SGLang passes a failed transfer on as text, in which the backend's name is followed by the cause.
+_TRANSFER_CAUSE = re.compile(rf"\b{BACKEND_NAME} ([a-z_]+)(?: \(|:)")
+
+
+class RequestFailed(Exception):
+    """One request failed. For programs, `cause` is the transfer's cause if there is one.
+
+    Otherwise it is the `kind`: an HTTP status, "no_connection", or nothing.
+    """
+
+    def __init__(self, cause: str, kind: int | str = "") -> None:
+        super().__init__(" ".join(cause.split())[:_MAX_CAUSE_CHARACTERS])
+        self.cause = found[1] if (found := _TRANSFER_CAUSE.search(cause)) else kind
+
+
+class FinishReason(msgspec.Struct):
+    type: str
+    message: str | None = None
+    status_code: int | str | None = None
+
+
+class MetaInfo(msgspec.Struct):
+    id: str | None = None
+    finish_reason: FinishReason | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """The running total, whether or not the server streams increments."""
+    cached_tokens: int | None = None
+    num_retractions: int | None = None
+    output_token_logprobs: list[Logprob] | None = None
+    output_top_logprobs: list[list[Logprob] | None] | None = None
+
+
+class Reply(msgspec.Struct):
+    meta_info: MetaInfo = msgspec.field(default_factory=MetaInfo)
+    text: str | None = None
+    """Absent when the server has no tokenizer."""
+    error: object = None
+
+
+_decoder = msgspec.json.Decoder(Reply)
+
+
+def parse_reply(payload: bytes) -> Reply:
+    """One stream event or one whole reply. Errors and aborts both arrive under HTTP 200."""
+    try:
+        reply = _decoder.decode(payload)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestFailed(f"not an SGLang reply ({error}): {payload[:200]!r}") from None
+    if reply.error is not None:
+        raise RequestFailed(f"server error: {error_message(payload)}")
+    reason = reply.meta_info.finish_reason
+    if reason and reason.type == "abort":
+        raise RequestFailed(
+            f"aborted: {reason.message or 'no reason given'}", reason.status_code or ""
+        )
+    return reply
+
+
+def error_message(payload: bytes) -> str:
+    """SGLang, its router and FastAPI each wrap an error's text in their own way."""
+    try:
+        found = msgspec.json.decode(payload)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return payload.decode(errors="replace")
+    for key in ("error", "message", "detail"):
+        if isinstance(found, dict) and key in found:
+            found = found[key]
+    return str(found)

@@ -1,0 +1,74 @@
+"""Carries each write, from its gather to its end on the wire, on a thread of its own."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
+from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
+from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
+from sgl_disagg_ext.protocol.sender import Sender
+from sgl_disagg_ext.protocol.writes import Descriptors, Write
+from sgl_disagg_ext.transfer._workers import Workers
+from sgl_disagg_ext.transfer.node import Node
+
+_SMALL_BYTES = 8 << 20
+
+
+@dataclass(eq=False)
+class Carrier:
+    node: Node
+    sender: Sender
+    workers: Workers
+    on_error: Callable[[Outgoing, Exception], None]
+
+    def start_all(self) -> None:
+        """Start each write as soon as it is prepared. Small direct ones wait, to share a call."""
+        small: dict[tuple[DecodeLink, Outgoing], list[Write]] = {}
+        most = self.node.limits.chunks.descriptors // CHUNKS_IN_FLIGHT
+        for write in iter(self.sender.next_write, None):
+            plain = write.slot is None and not write.grant.checksum
+            lengths = write.descriptors.lengths
+            if plain and len(lengths) <= most and sum(lengths) <= _SMALL_BYTES:
+                small.setdefault((write.link, write.outgoing), []).append(write)
+            else:
+                self._start([write])
+        for group in small.values():
+            self._start(group)
+
+    def _start(self, group: list[Write]) -> None:
+        self.workers.run(partial(self._carry, group), partial(self._report, group))
+
+    def _carry(self, group: list[Write]) -> tuple[bool, bytes] | None:
+        """Whether the writes arrived, and their digests. None if they were no longer wanted."""
+        node, write, began = self.node, group[0], time.monotonic()
+        job: Job = Finished()
+        if write.slot is not None:
+            slot = write.descriptors.sources[0]
+            job = node.copier.gather(write.pieces, write.rows, slot, write.grant.checksum)
+        elif write.grant.checksum:
+            job = node.copier.digest(write.pieces, write.rows)
+        block_until(job)
+        gathered, digests = time.monotonic(), job.digests()
+        if not write.leave():
+            return None
+        descriptors = Descriptors(*map(_joined, zip(*(w.descriptors for w in group), strict=True)))
+        arrived = node.engine.deliver(write.link.session, descriptors)
+        node.metrics.count("stage_seconds", "gather", gathered - began)
+        node.metrics.count("stage_seconds", "wire", time.monotonic() - gathered)
+        return arrived, digests
+
+    def _report(self, group: list[Write], result: tuple[bool, bytes] | Exception | None) -> None:
+        if isinstance(result, tuple):
+            for write in group:
+                self.sender.wrote(write, *result)
+            return
+        if result is not None:
+            self.on_error(group[0].outgoing, result)
+        self.sender.not_carried(group)
+
+
+def _joined(columns: tuple[list[int], ...]) -> list[int]:
+    return columns[0] if len(columns) == 1 else list(chain.from_iterable(columns))

@@ -1,0 +1,67 @@
+"""What each transport's steps cost, and the path and chunk sizes that follow from that."""
+
+from dataclasses import dataclass, replace
+
+from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
+from sgl_disagg_ext.settings import MIB
+
+MICROSECOND = 1e-6
+# Time that decode's scheduler loses is lost by every request in its batch, so it counts this often.
+_DECODE_BATCH = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """A direct write costs its descriptors. A packed one costs a fixed step, and then its bytes."""
+
+    descriptor_seconds: float
+    # The wait for the first gather and the last scatter, which nothing overlaps.
+    step_seconds: float
+    # Gather and scatter, plus the time on the wire behind which descriptors are set up for free.
+    seconds_per_mib: float
+    # How long scattering keeps the GIL from decode's scheduler.
+    decode_seconds_per_mib: float = 0.0
+    chunks: ChunkLimits
+    # The usual speed, and how often to look for a write's end in the time that this implies.
+    bytes_per_second: float
+    wait_precision: int
+
+    def rule(self, path: str = "auto") -> PathRule:
+        """`path` is the setting SGL_DISAGG_PATH."""
+        if path != "auto":
+            return PathRule(0 if path == "direct" else float("inf"))
+        per_mib = self.seconds_per_mib + _DECODE_BATCH * self.decode_seconds_per_mib
+        return PathRule(
+            min_run_bytes=MIB * self.descriptor_seconds / per_mib,
+            free_descriptors=self.step_seconds / self.descriptor_seconds,
+        )
+
+
+# docs/performance.md says which of these are measured, and how.
+TCP_COSTS = Costs(
+    descriptor_seconds=100 * MICROSECOND,
+    step_seconds=100 * MICROSECOND,
+    seconds_per_mib=100 * MICROSECOND,
+    chunks=ChunkLimits(),
+    bytes_per_second=1e9,
+    wait_precision=8,
+)
+RDMA_COSTS = Costs(
+    descriptor_seconds=1 * MICROSECOND,
+    step_seconds=2000 * MICROSECOND,
+    seconds_per_mib=23 * MICROSECOND,
+    decode_seconds_per_mib=7 * MICROSECOND,
+    chunks=ChunkLimits(packed_bytes=256 * MIB, direct_bytes=256 * MIB, descriptors=2048),
+    bytes_per_second=50e9,
+    wait_precision=128,
+)
+NVLINK_COSTS = replace(
+    RDMA_COSTS,
+    descriptor_seconds=10 * MICROSECOND,
+    seconds_per_mib=4 * MICROSECOND,
+    bytes_per_second=400e9,
+)
+
+
+def costs_of(transport: str) -> Costs:
+    return {"tcp": TCP_COSTS, "nvlink": NVLINK_COSTS}.get(transport, RDMA_COSTS)
