@@ -46,7 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             field = variable.removeprefix(PREFIX).lower()
             if field in cls.__struct_fields__:
                 values[field] = _parse(variable, field, raw.strip())
-            elif field != "api_key":  # The command line's own.
+            elif field != "api_key":  # Only the command line reads that one.
                 _report_unknown(variable, field)
         settings = cls(**values)
         settings.control_port_range()

@@ -17,7 +17,7 @@ _MAX_QUEUED_ROOMS = 1 << 16
 
 
 class Lease:
-    """Never blocks: a server starts its ranks before its bootstrap service."""
+    """Registers in the background, because a server starts its ranks before its service."""
 
     def __init__(self, client: BootstrapClient, address: str, registration: Registration) -> None:
         self.registered = threading.Event()

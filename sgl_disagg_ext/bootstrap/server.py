@@ -77,6 +77,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigError(
             f"The bootstrap service cannot listen on {join_address(host, port)}: {reason}"
         ) from None
-    # Inherited by every connection. Without it a reply's body waits for the ACK of its head.
+    # Connections inherit this. Without it, a reply's body waits until its header is acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

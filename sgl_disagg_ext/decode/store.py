@@ -93,7 +93,7 @@ class RetractionStore:
     ) -> None:
         for name, located in rows.items():
             check_rows(name, located.rows, self._addresses.capacity[name])
-        # The model may still be writing these rows, or their last owner's.
+        # A forward pass may still be writing to these rows, for this request or an earlier one.
         self._copier.synchronize()
         address = self._base + backup.offset
         # Bands with the coarsest alignment go first, so that each starts aligned.

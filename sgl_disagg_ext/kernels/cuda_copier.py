@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 BLOCK = 1024
 UNITS = (16, 4, 1)
 
-# As many jobs can be on the stream at once. A table grows if a job needs more.
+# Each job on the stream needs one table. A table grows if a job needs more bytes.
 _TABLES = 8
 _TABLE_BYTES = 512 << 10
 _WORD = 8
@@ -167,14 +167,14 @@ class CudaCopier:
 
     @contextlib.contextmanager
     def _job(self, size: int, result_size: int) -> Iterator[tuple[_Table, DeviceJob]]:
-        """Lends the table that was used longest ago. The job ends with what the block queues."""
+        """Lends the table that was used longest ago. The job is the work queued in the block."""
         with self._launching:
             self._tables.rotate(-1)
             table = self._tables[-1]
             if table.job is not None:
                 table.job.detach()
             if size > len(table.host):
-                # For another stream, torch could hand out memory that a kernel there still uses.
+                # On another stream, torch could hand out memory that a kernel there still uses.
                 with self._stream.current():
                     table = self._tables[-1] = _Table(2 * size, self._device, table.event)
             table.job = DeviceJob(table.event, table.host[:result_size])

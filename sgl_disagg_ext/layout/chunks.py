@@ -86,7 +86,7 @@ def packed_chunks(
 ) -> Iterator[Chunk]:
     """Each piece fits one slot, so a chunk can be split to fit whatever staging is free.
 
-    Many rows of few buffers pack twice as fast as the reverse, which misses the TLB more.
+    A chunk takes many rows of few buffers, which misses the TLB less and packs twice as fast.
     """
     most_rows = slot_bytes // band.length
     for first in range(start, stop, most_rows):

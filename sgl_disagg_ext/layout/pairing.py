@@ -13,7 +13,7 @@ from sgl_disagg_ext.layout.plan import make_plan
 
 
 def writes_aux(source: Shard, target: Shard) -> bool:
-    """True of exactly one prefill rank for each decode rank; for decode rank 0, of TP rank 0."""
+    """One prefill rank sends each decode rank its aux row. TP rank 0 sends that of rank 0."""
     at = source.position
     stage = at.pp_size - 1 if target.position.pp_size == 1 else target.position.pp_rank
     tp_rank = target.position.tp_rank * source.layout.tp_size // target.layout.tp_size

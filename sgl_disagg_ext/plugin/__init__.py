@@ -9,7 +9,7 @@ def register() -> None:
     """SGLang's plugin entry point. It runs in every process, before any flag is known."""
     from sglang.srt.arg_groups.choices import add_disagg_transfer_backend_choices
 
-    # First, so that even an SGLang which the rest does not fit gets as far as saying so.
+    # This comes first, so that an untested SGLang accepts the flag and then shows our refusal.
     add_disagg_transfer_backend_choices([BACKEND_NAME])
 
     from sgl_disagg_ext.plugin import arguments

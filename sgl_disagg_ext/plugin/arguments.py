@@ -24,7 +24,7 @@ def sglang_is_tested() -> bool:
 
 def register() -> None:
     if not sglang_is_tested():
-        # Its hook points may have moved, so rely on nothing but the command line.
+        # An untested SGLang may lack our hook points, so only its command line is read.
         if any(word.rpartition("=")[2] == BACKEND_NAME for word in sys.argv):
             try:
                 check_sglang(sglang_version())
@@ -101,7 +101,7 @@ def _inlined(ib_devices: str) -> str:
 
 
 def _when_resolved(server_args: Any, previous: Step) -> None:
-    """The last step. Some models turn features on by themselves."""
+    """Checks again after SGLang's last step, because some models turn features on themselves."""
     previous(server_args)
     config = _config_if_chosen(server_args)
     if config is not None and config.disaggregation_mode != "null":

@@ -66,7 +66,7 @@ def cap_mamba_pool(original: Callable[..., float], configurator: Any, free_gib: 
         "max_mamba_cache_size": sizes.slots * dp_size,
         "disaggregation_decode_extra_slots": sizes.in_transfer,
     }
-    # Left unset, SGLang may lower it further, for instance to its largest CUDA graph.
+    # Otherwise the flag stays unset, so that SGLang can lower it, say to its largest CUDA graph.
     if max_running is not None or sizes.running < min(sizes.slots // ratio, DEFAULT_MAX_RUNNING):
         decided["max_running_requests"] = sizes.running * dp_size
     get_context().override(BACKEND_NAME, **decided)

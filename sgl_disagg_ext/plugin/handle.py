@@ -14,7 +14,7 @@ SIBLING_FAILED = failure("aborted", "another rank of this server gave the reques
 
 
 class RoomHandle:
-    """The scheduler's side of a room. It sees its own abort at once, before the reactor does."""
+    """The scheduler's side of a room. After an abort it polls as failed at once."""
 
     def __init__(self, mgr: Any, room: Room) -> None:
         self.kv_mgr = mgr
@@ -37,7 +37,7 @@ class RoomHandle:
         return why is not None and why.cause == "aborted"
 
     def failure_exception(self) -> None:
-        """A collective, as the poll before it was: only rank 0's error reaches the client."""
+        """The ranks exchange their causes here, because the client sees only rank 0's."""
         own = self.own_failure()
         known = [why for why in _from_every_rank(own) if why is not None]
         why = min(known, key=lambda why: why.cause == "aborted", default=SIBLING_FAILED)
@@ -53,7 +53,9 @@ class RoomHandle:
             self._fail(why)
 
     def _fail(self, why: Failure) -> None:
-        raise NotImplementedError
+        manager = self.kv_mgr
+        rank = manager.prefill if manager.node.role == "prefill" else manager.decode
+        rank.fail(self._room, why)
 
 
 def _from_every_rank(own: Failure | None) -> list[Failure | None]:

@@ -94,7 +94,7 @@ def install() -> None:
 
 
 def verify() -> None:
-    """SGLang only logs a hook that it could not apply."""
+    """Raises if a hook did not take hold, which SGLang itself would only log."""
     HookRegistry.apply_hooks()
     missing = [target for target, hook in HOOKS.items() if not _wraps(target, hook)]
     if missing:
@@ -117,7 +117,7 @@ def _wraps(target: str, hook: Hook) -> bool:
 
 
 def _add_backend_member() -> None:
-    """In place, because other modules already hold the enum and its members."""
+    """Changes SGLang's enum in place, because its modules have already imported it."""
     member = object.__new__(TransferBackend)
     member._name_, member._value_ = BACKEND_NAME.upper(), BACKEND_NAME
     setattr(TransferBackend, member._name_, member)

@@ -1,4 +1,4 @@
-"""Hooks at a server's door: requests that it turns down, and health checks."""
+"""Hooks that report a rejected request to the other server, and that fail health checks."""
 
 from collections.abc import Callable
 from functools import cache
@@ -34,7 +34,7 @@ def _announce(request: Any, reason: object) -> None:
 
 def announce_scheduler_rejection(original: Callable[..., None], retirer: Any, req: Any) -> None:
     parallel = get_parallel()
-    # One with output has been retracted, and prefill is long done with it.
+    # A request that has output was retracted, so prefill no longer waits for it.
     if parallel.attn_tp_rank == 0 and parallel.pp_rank == 0 and not req.output_ids:
         _announce(req, (req.finished_reason or req.to_finish).message)
     original(retirer, req)

@@ -44,7 +44,7 @@ def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
     adopt_scheduler(scheduler)
     original(scheduler)
     if get_disagg().disaggregation_mode == "decode":
-        # A timer is no proof that a write has stopped.
+        # SGLang would free a failed request's pages after this time, while a write may still land.
         scheduler.disagg_decode_transfer_queue.deferred_kv_release_timeout = math.inf
         budget.confirm_mamba_pool(scheduler.req_to_token_pool)
 
@@ -98,7 +98,7 @@ class ExtKVManager(BaseKVManager):
         self._lease = Lease(self._client, self.bootstrap_address, registration)
 
     def should_verify_kv_checksum(self, bootstrap_addr: str) -> bool:
-        """Ours has already been checked, chunk by chunk."""
+        """SGLang need not, because the backend has compared its own checksums."""
         return False
 
     def is_abort_release_safe(self, room: int, required_acks: int) -> bool:

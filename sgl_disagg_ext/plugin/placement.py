@@ -44,7 +44,7 @@ def own_bootstrap_address(port: int | None = None) -> str:
 
 
 def agreed_bootstrap_address() -> str:
-    """A collective. A launcher may have picked another free port on each node."""
+    """All ranks call this and take node 0's port, as a launcher may pick one for each node."""
     parallel, port = get_parallel(), get_disagg().disaggregation_bootstrap_port
     if parallel.nnodes > 1:
         port = parallel.world_group.broadcast_object(port, src=0)
@@ -63,7 +63,7 @@ def own_serving() -> Serving:
 
 
 def own_limits() -> dict[str, Any]:
-    """SGLang raises its heartbeat settings to the same floors."""
+    """The lower bounds are those that SGLang's own backend puts on its heartbeat settings."""
     interval = max(envs.SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL.get(), 2.0)
     misses = max(envs.SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE.get(), 1)
     return {

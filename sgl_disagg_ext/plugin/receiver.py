@@ -10,11 +10,10 @@ from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
 from sgl_disagg_ext.protocol._routing import ANY_DP_RANK, FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.incoming import Incoming
-from sgl_disagg_ext.protocol.states import Failure
 
 
 def choose_dp_rank(original: Callable[..., Any], queue: Any, req: Any) -> int:
-    """Never None, so that SGLang's own look-up, which blocks and has no token, never runs."""
+    """On None, SGLang would ask prefill itself, with a call that blocks and sends no token."""
     if req.disagg_prefill_dp_rank is not None:
         return int(req.disagg_prefill_dp_rank)
     # A request with output is being recomputed, and decode itself will send it to prefill.
@@ -68,6 +67,3 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
         # No link carried the failure, so prefill would wait for this request in vain.
         if self.kv_mgr.node.shard.group_rank == 0:
             rejections().announce(self.route.address, self.bootstrap_room, why.detail)
-
-    def _fail(self, why: Failure) -> None:
-        self.kv_mgr.decode.fail(self._incoming, why)

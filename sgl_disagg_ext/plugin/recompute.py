@@ -15,7 +15,7 @@ from sgl_disagg_ext.transfer.decode import DecodeRank
 
 
 class Recomputer:
-    """One thread a request, of which decode admits a bounded number. None waits for another."""
+    """Each request gets its own thread. Decode's limit on requests bounds their number."""
 
     def __init__(self, decode: DecodeRank) -> None:
         self._decode = decode

@@ -49,7 +49,7 @@ def save(original: Original, req: Any, *pools_then_backend: Any) -> bool:
         req.kv.retraction_backup = RetractionBackup(cpu_tensors=backup)
         outcome = "offloaded"
     elif can_recompute(req):
-        # Its last step must not write to pages that the recomputed KV may be sent to.
+        # The request's last step must end before the recomputed KV can arrive in its old pages.
         manager.node.copier.synchronize()
         outcome = "recomputed"
     else:

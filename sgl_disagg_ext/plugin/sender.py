@@ -8,12 +8,12 @@ from sglang.srt.disaggregation.base.conn import BaseKVSender, KVTransferMetric
 from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
 from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
-from sgl_disagg_ext.protocol.states import Failure, failure
+from sgl_disagg_ext.protocol.states import failure
 from sgl_disagg_ext.transfer._offers import Computed
 
 
 class ExtKVSender(RoomHandle, BaseKVSender):
-    # Otherwise the scheduler copies the page indices itself, and waits out a running forward pass.
+    # Without this, SGLang's scheduler waits for the GPU while it copies page indices to the host.
     supports_host_tensor_indices = True
     # SGLang puts an event here when the next send's KV is still being written.
     _next_send_wait_event: Any = None
@@ -58,7 +58,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         self.kv_mgr.prefill.send(self._outgoing, computed)
 
     def poll_pp_consensus(self) -> int:
-        """Decode lets stage 0 advance only when every stage has, so its own state is the answer."""
+        """Stage 0 can answer for all, because decode holds it back until each stage has matched."""
         return self.poll()
 
     poll_pp_release = poll_pp_consensus
@@ -69,9 +69,6 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         if seconds is None and outgoing.started is not None:
             seconds = time.monotonic() - outgoing.started
         return KVTransferMetric(transfer_latency_s=seconds, transfer_total_bytes=outgoing.bytes)
-
-    def _fail(self, why: Failure) -> None:
-        self.kv_mgr.prefill.fail(self._outgoing, why)
 
     def _make_dp_rank_known(self) -> None:
         manager, room = self.kv_mgr, self.bootstrap_room

@@ -47,7 +47,7 @@ def early_chunks(
             return []
         listed = tuple((breaks + located.start).tolist())
         return [Chunk(index, 0, len(band), located.start, located.stop, listed)]
-    # Beyond one slot, the offer is worth its round trip if it may show that a direct write is best.
+    # A large band waits for the offer if prefill's rows could turn out to allow a direct write.
     large = positions * len(band) * band.length > link.slot_bytes
     if large and rule.prefers_direct(band, positions, fewest_runs):
         return []
@@ -67,7 +67,7 @@ def direct_parts(grant: Grant, band: Band, own: RowMap, limits: ChunkLimits) -> 
         run = bisect_right(firsts, position) - 1
         return grant.rows[run] + position - firsts[run]
 
-    # Every buffer of a few runs makes a full batch.
+    # Each write takes as many runs as fill one batch, with a descriptor a run in each buffer.
     runs = max(1, limits.descriptors // len(band))
     for start, stop in pairwise([own.start, *breaks[runs - 1 :: runs], own.stop]):
         for part in direct_chunks(grant.chunk.band, band, start, stop, breaks, limits):

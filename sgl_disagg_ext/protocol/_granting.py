@@ -10,7 +10,7 @@ from sgl_disagg_ext.layout.geometry import KV
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div, check_rows
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol._early import early_chunks, rows_known_early
-from sgl_disagg_ext.protocol._side import Side
+from sgl_disagg_ext.protocol._machine import Machine
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink, PrefillMember
 from sgl_disagg_ext.protocol.limits import MAX_EARLY_GRANTS
 from sgl_disagg_ext.protocol.withheld import Withheld
@@ -23,7 +23,7 @@ _EARLY_SLOTS_DIVISOR = 4
 
 @dataclass(eq=False)
 class Granting:
-    side: Side[PrefillLink]
+    side: Machine[PrefillLink]
     withheld: Withheld
     numbers: Iterator[int]
     # Links with offered chunks that are queued or in flight, in the order of their turns.

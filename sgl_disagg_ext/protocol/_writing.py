@@ -11,7 +11,7 @@ from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol._early import direct_parts
-from sgl_disagg_ext.protocol._side import Side
+from sgl_disagg_ext.protocol._machine import Machine
 from sgl_disagg_ext.protocol.limits import MAX_EARLY_GRANTS, MAX_OVERDUE_WRITES
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, DecodeMember, Granted, Outgoing
 from sgl_disagg_ext.protocol.states import Failure, failure
@@ -20,7 +20,7 @@ from sgl_disagg_ext.protocol.writes import Write, granted_band, prepare_write
 
 @dataclass(eq=False)
 class Writing:
-    side: Side[DecodeLink]
+    side: Machine[DecodeLink]
     fail: Callable[[DecodeMember, Failure], None]
     writes: dict[Write, None] = field(default_factory=dict)
     _turns: dict[DecodeLink, None] = field(default_factory=dict)
@@ -219,7 +219,7 @@ class Writing:
             member.early.remove(granted)
             more = any(other.running or other.unsent for other in member.early)
             if more and grant.chunk.direct and answer.outcome == "done":
-                # It rides with the next message, so that decode's scheduler is interrupted once.
+                # This is sent with the next message, so that decode wakes only once for both.
                 link.channel.put(answer)
                 return
         self.side.send(link, answer)

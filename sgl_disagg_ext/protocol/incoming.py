@@ -13,7 +13,7 @@ from sgl_disagg_ext.layout.pairing import writes_aux
 from sgl_disagg_ext.layout.plan import Band, Indices, make_plan
 from sgl_disagg_ext.layout.regions import Pieces
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div
-from sgl_disagg_ext.protocol._side import Link
+from sgl_disagg_ext.protocol._machine import Link
 from sgl_disagg_ext.protocol._transitions import (
     DECODE_GRANT,
     DECODE_REQUEST,

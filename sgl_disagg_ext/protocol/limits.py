@@ -7,9 +7,9 @@ from sgl_disagg_ext.layout.chunks import SMALL_CHUNKS, ChunkLimits, PathRule
 MAX_ROOMS = 1 << 17
 MAX_LINKS = 8192
 WRITE_ATTEMPTS = 3
-# For one request, between two ranks.
+# This counts for one request between two ranks.
 MAX_EARLY_GRANTS = 64
-# To one peer. Each keeps a thread until Mooncake has finished with it.
+# This counts for one peer. Each such write keeps a thread until Mooncake has finished with it.
 MAX_OVERDUE_WRITES = 16
 
 

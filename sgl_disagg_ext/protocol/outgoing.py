@@ -13,7 +13,7 @@ from sgl_disagg_ext.layout.pairing import partner_ranks, writes_aux
 from sgl_disagg_ext.layout.plan import Indices, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import RowMap
-from sgl_disagg_ext.protocol._side import Link
+from sgl_disagg_ext.protocol._machine import Link
 from sgl_disagg_ext.protocol._transitions import DECODE_MEMBER, PREFILL_GRANT, Stateful
 from sgl_disagg_ext.protocol.channel import Channel
 from sgl_disagg_ext.protocol.messages import Grant, Hello, Outcome

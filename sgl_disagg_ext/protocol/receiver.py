@@ -13,7 +13,7 @@ from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol._granting import Granting
-from sgl_disagg_ext.protocol._side import Side
+from sgl_disagg_ext.protocol._machine import Machine
 from sgl_disagg_ext.protocol.expectations import accept_offer, trim_to_offer
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink, PrefillMember
 from sgl_disagg_ext.protocol.limits import WRITE_ATTEMPTS, Limits
@@ -35,7 +35,7 @@ class ReceiverIO(Protocol):
         """Call `withheld.release` once nothing that the drained sender sent can still land."""
 
 
-class Receiver(Side[PrefillLink]):
+class Receiver(Machine[PrefillLink]):
     """The caller sets `now`, feeds in events, and then calls `grant` and `flush`."""
 
     def __init__(

@@ -19,7 +19,7 @@ from sgl_disagg_ext.layout.rows import (
     state_rows,
 )
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol._side import Side
+from sgl_disagg_ext.protocol._machine import Machine
 from sgl_disagg_ext.protocol._writing import Writing
 from sgl_disagg_ext.protocol.limits import MAX_ROOMS, Limits
 from sgl_disagg_ext.protocol.lobby import Lobby
@@ -29,7 +29,7 @@ from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.writes import Write
 
 
-class Sender(Side[DecodeLink]):
+class Sender(Machine[DecodeLink]):
     """The caller sets `now`, feeds in events, carries each `next_write`, and calls `flush`."""
 
     def __init__(
@@ -112,7 +112,7 @@ class Sender(Side[DecodeLink]):
             row = None if aux is None or link.aux is None else b"".join(aux[n] for n in link.aux)
             ready = m.Ready(member.generation, spans, total, row)
             if spans and self._needs_no_grant(member, fresh):
-                # It rides with the next message, so that decode's scheduler is interrupted once.
+                # This is sent with the next message, so that decode wakes only once for both.
                 link.channel.put(ready)
             elif spans or total is not None:
                 self.send(link, ready)

@@ -8,7 +8,7 @@ from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
 from sgl_disagg_ext.layout.rows import ceil_div
 
 _FREE, _TAKEN = b"\0", b"\1"
-# One chunk can then be gathered, and another scattered, while a third is on the wire.
+# With three, one chunk can be gathered and another scattered while a third is on the wire.
 _CHUNKS_PER_SERVER = 3
 
 

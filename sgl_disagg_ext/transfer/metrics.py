@@ -30,7 +30,7 @@ GAUGES = {
     "retraction_store_bytes": "Bytes in the retraction store.",
     "retraction_store_capacity_bytes": "The retraction store's budget.",
 }
-# Exported as zeros from the start, so that rates and alerts see the first event.
+# These are exported as zeros from the start, so that rates and alerts see the first event.
 _KNOWN_LABELS = {
     "bytes": ("packed", "direct"),
     "chunks": ("packed", "direct"),

@@ -6,7 +6,7 @@ from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
 from sgl_disagg_ext.settings import MIB
 
 MICROSECOND = 1e-6
-# Time that decode's scheduler loses is lost by every request in its batch, so it counts this often.
+# Every request in decode's batch loses the time that its scheduler loses. This is a typical batch.
 _DECODE_BATCH = 32
 
 

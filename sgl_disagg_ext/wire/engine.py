@@ -136,7 +136,7 @@ class Engine:
         return self._write_on_every_lane(session, Descriptors([source], [_NOWHERE], [1]))
 
     def greet(self, session: str, descriptors: Descriptors, timeout: float) -> bool:
-        """Mooncake holds an engine-wide lock during a first write, so the probe goes first."""
+        """Probes first, because a first write to a dead peer would hold an engine-wide lock."""
         deadline = time.monotonic() + timeout
         if self._engine.send_probe(session):
             return False

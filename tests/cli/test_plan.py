@@ -39,7 +39,13 @@ def test_a_pasted_command_keeps_an_awkward_path_whole(tmp_path):
     lines = run(folder, "--decode-host", "::1", "--kv-cache-dtype", "fp8_e4m3").stdout.splitlines()
 
     words = shlex.split(lines[lines.index("# Decode") + 1])
-    assert words[:4] == ["sglang", "serve", "--model-path", str(folder)]
+    assert words[:5] == [
+        "SGL_DISAGG_STAGING_MB=1024",
+        "sglang",
+        "serve",
+        "--model-path",
+        str(folder),
+    ]
     assert words[words.index("--kv-cache-dtype") + 1] == "fp8_e4m3"
     assert "http://[::1]:30001" in shlex.split(lines[-1])
 

@@ -29,7 +29,7 @@ class Link(Stateful, table=LINK):
 L = TypeVar("L", bound=Link)
 
 
-class Side(Generic[L]):
+class Machine(Generic[L]):
     def __init__(
         self, shard: Shard, pools: AddressMap, staging: Staging, limits: Limits, observer: Observer
     ) -> None:
