@@ -17,6 +17,8 @@ logger = logging.getLogger(Connector.__module__)
 
 
 class Dialer(Connector):
+    flush = Connector.send_unsent
+
     def __init__(
         self,
         reactor: Reactor,

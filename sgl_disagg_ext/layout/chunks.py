@@ -1,4 +1,4 @@
-"""Cuts a band's positions into chunks, each one write's worth, and picks their path."""
+"""Cuts a band's positions into chunks, each one grant's worth, and picks their path."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence

@@ -40,7 +40,7 @@ class Release1_0:
         return scheduler.inflight_steps
 
 
-ADAPTERS = {TESTED_SGLANG: Release1_0}
+ADAPTERS = {SpecifierSet("==1.0.*"): Release1_0}
 
 
 def installed_version(*distributions: str) -> str | None:

@@ -64,8 +64,8 @@ class Acceptor:
             cause: Cause = "mismatch" if isinstance(error, LayoutError) else "protocol"
             self._refuse(route, failure(cause, error))
 
-    def flush(self) -> None:
-        self.sender.flush(lambda link, frame: self.io.transmit(link.route, frame), self._drop)
+    def send_unsent(self) -> None:
+        self.sender.send_unsent(lambda link, frame: self.io.transmit(link.route, frame), self._drop)
 
     def tick(self, ping: bool) -> None:
         sender = self.sender
@@ -134,8 +134,8 @@ class Acceptor:
         logger.info("Lost %s", link.hello.name)
         del self.links[link.route]
         if link.is_open and link.hello.data_port:
-            # Closing them is a write. During a partition it would hang, and hold up the writes
-            # of the peer's next link, so it waits until the peer is unlikely to come back.
+            # Mooncake closes a data connection only after a failed write. During a partition that
+            # write would hang and hold up the peer's next link, so it is put off for a while.
             due = self.sender.now + self.sender.limits.bootstrap_timeout
             self.departed.append(Departed(due, link.session, _data_address(link)))
         self.sender.lose_link(link, why)

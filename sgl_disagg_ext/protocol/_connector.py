@@ -53,8 +53,8 @@ class Connector:
             self._io.in_background(partial(self._io.knock, rank), partial(self._knocked, link))
         return self.links[rank.epoch]
 
-    def flush(self) -> None:
-        self._receiver.flush(self._io.transmit, self._drop)
+    def send_unsent(self) -> None:
+        self._receiver.send_unsent(self._io.transmit, self._drop)
 
     def tick(self, ping: bool) -> None:
         self._receiver.tick()
@@ -71,8 +71,11 @@ class Connector:
     def _knocked(self, link: PrefillLink, error: Exception | None) -> None:
         if error is None:
             on_end = partial(self._drop, link, lost_peer(self._receiver.limits.peer_timeout))
-            self._receiver.send(link, self._io.connect(link, partial(self._read, link), on_end))
-            return
+            try:
+                self._receiver.send(link, self._io.connect(link, partial(self._read, link), on_end))
+                return
+            except Exception as raised:
+                error = raised
         self._drop(link, failure("unreachable", f"cannot connect to its control port: {error}"))
         if isinstance(error, ConnectionRefusedError):
             # Its host is up and nothing listens on the port, so the process has exited.

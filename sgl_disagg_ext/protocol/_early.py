@@ -27,7 +27,7 @@ from sgl_disagg_ext.protocol.writes import run_edges
 
 
 def rows_known_early(incoming: Incoming, layout: Layout) -> dict[str, RowMap]:
-    """The KV and per-request states. Where a window lies depends on the prompt's length."""
+    """Leaves out windows, because where they lie depends on the prompt's exact length."""
     states = zip(layout.streams[1:], incoming.states, strict=False)
     known = {s.name: RowMap(0, as_indices(slots)) for s, slots in states if not s.row_tokens}
     return {KV: incoming.rows[KV], **known}
@@ -58,7 +58,7 @@ def early_chunks(
 
 
 def direct_parts(grant: Grant, band: Band, own: RowMap, limits: ChunkLimits) -> Iterator[Grant]:
-    """Prefill's writes for the positions of `own`, as the grants that decode would have made."""
+    """Splits an early grant into the parts that prefill writes for the positions of `own`."""
     firsts = run_edges(grant)[:-1]
     jumps = {own.start + offset for offset in run_breaks(own.rows).tolist()}
     breaks = sorted(jumps.union(at for at in firsts if own.start < at < own.stop))

@@ -45,7 +45,7 @@ class Machine(Generic[L]):
             link.channel.put(message)
             self.unsent[link] = None
 
-    def flush(
+    def send_unsent(
         self, transmit: Callable[[L, bytes], bool], drop: Callable[[L, Failure], None]
     ) -> None:
         while self.unsent:

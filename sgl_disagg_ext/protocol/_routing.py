@@ -44,7 +44,7 @@ class Route:
     address: str
     dp_rank: int
     topology: Topology | None = None
-    # When it fails if prefill has not answered, and when it fails if no DP rank has taken it.
+    # Two deadlines: for an answer from prefill, and for a DP rank to take the request.
     patience: float = 0.0
     give_up: float = 0.0
 

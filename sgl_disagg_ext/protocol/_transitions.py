@@ -1,7 +1,7 @@
 """Every state of a request, a grant and a link. Each table reads: state, event, next state.
 
 The first state of a table is the one in which a record begins. An event that is not listed for
-the current state is an error.
+the current state is an error. A request's state also has a row in `_STATUSES` of `states.py`.
 """
 
 from typing import ClassVar
@@ -65,7 +65,7 @@ PREFILL_GRANT: Table = {
     "writing": {"answer": "answered"},
     "answered": {},
 }
-# One write of such a grant. Only the thread that carries it changes its state.
+# One write of such a grant, until it is reported. Only its writer thread changes its state.
 WRITE: Table = {
     "gathering": {"gathered": "on_wire"},
     "on_wire": {"cancel": "cancelled"},

@@ -65,8 +65,8 @@ class Writing:
 
     def lose_link(self, link: DecodeLink) -> None:
         self._turns.pop(link, None)
-        # Decode will not use what these carry, so their slots can go to others. A write that is
-        # still being gathered keeps its slots, and ends without going on the wire.
+        # Mooncake may still read these source slots, but decode discards what they carry, so they
+        # can be reused. A write that is being gathered keeps its slots, and is then cancelled.
         for write in link.writes:
             if write.state == "on_wire":
                 self._free_slots(write)

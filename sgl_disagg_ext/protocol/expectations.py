@@ -19,7 +19,7 @@ def accept_offer(
 ) -> list[Chunk]:
     """Each position is accepted once, in order, and the last offer must leave none out."""
     if member.state == "offered":
-        raise ProtocolError("more was offered after the last chunk")
+        raise ProtocolError("more was offered after the last offer")
     if ready.tokens is not None:
         _learn_length(member, ready.tokens, layout, targets)
     chunks: list[Chunk] = []

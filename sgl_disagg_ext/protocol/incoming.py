@@ -84,10 +84,10 @@ class Incoming(Room, table=DECODE_REQUEST):
 
     def fail(self, why: Failure, peer: str = "") -> Failure:
         failure = super().fail(why, peer)
-        self.drain()
+        self.forget_writers()
         return failure
 
-    def drain(self, *ended: "Arrival") -> None:
+    def forget_writers(self, *ended: "Arrival") -> None:
         """Note that the `ended` grants can no longer write to its pages."""
         self.page_writers.difference_update(ended)
         if self.state == "draining" and not self.page_writers:

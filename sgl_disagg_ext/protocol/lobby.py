@@ -22,7 +22,7 @@ class Meeting:
 class _Failed(NamedTuple):
     why: Failure
     expires: float
-    # Who has yet to come: "prefill", and decode's ranks. Until one has named them, "decode" does.
+    # Who has yet to come: "prefill", and decode's ranks. "decode" stands for ranks not yet known.
     awaited: set[int | str]
 
 
@@ -75,6 +75,7 @@ class Lobby:
         meeting = self._waiting.pop(room, Meeting())
         awaited: set[int | str] = {"decode"}
         for member in meeting.members.values():
+            # All the members name the same partners.
             awaited = {*(member.link.partners - meeting.members.keys())}
             self._turn_away(member, why)
         if meeting.outgoing is None:

@@ -124,7 +124,7 @@ class Go(Message, frozen=True):
 
 
 class Span(Struct, frozen=True, array_like=True):
-    """Positions of a stream that may be read. Very scattered rows come without `breaks`."""
+    """Positions that may be read. `breaks`, where prefill's rows jump, is None if of no use."""
 
     stream: Name
     start: Tokens
@@ -162,7 +162,7 @@ class Written(Message, frozen=True):
     write: Count
     outcome: Outcome
     digests: bytes = b""
-    # The time since prefill's first offer, which a busy decode may read along with this answer.
+    # The time since the first offer. Decode cannot measure it if both come in one frame.
     seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
 
 

@@ -36,7 +36,7 @@ class ReceiverIO(Protocol):
 
 
 class Receiver(Machine[PrefillLink]):
-    """The caller sets `now`, feeds in events, and then calls `grant` and `flush`."""
+    """The caller sets `now`, feeds in events, and then calls `grant` and `send_unsent`."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class Receiver(Machine[PrefillLink]):
         incoming, link = member.incoming, member.link
         arrival.on("land")
         link.arrivals.pop(arrival.number, None)
-        incoming.drain(arrival)
+        incoming.forget_writers(arrival)
         if arrival.slot is not None:
             self.slots.give_back(arrival.slot, arrival.slots)
         if incoming.ended:
@@ -246,9 +246,9 @@ class Receiver(Machine[PrefillLink]):
         if arrival is None or arrival.state != "granted":
             raise ProtocolError(f"write {written.write} was not granted")
         incoming = arrival.member.incoming
-        # An early grant is cut to the prompt before it lands or is retried. A failed direct one
-        # does neither, and may not have been offered in full.
-        wanted = written.outcome == "done" or (written.outcome == "failed" and arrival.slots)
+        # An early grant covers whole pages, so it is cut to the prompt if it will be used again.
+        retried = written.outcome == "failed" and arrival.slot is not None
+        wanted = written.outcome == "done" or retried
         if arrival.early and wanted and not incoming.ended:
             trim_to_offer(arrival)
             incoming.started = min(incoming.started or self.now, self.now - written.seconds)

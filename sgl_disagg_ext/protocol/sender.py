@@ -30,7 +30,7 @@ from sgl_disagg_ext.protocol.writes import Write
 
 
 class Sender(Machine[DecodeLink]):
-    """The caller sets `now`, feeds in events, carries each `next_write`, and calls `flush`."""
+    """The caller sets `now`, feeds in events, runs `next_write`, and calls `send_unsent`."""
 
     def __init__(
         self,
@@ -161,9 +161,9 @@ class Sender(Machine[DecodeLink]):
         self._conclude(write, "skipped")
 
     def not_carried(self, group: Sequence[Write]) -> None:
-        """Mooncake gave no result for writes that share a call. The first has their state."""
-        # After an error on the wire nobody knows when the writes end. They then stay unanswered
-        # and run into their deadline, so that decode withholds their targets.
+        """Writes that share a call were cancelled or raised. Only the first calls `depart`."""
+        # If Mooncake raised, nobody can say when the writes end. They are then never answered,
+        # and after their deadline decode withholds their targets until this process exits.
         if group[0].state != "on_wire":
             for write in group:
                 self.skip(write)

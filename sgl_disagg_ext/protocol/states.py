@@ -80,7 +80,7 @@ def lost_peer(peer_timeout: float) -> Failure:
 
 
 class Room(Stateful, table=PREFILL_REQUEST):
-    """One request on one rank. Only the state machine writes it; the scheduler reads it."""
+    """One request on one rank. The state machine changes its state, and the scheduler reads it."""
 
     def __init__(self, room: int) -> None:
         self.room = room

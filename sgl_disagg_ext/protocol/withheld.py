@@ -50,12 +50,12 @@ class Withheld:
         for arrival in hold.arrivals:
             arrival.on("release")
             if arrival.slot is None:
-                arrival.member.incoming.drain(arrival)
+                arrival.member.incoming.forget_writers(arrival)
             else:
                 self._slots.give_back(arrival.slot, arrival.slots)
 
     def starves(self, link: PrefillLink) -> bool:
-        """Whether `link` gets no slots: all are withheld, or over half because of its sender."""
+        """`link` gets no slots if all are withheld, or if its own sender holds over half."""
         own = sum(hold.slots for hold in self.holds if hold.link.epoch == link.epoch)
         return self.slots == self._slots.count or own > self._slots.count // 2
 

@@ -25,7 +25,7 @@ class Descriptors(NamedTuple):
 
 @dataclass(eq=False)
 class Write(Stateful, table=WRITE):
-    """One call to the wire. With a `slot`, its pieces are gathered from there on first."""
+    """A grant, or a part of one. With a `slot`, its pieces are gathered from there on first."""
 
     link: DecodeLink
     # Its chunk is the part of `granted` that this write carries.
@@ -39,7 +39,7 @@ class Write(Stateful, table=WRITE):
     granted: Granted = field(init=False, repr=False)
     deadline: float = float("inf")
 
-    def leave(self) -> bool:
+    def depart(self) -> bool:
         """Call this after the gather. It says whether the write should still go on the wire."""
         # The state changes first. A link that is lost meanwhile then either finds the write on
         # the wire and takes its slots back, or is found closed here.

@@ -1,4 +1,4 @@
-"""Carries each write, from its gather to its end on the wire, on a thread of its own."""
+"""Carries each write, from its gather to its end on the wire, on a writer thread."""
 
 import time
 from collections.abc import Callable
@@ -52,7 +52,7 @@ class Carrier:
             job = node.copier.digest(write.pieces, write.rows)
         block_until(job)
         gathered, digests = time.monotonic(), job.digests()
-        if not write.leave():
+        if not write.depart():
             return None
         descriptors = Descriptors(*map(_joined, zip(*(w.descriptors for w in group), strict=True)))
         arrived = node.engine.deliver(write.link.session, descriptors)

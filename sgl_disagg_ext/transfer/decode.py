@@ -114,7 +114,7 @@ class DecodeRank(Reactor):
 
     def _advance(self) -> None:
         self.receiver.grant()
-        self._connector.flush()
+        self._connector.send_unsent()
 
     def _tick(self, ping: bool) -> None:
         self._connector.tick(ping)

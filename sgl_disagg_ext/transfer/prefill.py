@@ -115,7 +115,7 @@ class PrefillRank(Reactor):
 
     def _advance(self) -> None:
         self._carrier.start_all()
-        self._acceptor.flush()
+        self._acceptor.send_unsent()
 
     def _tick(self, ping: bool) -> None:
         self._acceptor.tick(ping)

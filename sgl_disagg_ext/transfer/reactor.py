@@ -90,7 +90,7 @@ class Reactor(ABC):
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def post(self, action: Callable[..., None], *args: Any) -> None:
-        """Run `action` on the reactor's thread. The only method that other threads may call."""
+        """Run `action` on the reactor's thread. Other threads reach the state machine only so."""
         self._commands.append((action, args))
         if self._asleep:
             self._asleep = False
@@ -120,8 +120,8 @@ class Reactor(ABC):
     def _set_time(self) -> None: ...
 
     @abstractmethod
-    def _advance(self) -> bool | None:
-        """Start work and send what is unsent. True if there is more to start at once."""
+    def _advance(self) -> None:
+        """Start work, and send what is unsent."""
 
     @abstractmethod
     def _tick(self, ping: bool) -> None: ...
@@ -129,11 +129,10 @@ class Reactor(ABC):
     def _run(self) -> None:
         _guarded(self._bind_thread)
         next_tick = next_ping = 0.0
-        more = False
         while not self._stopping:
             self._asleep = True
             patience = max(0.0, next_tick - time.monotonic()) * 1000 + 1
-            readable = self._poller.poll(0 if more or self._commands else int(patience))
+            readable = self._poller.poll(0 if self._commands else int(patience))
             self._asleep = False
             self.now = time.monotonic()
             self._set_time()
@@ -151,7 +150,7 @@ class Reactor(ABC):
                 next_tick, ping = self.now + TICK_SECONDS, self.now >= next_ping
                 next_ping = self.now + PING_SECONDS if ping else next_ping
                 _guarded(self._tick, ping)
-            more = bool(_guarded(self._advance))
+            _guarded(self._advance)
         self.context.destroy(linger=0)
 
     def _run_commands(self) -> None:
@@ -160,8 +159,8 @@ class Reactor(ABC):
             _guarded(action, *args)
 
 
-def _guarded(action: Callable[..., Any], *args: Any) -> Any:
+def _guarded(action: Callable[..., Any], *args: Any) -> None:
     try:
-        return action(*args)
+        action(*args)
     except Exception:
         logger.exception("Unexpected error in the transfer thread, which carries on")

@@ -85,7 +85,7 @@ def test_a_lost_links_slots_are_reused_only_after_their_gather():
     wire = large_wire()
     wire.offered(1, range(512))
     on_the_wire, gathering = wire.prefill.start_writes()
-    assert on_the_wire.leave()
+    assert on_the_wire.depart()
 
     wire.cut()
 

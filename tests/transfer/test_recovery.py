@@ -1,6 +1,7 @@
 """A fault fails at most one request, with its cause, and the next one goes through."""
 
 import ctypes
+import errno
 import itertools
 import random
 import socket
@@ -15,6 +16,7 @@ from sgl_disagg_ext.protocol import channel
 from sgl_disagg_ext.protocol.messages import Done, Ping
 from sgl_disagg_ext.protocol.states import Status, failure
 from sgl_disagg_ext.tools.launch.metrics import Metrics
+from sgl_disagg_ext.transfer import _decode_io
 from tests.transfer.ranks import ROOMS, begin
 from tests.waiting import wait_for
 
@@ -234,6 +236,22 @@ def test_a_bootstrap_port_that_never_answers_holds_up_no_other_prefill(linked):
         assert await_status(stuck, Status.SUCCESS) is Status.FAILED
     assert stuck.failure.cause == "unreachable"
     assert address in str(stuck.failure)
+
+
+def test_a_socket_that_cannot_be_made_is_tried_again(ranks, monkeypatch):
+    prefills, decodes = ranks.pair()
+    make, errors = _decode_io.control_socket, [zmq.ZMQError(errno.EMFILE)]
+
+    def short_of_files(*arguments):
+        if errors:
+            raise errors.pop()
+        return make(*arguments)
+
+    monkeypatch.setattr(_decode_io, "control_socket", short_of_files)
+
+    begin(prefills, decodes).assert_arrives()
+
+    assert not errors
 
 
 def test_requests_cost_no_sockets_and_no_http_calls(linked):

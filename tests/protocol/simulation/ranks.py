@@ -89,7 +89,7 @@ class Rank(Observer):
             self.machine.now = self.world.now
             action(*args)
             self.advance()
-            self.links.flush()
+            self.links.send_unsent()
             self.server.poll(self)
 
     def post(self, action, *args):
@@ -171,7 +171,7 @@ class PrefillRank(Rank):
         if packed:
             self.memory.gather(write.pieces, write.rows, write.descriptors.sources[0])
         digests = self.memory.digests(write.pieces, write.rows) if write.grant.checksum else b""
-        if write.leave():
+        if write.depart():
             Transfer(self, write.link.route.decode, write, digests)
         else:
             self.sender.not_carried([write])
