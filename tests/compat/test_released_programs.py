@@ -18,6 +18,7 @@ from sgl_disagg_ext.protocol.states import Room, Status, failure
 from sgl_disagg_ext.protocol.withheld import Hold
 from tests.compat.history import needs_history
 from tests.protocol.wiring import DIRECT, Decode, Prefill, Wire
+from tests.transfer.conftest import own_environment as own_environment
 from tests.transfer.conftest import ranks as ranks
 from tests.waiting import wait_for
 

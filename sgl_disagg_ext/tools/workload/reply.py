@@ -22,7 +22,9 @@ class RequestFailed(Exception):
 
     def __init__(self, cause: str, kind: int | str = "") -> None:
         super().__init__(" ".join(cause.split())[:_MAX_CAUSE_CHARACTERS])
-        self.cause = found[1] if (found := _TRANSFER_CAUSE.search(cause)) else kind
+        # If both sides failed, one of them may only have been told so by the other.
+        named = _TRANSFER_CAUSE.findall(cause)
+        self.cause = min(named, key=lambda name: name in ("rejected", "aborted"), default=kind)
 
 
 class FinishReason(msgspec.Struct):
