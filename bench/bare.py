@@ -107,7 +107,8 @@ class BarePrefill(BareRank):
 
     def __init__(self, spec: Spec, address: str | None = None, port: int = 0) -> None:
         super().__init__("prefill", spec)
-        self.rank = PrefillRank(self.node)
+        self.complaint: str | None = None
+        self.rank = PrefillRank(self.node, lambda reason: setattr(self, "complaint", reason))
         self.service = None
         if address is None:
             identity = Identity(PROTOCOL_VERSION, self.node.epoch)

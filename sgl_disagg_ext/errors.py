@@ -29,7 +29,8 @@ class BootstrapError(DisaggError):
 
     def __init__(self, *args: object, cause: int | str = "") -> None:
         super().__init__(*args)
-        # The service's HTTP status, or "version" or "daemon" if that is what the sides differ in.
+        # The service's HTTP status; "version" or "daemon" if that is what the sides differ in;
+        # "closed" if prefill's own port is; or "forbidden" for a host that is not allowed.
         self.cause = cause
 
 

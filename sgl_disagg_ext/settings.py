@@ -1,9 +1,12 @@
 """The `SGL_DISAGG_*` environment variables, parsed and checked once."""
 
 import difflib
+import ipaddress
 import logging
 import os
+import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -16,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 PREFIX = "SGL_DISAGG_"
 MIB = 1 << 20
+_OPTIONAL_FACTS = "adapter|media|weight_version|rope|kv_recipe|kv_scales"
 
 
 def default_staging_mb(gpu_bytes: int) -> int:
@@ -35,6 +39,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     control_ports: Annotated[str, Meta(pattern=r"^\d{1,5}-\d{1,5}$")] | None = None
     bootstrap_url: str | None = None
     token: Annotated[str, Meta(pattern=r"^[!-~]+$", max_length=512)] | None = None
+    prefill_hosts: Annotated[str, Meta(pattern=r"^[\w.*:/, -]+$")] | None = None
+    unchecked: (
+        Annotated[str, Meta(pattern=rf"^({_OPTIONAL_FACTS})( *, *({_OPTIONAL_FACTS}))*$")] | None
+    ) = None
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ, gpu_bytes: int = 0) -> "Settings":
@@ -50,9 +58,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 _report_unknown(variable, field)
         settings = cls(**values)
         settings.control_port_range()
+        settings.allows_prefill("")
         if settings.bootstrap_url is not None:
             _check_url(settings.bootstrap_url)
         return settings
+
+    def unchecked_facts(self) -> frozenset[str]:
+        return frozenset(_listed(self.unchecked))
+
+    def allows_prefill(self, host: str) -> bool:
+        # A list, so that a bad entry is reported wherever it stands.
+        covered = [_covers(entry, host) for entry in _listed(self.prefill_hosts)]
+        return self.prefill_hosts is None or any(covered)
 
     def control_port_range(self) -> range | None:
         if self.control_ports is None:
@@ -73,12 +90,33 @@ _EXPECTED = {
     "withhold_limit": "a fraction from 0 to 1",
     "write_timeout": "a number of seconds above 0, and at most 86400",
     "control_ports": "a port range like 17100-17199",
+    "prefill_hosts": "addresses, networks and names, like 10.0.0.0/8,*.prefill.svc",
+    "unchecked": f"some of {_OPTIONAL_FACTS.replace('|', ', ')}",
     "token": "at most 512 printable ASCII characters without spaces",
 }
 
 
+def _listed(text: str | None) -> list[str]:
+    return (text or "").replace(",", " ").split()
+
+
+def _covers(entry: str, host: str) -> bool:
+    """A network covers only addresses, and a name only names: `10.*` could be `10.example.org`."""
+    if "/" not in entry and ":" not in entry and re.search("[A-Za-z]", entry):
+        return fnmatchcase(host.lower(), entry.lower())
+    try:
+        network = ipaddress.ip_network(entry, strict=False)
+    except ValueError:
+        fix = "Write addresses like 10.1.2.3 or 10.0.0.0/8, and names without a port."
+        raise ConfigError(f"{PREFIX}PREFILL_HOSTS has the entry {entry!r}", fix=fix) from None
+    try:
+        return ipaddress.ip_address(host) in network
+    except ValueError:
+        return False
+
+
 def _parse(variable: str, field: str, raw: str) -> object:
-    value = raw.lower() if field in ("transport", "path") else raw
+    value = raw.lower() if field in ("transport", "path", "unchecked") else raw
     try:
         if value.lower() == "null":  # Lax conversion would read it as "unset".
             raise msgspec.ValidationError

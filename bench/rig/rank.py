@@ -131,8 +131,9 @@ class Rank:
         else:
             first_token.fill_(room)
         self._synchronize()
-        self._handle = handle = handle_class(
-            mgr=backend, bootstrap_addr=address, bootstrap_room=room
+        scheduler.name_request(request)
+        self._handle = handle = self._timed(
+            handle_class, mgr=backend, bootstrap_addr=address, bootstrap_room=room
         )
         if scheduler.role == "decode":
             if scheduler.enable_staging:
@@ -227,10 +228,11 @@ class Rank:
         if self._pools.device == "cuda":
             torch.cuda.synchronize()
 
-    def _timed(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def _timed(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         began = time.thread_time()
-        call(*args, **kwargs)
+        result = call(*args, **kwargs)
         self._spent += time.thread_time() - began
+        return result
 
     def _poll_until(self, wanted: int, busy: bool = False) -> float:
         """Returns the CPU time of the polls."""

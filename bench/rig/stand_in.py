@@ -1,5 +1,6 @@
 """As much of a scheduler as SGLang's own code needs to build a manager and index lists."""
 
+from array import array
 from types import SimpleNamespace as Namespace
 from typing import Any
 
@@ -38,7 +39,9 @@ class StandIn:
         self.model_config, self.is_mla_backend = pools.model, pools.latent and not pools.state
         self.req_to_token_pool, self.token_to_kv_pool_allocator = pools.requests, pools.allocator
         self.token_to_kv_pool, self.draft_token_to_kv_pool = pools.kv, pools.draft
-        self.tp_worker = Namespace(model_runner=Namespace(kv_cache_dtype_str=kv_dtype))
+        runner = Namespace(kv_cache_dtype_str=kv_dtype, kv_cache_dtype=pools.kv.dtype)
+        runner.model = torch.nn.Module()
+        self.tp_worker = Namespace(model_runner=runner)
         self.spec_algorithm = Namespace(is_dflash_family=lambda: False)
         self.draft_worker = Namespace(
             primary_draft_kv_pool=pools.draft,
@@ -107,13 +110,23 @@ class StandIn:
         pages = kv_to_page_indices(slots, pools.page_size)
         return (pages, AUX_ROW, states), {"decode_prefix_len": request.prefix}
 
+    def name_request(self, request: Request) -> None:
+        """What our hook does before SGLang makes a sender or a receiver."""
+        self.kv_manager.next_request = self._req(request)
+
     @staticmethod
     def _req(request: Request, sender: Any = None, prefix: int = 0) -> Any:
         return Namespace(
             rid="rig",
             bootstrap_host="rig",
             bootstrap_room=1,
-            origin_input_ids=range(request.tokens),
+            origin_input_ids=array("q", range(request.tokens)),
+            output_ids=array("q"),
+            lora_id=None,
+            multimodal_inputs=None,
+            input_embeds=None,
+            positional_embed_overrides=None,
+            bidir_prefix_len=-1,
             extend_end=request.tokens,
             start_send_idx=prefix,
             disagg_decode_prefix_len=prefix,

@@ -35,7 +35,7 @@ MOVED = {
     "transfer.triton_kernels": "kernels.triton_kernels",
 }
 RESTORED = {
-    *("decode.sizing", "layout.geometry", "layout.pairing", "plugin._release"),
+    *("decode.sizing", "layout.geometry", "layout.pairing", "plugin._release", "plugin.intake"),
     *("protocol.expectations", "protocol.incoming", "protocol.lobby", "protocol.outgoing"),
     *("protocol.slots", "protocol.states", "protocol.withheld"),
     *("transfer.metrics", "transfer.prefill", "transfer.reactor", "wire.sockets", "wire.transport"),

@@ -35,6 +35,19 @@ def plugin__release(module: Any) -> None:
     module.load_mooncake = import_module("sgl_disagg_ext.wire._library").load_mooncake
 
 
+def plugin_intake(module: Any) -> None:
+    def announce_tokenizer_rejection(
+        original: Callable[..., Any], tokenizer: Any, obj: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            return original(tokenizer, obj, *args, **kwargs)
+        except ValueError as error:
+            module._announce(obj, error)
+            raise
+
+    module.announce_tokenizer_rejection = announce_tokenizer_rejection
+
+
 def protocol_expectations(module: Any) -> None:
     module.accept_offer = also_taking(
         module.accept_offer, "leg ready layout targets rule", leg="member"

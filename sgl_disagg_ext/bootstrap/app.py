@@ -31,6 +31,7 @@ def create_app(
     route = Operations(app, secured=token is not None).route
     started = time.monotonic()
     served: Counter[str] = Counter()
+    app.state.pending_bytes = 0
 
     @app.exception_handler(Refusal)
     async def refuse(_: Request, refusal: Refusal) -> Response:
@@ -127,12 +128,17 @@ def _instance(request: Request) -> str:
 
 
 async def _body(request: Request, kind: type[T]) -> T:
-    body = bytearray()
+    body, state = bytearray(), request.app.state
     try:
         async for block in request.stream():
             body += block
+            state.pending_bytes += len(block)
             if len(body) > schema.MAX_BODY_BYTES:
                 raise Refusal(413, f"a body may have {schema.MAX_BODY_BYTES} bytes")
+            if state.pending_bytes > schema.MAX_PENDING_BYTES:
+                raise Refusal(503, f"{schema.MAX_PENDING_BYTES} bytes are already being read")
         return msgspec.json.decode(body, type=kind)
     except (msgspec.MsgspecError, UnicodeError, RecursionError, ClientDisconnect) as error:
         raise Refusal(422, str(error)) from None
+    finally:
+        state.pending_bytes -= len(body)

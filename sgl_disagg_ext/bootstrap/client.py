@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 import msgspec
 import requests
 from requests.adapters import HTTPAdapter
+from urllib3.util import parse_url
 
 from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.addresses import bare_host
 from sgl_disagg_ext.bootstrap import schema
 from sgl_disagg_ext.errors import BootstrapError, Unavailable
 from sgl_disagg_ext.layout.geometry import Rank
@@ -17,6 +19,8 @@ from sgl_disagg_ext.settings import Settings
 T = TypeVar("T")
 
 _MAX_REPLY_BYTES = 32 << 20
+# A host's kernel accepts a connection, so a busy server is no reason to wait longer for one.
+CONNECT_SECONDS = 5.0
 
 
 class NotFound(Unavailable):
@@ -32,9 +36,13 @@ def direct_session() -> requests.Session:
 
 
 class BootstrapClient:
-    """An `address` is the `host:port` of a prefill server's own bootstrap port."""
+    """An `address` is the `host:port` of a prefill server's own bootstrap port.
 
-    def __init__(self, settings: Settings, timeout: float) -> None:
+    Decode's addresses come from requests, so it sets `guarded` to apply SGL_DISAGG_PREFILL_HOSTS.
+    """
+
+    def __init__(self, settings: Settings, timeout: float, guarded: bool = False) -> None:
+        self._allows = settings.allows_prefill if guarded else lambda host: True
         self._daemon = settings.bootstrap_url and settings.bootstrap_url.rstrip("/")
         self._timeout = timeout
         self._session = direct_session()
@@ -104,21 +112,27 @@ class BootstrapClient:
 
     def _request(self, method: str, url: str, body: Any = None) -> bytes:
         data = None if body is None else msgspec.json.encode(body)
-        content = bytearray()
+        content, timeouts = bytearray(), (min(self._timeout, CONNECT_SECONDS), self._timeout)
+        at_daemon = bool(self._daemon and url.startswith(f"{self._daemon}/"))
         try:
+            if not at_daemon:
+                self._require_allowed(url)
             with self._session.request(
-                method, url, data=data, timeout=self._timeout, allow_redirects=False, stream=True
+                method, url, data=data, timeout=timeouts, allow_redirects=False, stream=True
             ) as response:
                 for block in response.iter_content(1 << 16):
                     content += block
                     if len(content) > _MAX_REPLY_BYTES:
                         raise BootstrapError(f"{url} sent more than {_MAX_REPLY_BYTES} bytes")
-        except requests.Timeout:
-            raise Unavailable(f"{url} did not answer within {self._timeout:.1f} s") from None
+        except requests.Timeout as error:
+            waited = timeouts[0 if isinstance(error, requests.ConnectTimeout) else 1]
+            raise Unavailable(f"{url} did not answer within {waited:.1f} s") from None
         except ValueError:
             raise BootstrapError(f"{url!r} is not a valid address") from None
         except requests.RequestException as error:
-            raise Unavailable(f"cannot reach {url}: {root_cause(error)}") from None
+            closed = isinstance(_innermost(error), ConnectionRefusedError) and not at_daemon
+            text = f"cannot reach {url}: {root_cause(error)}"
+            raise Unavailable(text, cause="closed" if closed else "") from None
         status = response.status_code
         if status == 200:
             return bytes(content)
@@ -127,10 +141,21 @@ class BootstrapClient:
         kind = NotFound if status == 404 else Unavailable if passing else BootstrapError
         raise kind(f"{url} answered {status}{_detail(content)}", cause=status)
 
+    def _require_allowed(self, url: str) -> None:
+        """It parses the URL as `requests` will, so that no spelling can hide another host."""
+        host = bare_host(parse_url(url).host or "")
+        if not self._allows(host):
+            raise BootstrapError(f"{host!r} is not in SGL_DISAGG_PREFILL_HOSTS", cause="forbidden")
 
-def root_cause(error: BaseException) -> str:
+
+def _innermost(error: BaseException) -> BaseException:
     while (inner := error.__cause__ or error.__context__) is not None:
         error = inner
+    return error
+
+
+def root_cause(error: BaseException) -> str:
+    error = _innermost(error)
     return getattr(error, "strerror", None) or str(error)
 
 

@@ -39,7 +39,7 @@ class Operations:
         extra: dict[str, Any] = {"responses": {"200": success}}
         if body is not None:
             extra["requestBody"] = {"required": True, "content": self._content(body)}
-            errors += (413, 422)
+            errors += (413, 422, 503)
         if "{instance}" in path:
             shape = msgspec.json.schema(Identifier)
             extra["parameters"] = [

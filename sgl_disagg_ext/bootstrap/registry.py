@@ -17,6 +17,8 @@ from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving, 
 # A stale instance stays in `status` for this long.
 FORGET_SECONDS = 600.0
 MAX_TOTAL_RANKS = 65536
+# As JSON. A real layout has a few KiB; in memory, a crafted one can take several times its size.
+MAX_LAYOUT_BYTES = 32 << 20
 MAX_DP_ROOMS = 1 << 18
 DP_ROOM_SECONDS = 600.0
 
@@ -36,6 +38,7 @@ class Instance:
     ranks: dict[Position, RankRecord] = field(default_factory=dict)
     renewed: dict[Position, float] = field(default_factory=dict)
     encoded: bytes | None = None
+    layout_bytes: int = 0
 
     @property
     def size(self) -> int:
@@ -57,7 +60,7 @@ class Registry:
         self._instances: dict[str, Instance] = {}
         self._dp_rooms: dict[int, tuple[int, float]] = {}
         self._next_sweep = 0.0
-        self._total_ranks = 0
+        self._total_ranks = self._layout_bytes = 0
 
     def register(self, instance_id: str, registration: Registration) -> None:
         self._sweep()
@@ -69,15 +72,19 @@ class Registry:
             )
         at, layout = registration.rank.position, registration.layout
         sizes = at.dp_size, at.pp_size, layout.tp_size
-        instance = self._instances.get(instance_id) or self._add(
-            instance_id, Instance(registration.serving, sizes)
-        )
+        known = self._instances.get(instance_id)
+        added = 0 if known and at.pp_rank in known.layouts else len(msgspec.json.encode(layout))
+        if self._layout_bytes + added > MAX_LAYOUT_BYTES:
+            raise Refusal(429, f"this service holds at most {MAX_LAYOUT_BYTES} bytes of layouts")
+        instance = known or self._add(instance_id, Instance(registration.serving, sizes))
         if sizes != instance.sizes:
             raise Refusal(
                 409, f"DP, PP and TP are {sizes} here but {instance.sizes} on other ranks"
             )
         if instance.layouts.setdefault(at.pp_rank, layout) != layout:
             raise Refusal(409, f"the layout of {at} differs from the other ranks of its stage")
+        instance.layout_bytes += added
+        self._layout_bytes += added
         instance.ranks[at] = registration.rank
         instance.renewed[at] = self._clock()
         instance.encoded = None
@@ -159,6 +166,7 @@ class Registry:
         for name, instance in list(self._instances.items()):
             if now - max(instance.renewed.values()) > FORGET_SECONDS:
                 self._total_ranks -= self._instances.pop(name).size
+                self._layout_bytes -= instance.layout_bytes
         self._dp_rooms = {
             room: claim
             for room, claim in self._dp_rooms.items()

@@ -10,6 +10,8 @@ from sgl_disagg_ext.protocol.topology import Identifier
 LEASE_SECONDS = 15.0
 RENEW_SECONDS = 3.0
 MAX_BODY_BYTES = 1 << 20
+# Of all the bodies that are being read at one moment.
+MAX_PENDING_BYTES = 64 << 20
 MAX_ROOMS_PER_QUERY = 16384
 
 

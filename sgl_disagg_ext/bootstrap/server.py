@@ -15,6 +15,10 @@ from sgl_disagg_ext.protocol.topology import Identity
 
 logger = logging.getLogger(__name__)
 
+# A connection is closed if its first request takes longer, or if it then stays idle for longer.
+REQUEST_SECONDS = 10
+IDLE_SECONDS = 120
+
 
 class BootstrapServer:
     """Listens from the moment it is built, so that a taken port is an error there and then."""
@@ -35,12 +39,12 @@ class BootstrapServer:
             log_config=None,
             lifespan="off",
             backlog=4096,
-            timeout_keep_alive=120,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=5,
         )
         # With access_log=False, uvicorn would silence the logger that SGLang's server shares.
         config.load()
-        config.http_protocol_class = _without_access_log(config.http_protocol_class)
+        config.http_protocol_class = _quiet_and_impatient(config.http_protocol_class)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self.run, name="sgl-disagg-bootstrap", daemon=True)
 
@@ -57,13 +61,25 @@ class BootstrapServer:
         self._thread.join()
 
 
-def _without_access_log(protocol: Any) -> Any:
-    def build(*args: Any, **kwargs: Any) -> Any:
-        connection = protocol(*args, **kwargs)
-        connection.access_log = False
-        return connection
+def _quiet_and_impatient(protocol: Any) -> Any:
+    """uvicorn has no limit on the time that a client takes to send its request."""
 
-    return build
+    class Connection(protocol):
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self.access_log = False
+            self._limit = self.loop.call_later(REQUEST_SECONDS, transport.abort)
+
+        def on_response_complete(self) -> None:
+            self._limit.cancel()
+            self._limit = self.loop.call_later(IDLE_SECONDS + REQUEST_SECONDS, self.transport.abort)
+            super().on_response_complete()
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._limit.cancel()
+            super().connection_lost(error)
+
+    return Connection
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -20,6 +20,7 @@ class Release1_0:
     # The targets of hooks, under `sglang.srt`.
     checksum_factory = "disaggregation.checksum.KvChecksumComputer.for_kv_args"
     health_check = "managers.tokenizer_manager.TokenizerManager.create_health_check_rid"
+    queued_abort = "managers.scheduler_components.request_retirer.RequestRetirer.abort"
     rejection = "managers.scheduler_components.request_retirer.RequestRetirer.retire_unadmitted"
     retraction = "managers.schedule_batch.retract_decode"
 

@@ -12,12 +12,17 @@ def new_server_id() -> str:
     return secrets.token_hex(8)
 
 
+def server_id() -> str:
+    """The same in all the processes of one node of a server. Empty without SGLang's launcher."""
+    return os.environ.get(SERVER_ID, "")
+
+
 def _stem() -> str:
-    return f"sgl-disagg-unhealthy-{os.environ.get(SERVER_ID, 'unknown')}"
+    return f"sgl-disagg-unhealthy-{server_id() or 'unknown'}"
 
 
-def report(reason: str | None) -> None:
-    marker = Path(tempfile.gettempdir(), f"{_stem()}-{os.getpid()}")
+def report(reason: str | None, source: str = "") -> None:
+    marker = Path(tempfile.gettempdir(), f"{_stem()}-{os.getpid()}{source}")
     if reason is None:
         marker.unlink(missing_ok=True)
     else:

@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_disagg
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import budget, intake, manager, retraction
+from sgl_disagg_ext.plugin._identity import name_next_request
 from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.plugin.bootstrap_server import ExtKVBootstrapServer
 from sgl_disagg_ext.plugin.receiver import ExtKVReceiver, choose_dp_rank
@@ -58,11 +59,15 @@ def _when_serving(hook: Hook) -> Hook:
 
 
 _CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
+_OPENAI = "entrypoints.openai.serving_base.OpenAIServingBase"
 _PREALLOC = "disaggregation.decode.DecodePreallocQueue"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
 
 _WHEN_SERVING: dict[str, Hook] = {
     "managers.scheduler.Scheduler.init_disaggregation": _build_manager,
+    "managers.scheduler.Scheduler.release_host_resources": manager.close_first,
+    "disaggregation.prefill.PrefillBootstrapQueue.create_sender": name_next_request,
+    f"{_PREALLOC}._create_receiver_and_enqueue": name_next_request,
     # Our own checksum takes the place of SGLang's.
     release().checksum_factory: lambda *_, **__: None,
     f"{_PREALLOC}._resolve_prefill_dp_rank": choose_dp_rank,
@@ -75,7 +80,10 @@ _WHEN_SERVING: dict[str, Hook] = {
     "mem_cache.common.discard_kv_cache_backup": retraction.discard,
     f"{_PREALLOC}.add": retraction.requeue,
     release().rejection: intake.announce_scheduler_rejection,
-    f"{_TOKENIZER}._validate_one_request": intake.announce_tokenizer_rejection,
+    release().queued_abort: intake.announce_scheduler_rejection,
+    f"{_OPENAI}.handle_request": intake.announce_route_rejection,
+    f"{_TOKENIZER}.generate_request": intake.announce_undispatched,
+    f"{_TOKENIZER}._mark_state_dispatched": intake.note_dispatch,
     release().health_check: intake.fail_health_check,
 }
 

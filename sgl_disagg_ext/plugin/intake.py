@@ -1,6 +1,12 @@
-"""Hooks that report a rejected request to the other server, and that fail health checks."""
+"""Hooks that report a rejected request to the other server, and that fail health checks.
 
-from collections.abc import Callable
+A request can be turned down or aborted at three doors before it has a sender or a receiver: the
+OpenAI routes, the tokenizer and the scheduler. Each reports only what did not pass it.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -14,6 +20,10 @@ from sgl_disagg_ext.plugin.placement import own_bootstrap_address
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.transfer.rejections import Rejections
 
+_ABORTED = "it was aborted before it was scheduled"
+# What the OpenAI route that is being served has passed on to the tokenizer.
+_passed_on: ContextVar[list[Any] | None] = ContextVar("passed_on", default=None)
+
 
 @cache
 def rejections() -> Rejections:
@@ -21,33 +31,66 @@ def rejections() -> Rejections:
 
 
 def _announce(request: Any, reason: object) -> None:
-    host, room = getattr(request, "bootstrap_host", None), getattr(request, "bootstrap_room", None)
-    if not isinstance(host, str) or host == FAKE_BOOTSTRAP_HOST or not isinstance(room, int):
-        return
-    config = get_disagg()
-    if config.disaggregation_mode == "prefill":
-        address = own_bootstrap_address()
-    else:
-        address = join_address(host, request.bootstrap_port or config.disaggregation_bootstrap_port)
-    rejections().announce(address, room, reason)
+    """A batch has a list in each of its fields, or one host and port for all."""
+    fields = [getattr(request, f"bootstrap_{name}", None) for name in ("host", "port", "room")]
+    config, rooms = get_disagg(), fields[2] if isinstance(fields[2], list) else [fields[2]]
+    columns = (field if isinstance(field, list) else [field] * len(rooms) for field in fields)
+    for host, port, room in zip(*columns, strict=False):
+        if not isinstance(host, str) or host == FAKE_BOOTSTRAP_HOST or not isinstance(room, int):
+            continue
+        if config.disaggregation_mode == "prefill":
+            address = own_bootstrap_address()
+        else:
+            address = join_address(host, port or config.disaggregation_bootstrap_port)
+        rejections().announce(address, room, reason)
 
 
-def announce_scheduler_rejection(original: Callable[..., None], retirer: Any, req: Any) -> None:
-    parallel = get_parallel()
-    # A request that has output was retracted, so prefill no longer waits for it.
-    if parallel.attn_tp_rank == 0 and parallel.pp_rank == 0 and not req.output_ids:
-        _announce(req, (req.finished_reason or req.to_finish).message)
-    original(retirer, req)
-
-
-def announce_tokenizer_rejection(
-    original: Callable[..., Any], tokenizer: Any, obj: Any, *args: Any, **kwargs: Any
+async def announce_route_rejection(
+    original: Callable[..., Any], serving: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    passed_on: list[Any] = []
+    _passed_on.set(passed_on)
+    response = await original(serving, request, *args, **kwargs)
+    if getattr(response, "status_code", 200) >= 400 and not passed_on:
+        _announce(request, bytes(response.body).decode(errors="replace"))
+    return response
+
+
+async def announce_undispatched(
+    original: Callable[..., Any], tokenizer: Any, obj: Any, *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    if (passed_on := _passed_on.get()) is not None:
+        passed_on.append(obj)
+    reason: object = _ABORTED
     try:
-        return original(tokenizer, obj, *args, **kwargs)
-    except ValueError as error:
-        _announce(obj, error)
+        async with contextlib.aclosing(original(tokenizer, obj, *args, **kwargs)) as responses:
+            async for response in responses:
+                yield response
+    except Exception as error:
+        reason = getattr(error, "detail", None) or str(error)
         raise
+    finally:
+        # SGLang keeps here the single requests that it has made of a batch.
+        for request in vars(obj).get("_sub_obj_cache", {0: obj}).values():
+            if not hasattr(request, "mooncake_ext_dispatched"):
+                _announce(request, reason)
+
+
+def note_dispatch(original: Callable[..., None], tokenizer: Any, rid: str) -> None:
+    if (state := tokenizer.rid_to_state.get(rid)) is not None:
+        state.obj.mooncake_ext_dispatched = True
+    original(tokenizer, rid)
+
+
+def announce_scheduler_rejection(
+    original: Callable[..., None], retirer: Any, req: Any, **kwargs: Any
+) -> None:
+    parallel = get_parallel()
+    leads = parallel.attn_tp_rank == 0 and parallel.pp_rank == 0
+    if leads and not hasattr(req, "mooncake_ext_opened"):
+        why = req.finished_reason or req.to_finish or kwargs.get("reason")
+        _announce(req, getattr(why, "message", _ABORTED))
+    original(retirer, req, **kwargs)
 
 
 def fail_health_check(original: Callable[..., str], tokenizer: Any) -> str:

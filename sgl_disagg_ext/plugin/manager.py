@@ -15,7 +15,9 @@ from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.bootstrap.lease import Lease, RoomClaims
 from sgl_disagg_ext.decode.store import RetractionStore
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import budget, health, placement
+from sgl_disagg_ext.plugin import budget, placement
+from sgl_disagg_ext.plugin._followers import health_reporter
+from sgl_disagg_ext.plugin._identity import Identity
 from sgl_disagg_ext.plugin.memory import is_cuda, memory_of, start_engine
 from sgl_disagg_ext.plugin.recompute import Recomputer
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
@@ -28,6 +30,7 @@ from sgl_disagg_ext.transfer.prefill import PrefillRank
 
 # A process has one scheduler, and SGLang hands it to neither the manager nor most hooks.
 _schedulers: list[Any] = []
+_closers: list[Callable[[], None]] = []
 
 
 def current_scheduler() -> Any:
@@ -49,10 +52,21 @@ def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
         budget.confirm_mamba_pool(scheduler.req_to_token_pool)
 
 
+def close_first(original: Callable[..., None], scheduler: Any) -> None:
+    """A scheduler that stops in good order ends its transfers before it frees any memory."""
+    while _closers:
+        close = _closers.pop()
+        atexit.unregister(close)
+        close()
+    original(scheduler)
+
+
 class ExtKVManager(BaseKVManager):
     supports_deferred_decode_kv_release = True
     enable_deferred_decode_kv_release = True
     deferred_bootstrap = None
+    # While SGLang makes a sender or a receiver, this is the request that it is for.
+    next_request: Any = None
     # SGLang reads these two before it hands page indices to a sender without waiting for the GPU.
     kv_shard_size = 1
     enable_all_cp_ranks_for_transfer = False
@@ -66,15 +80,21 @@ class ExtKVManager(BaseKVManager):
         memory = memory_of(scheduler, args)
         cuda = is_cuda(scheduler.token_to_kv_pool_allocator.get_kvcache())
         engine = start_engine(host, args, settings, cuda)
-        self.node = Node(role, host, memory, engine, settings, **placement.own_limits())
+        self.identity = Identity(scheduler, args, settings.unchecked_facts())
+        requests = scheduler.req_to_token_pool
+        limits = placement.own_limits() | {
+            "about": self.identity.about,
+            "most_requests": requests.size + getattr(requests, "pre_alloc_size", 0),
+        }
+        self.node = Node(role, host, memory, engine, settings, **limits)
         if role == "prefill":
             self._start_prefill()
         else:
             self._start_decode()
 
     def _start_prefill(self) -> None:
-        self.prefill = PrefillRank(self.node)
-        atexit.register(self.prefill.close)
+        self.prefill = PrefillRank(self.node, health_reporter())
+        _closers.append(atexit.register(self.prefill.close))
         self.serving = placement.own_serving()
         self.bootstrap_address = placement.agreed_bootstrap_address()
         self._client = BootstrapClient(self.node.settings, self.node.limits.peer_timeout)
@@ -84,8 +104,8 @@ class ExtKVManager(BaseKVManager):
         self.register_to_bootstrap()
 
     def _start_decode(self) -> None:
-        self.decode = DecodeRank(self.node, health.report)
-        atexit.register(self.decode.close)
+        self.decode = DecodeRank(self.node, health_reporter())
+        _closers.append(atexit.register(self.decode.close))
         self.recomputer = Recomputer(self.decode)
         # Failed requests that SGLang has not released yet, by room.
         self.failed: dict[int, list[Incoming]] = {}

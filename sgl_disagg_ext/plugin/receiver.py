@@ -5,6 +5,7 @@ from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVReceiver
 
+from sgl_disagg_ext.plugin._identity import prompt_length
 from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
 from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
@@ -30,6 +31,9 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
         super().__init__(mgr, self._incoming)
         self.route = Route(self._incoming, bootstrap_addr, FIND_DP_RANK)
         self.abort_notified = False
+        if (req := mgr.next_request) is not None:
+            self._incoming.length = prompt_length(req)
+            self._incoming.facts = mgr.identity.request(req)
         if why := unusable_room(self.bootstrap_room):
             self._give_up(why)
 

@@ -25,7 +25,8 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         bootstrap_room: int,
         req_has_disagg_prefill_dp_rank: bool = False,
     ) -> None:
-        self._outgoing = mgr.prefill.open(bootstrap_room)
+        req = mgr.next_request
+        self._outgoing = mgr.prefill.open(bootstrap_room, req and mgr.identity.request(req))
         super().__init__(mgr, self._outgoing)
         self._pages_left = 0
         self._aux_index: int | None = None
@@ -54,7 +55,8 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         computed = Computed(kv_indices, tokens, event, indices_event=indices_event)
         if self._pages_left <= 0:
             states = plain_indices(args.state_types, state_indices)
-            computed = computed._replace(states=states, aux_index=self._aux_index)
+            weights = self.kv_mgr.identity.weights()
+            computed = computed._replace(states=states, aux_index=self._aux_index, weights=weights)
         self.kv_mgr.prefill.send(self._outgoing, computed)
 
     def poll_pp_consensus(self) -> int:

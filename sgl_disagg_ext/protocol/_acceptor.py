@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol
 from sgl_disagg_ext.addresses import split_address
 from sgl_disagg_ext.errors import DisaggError, LayoutError, ProtocolError
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol._facts import LACKS_CHECKS, require_same
+from sgl_disagg_ext.protocol._orphans import Orphans
 from sgl_disagg_ext.protocol.channel import FROM_DECODE, Channel, lone_frame
 from sgl_disagg_ext.protocol.limits import MAX_LINKS
 from sgl_disagg_ext.protocol.outgoing import DecodeLink
@@ -18,6 +20,9 @@ from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.states import Cause, Failure, failure, lost_peer
 
 logger = logging.getLogger(__name__)
+
+# A router sends nothing to an unhealthy server, so only time can give it another try.
+_UNHEALTHY_SECONDS = 15.0
 
 
 class AcceptorIO(Protocol):
@@ -52,6 +57,29 @@ class Acceptor:
     transports: tuple[str, str]
     links: dict[bytes, DecodeLink] = field(default_factory=dict)
     departed: deque[Departed] = field(default_factory=deque)
+    # When a write last could not reach a decode rank at all, and why.
+    _unwritable: tuple[float, str] = float("-inf"), ""
+    _testing: set[DecodeLink] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._orphans = Orphans(self.sender)
+
+    def complaint(self) -> str | None:
+        """Why this rank is unhealthy, if it is: it has just failed to write, and serves nobody."""
+        when, why = self._unwritable
+        return (
+            why if self.sender.now < when + _UNHEALTHY_SECONDS and not self.sender.links else None
+        )
+
+    def wind_down(self) -> None:
+        """Fail every request, which also answers each grant that is not being written."""
+        why = failure("peer_lost", "prefill is shutting down")
+        members = [each for link in self.sender.links.values() for each in link.members.values()]
+        for outgoing in list(self.sender.rooms):
+            self.sender.fail(outgoing, why)
+        for member in members:
+            if member.state != "failed":
+                self.sender.lobby.fail(member.room, why, self.sender.now)
 
     def read(self, route: bytes, frame: bytes, *ignored: bytes) -> None:
         channel = self.links[route].channel if route in self.links else Channel(FROM_DECODE)
@@ -70,8 +98,12 @@ class Acceptor:
     def tick(self, ping: bool) -> None:
         sender = self.sender
         sender.tick()
+        self._orphans.tick()
         for link, why in sender.stalled_links().items():
             self._refuse(link.route, why)
+        for link in [link for link in sender.doubted if link not in self._testing]:
+            self._testing.add(link)
+            self.io.greet(link, partial(self._tested, link))
         for link in list(self.links.values()):
             if link.closed:
                 self._drop(link, lost_peer(sender.limits.peer_timeout))
@@ -99,6 +131,8 @@ class Acceptor:
             sender.send(link, m.ConnectionList(message.census, self.io.data_connections(link)))
         else:
             sender.handle(link, message)
+            if isinstance(message, m.Open) and message.generation in link.members:
+                self._orphans.opened(link.members[message.generation])
 
     def _greet(self, route: bytes, channel: Channel, hello: m.Hello) -> None:
         if hello.target != self.epoch:
@@ -109,23 +143,37 @@ class Acceptor:
             raise LayoutError(f"the transport differs: prefill has {ours}, decode has {theirs}")
         if len(self.links) >= MAX_LINKS:
             raise ProtocolError(f"{MAX_LINKS} decode ranks are already connected")
-        link = self.links[route] = DecodeLink(self.sender.shard, hello, channel, route)
+        link = DecodeLink(self.sender.shard, hello, channel, route)
+        require_same(self.sender.limits.about.model, hello.facts or {})
+        if hello.facts is None:
+            logger.warning(LACKS_CHECKS, hello.name)
+        self.links[route] = link
         self.io.greet(link, partial(self._greeted, link))
 
     def _greeted(self, link: DecodeLink, result: m.Connections | Exception) -> None:
-        if link.closed:
-            return
         if isinstance(result, Exception):
+            self._cannot_write(link, result)
+        elif not link.closed:
+            try:
+                self.sender.add_link(link, result)
+            except ProtocolError as error:
+                self._refuse(link.route, failure("protocol", error))
+
+    def _tested(self, link: DecodeLink, result: m.Connections | Exception) -> None:
+        self._testing.remove(link)
+        self.sender.doubted.pop(link, None)
+        if isinstance(result, Exception):
+            self._cannot_write(link, result)
+
+    def _cannot_write(self, link: DecodeLink, error: Exception) -> None:
+        if not link.closed:
             detail = f"prefill cannot write to decode's Mooncake engine at {link.hello.session}"
-            self._refuse(link.route, failure("write_failed", f"{detail}; {result}"))
-            return
-        try:
-            self.sender.add_link(link, result)
-        except ProtocolError as error:
-            self._refuse(link.route, failure("protocol", error))
+            self._refuse(link.route, failure("write_failed", f"{detail}; {error}"))
 
     def _refuse(self, route: bytes, why: Failure, replaced: bool = False) -> None:
         logger.warning("Refused a decode rank: %s", why.detail)
+        if why.cause == "write_failed":
+            self._unwritable = self.sender.now, why.detail
         self.io.transmit(route, lone_frame(m.Refuse(why, replaced)))
         if route in self.links:
             self._drop(self.links[route], why)
@@ -133,6 +181,8 @@ class Acceptor:
     def _drop(self, link: DecodeLink, why: Failure) -> None:
         logger.info("Lost %s", link.hello.name)
         del self.links[link.route]
+        if link.is_open and why.cause == "peer_lost":
+            self._orphans.lost(link.hello.name)
         if link.is_open and link.hello.data_port:
             # Mooncake closes a data connection only after a failed write. During a partition that
             # write would hang and hold up the peer's next link, so it is put off for a while.

@@ -9,6 +9,7 @@ from typing import Protocol
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol._facts import LACKS_CHECKS
 from sgl_disagg_ext.protocol._fences import Fences, TcpSocket
 from sgl_disagg_ext.protocol._routing import Routes, RoutingIO
 from sgl_disagg_ext.protocol.incoming import PrefillLink
@@ -68,6 +69,15 @@ class Connector:
                 if link.is_open:
                     self._receiver.send(link, message)
 
+    def complaint(self) -> str | None:
+        return self._receiver.complaint(
+            {link.server for link in self.links.values() if link.is_open}
+        )
+
+    def wind_down(self) -> None:
+        for incoming in list(self._receiver.rooms):
+            self._receiver.fail(incoming, failure("peer_lost", "decode is shutting down"))
+
     def _knocked(self, link: PrefillLink, error: Exception | None) -> None:
         if error is None:
             on_end = partial(self._drop, link, lost_peer(self._receiver.limits.peer_timeout))
@@ -100,6 +110,8 @@ class Connector:
         self._receiver.handle(link, message)
         if isinstance(message, m.Welcome):
             self.fences.claim(link.epoch, 0, message.connections)
+            if not message.compares_facts:
+                logger.warning(LACKS_CHECKS, link.name)
             self.routes.link_opened()
 
     def _drop(self, link: PrefillLink, why: Failure) -> None:
@@ -118,7 +130,7 @@ class Connector:
     def _ask_silent_senders(self) -> None:
         """On a new link the sender can say that its writes have ended. A refusal shows it too."""
         for hold in self._receiver.withheld.awaiting_sender():
-            self.link_to(hold.link.rank, hold.link.source)
+            self.link_to(hold.link.rank, hold.link.source).server = hold.link.server
 
     def _release_fenced(self) -> None:
         for hold in self.fences.passed():

@@ -28,6 +28,7 @@ class Granting:
     numbers: Iterator[int]
     # Links with offered chunks that are queued or in flight, in the order of their turns.
     busy: dict[PrefillLink, None] = field(default_factory=dict)
+    _busy_servers: int = 1
     _early_packed: list[Arrival] = field(default_factory=list)
 
     def enqueue(self, member: PrefillMember, chunks: list[Chunk], failures: int) -> None:
@@ -39,6 +40,7 @@ class Granting:
     def grant(self) -> None:
         """Take the links in turn, and the requests of a link in turn."""
         self.busy = {link: None for link in self.busy if link.turns or link.chunks_in_flight}
+        self._busy_servers = max(1, len({link.server for link in self.busy}))
         while ready := [link for link in self.busy if self._can_grant(link)]:
             for link in ready:
                 if self._can_grant(link):
@@ -72,7 +74,7 @@ class Granting:
         in_all = (self.side.slots.count + 1) // _EARLY_SLOTS_DIVISOR
         in_all -= sum(arrival.slots for arrival in self._early_packed)
         own = self._allowance(link) * 2 // 3 - link.slots_held
-        return min(in_all, own, self.side.slots.free) if self._has_a_slot(link) else 0
+        return min(in_all, own, self._slots_left(link)) if self._has_a_slot(link) else 0
 
     def _issue_early(self, member: PrefillMember, chunks: list[Chunk], located: RowMap) -> bool:
         """Grants all of the chunks or none, and says which."""
@@ -82,7 +84,7 @@ class Granting:
         wanted = [self._slots_for(member.link, chunk) for chunk in chunks]
         if sum(wanted) > self._slots_for_early_grants(member.link):
             return False
-        runs = [self.side.slots.take_run(count) for count in wanted]
+        runs = [self.side.slots.take_run(count, member.link.server) for count in wanted]
         if list(map(len, runs)) != wanted:
             for run in runs:
                 self.side.slots.give_back(run.start, len(run))
@@ -95,22 +97,28 @@ class Granting:
         while link.turns and not link.turns[0].queue:
             link.turns.popleft()
         flying = link.chunks_in_flight
-        if not link.turns or flying >= self.side.slots.share(len(self.busy)):
+        if not link.turns or flying >= self.side.slots.share(self._busy_servers):
             return False
         chunk, _ = link.turns[0].queue[0]
         if chunk.direct:
             return True
-        # With nothing in flight there is nothing to wait for, so the chunk is split to fit.
-        fits = link.slots_held + self._slots_for(link, chunk) <= self._allowance(link)
-        return (fits or not flying) and self._has_a_slot(link)
+        if not self._has_a_slot(link):
+            return False
+        left = self._slots_left(link)
+        if flying:
+            return self._slots_for(link, chunk) <= left
+        # With nothing in flight there is nothing to wait for, so the chunk is split to fit. A
+        # server that is over its share still gets one slot at a time, so that it never stops.
+        siblings = (other for other in self.busy if other.server == link.server)
+        return left > 0 or not any(other.chunks_in_flight for other in siblings)
 
     def _grant_next(self, link: PrefillLink) -> None:
         member = link.turns.popleft()
         chunk, failures = member.queue.popleft()
         band, run = link.plan[chunk.band], None
         if not chunk.direct:
-            left = max(1, self._allowance(link) - link.slots_held)
-            run = self.side.slots.take_run(min(self._slots_for(link, chunk), left))
+            left = max(1, self._slots_left(link))
+            run = self.side.slots.take_run(min(self._slots_for(link, chunk), left), link.server)
             chunk, rest = chunk.split(band, len(run) * self.side.staging.slot_bytes)
             if rest is not None:
                 member.queue.appendleft((rest, failures))
@@ -147,7 +155,10 @@ class Granting:
         return ceil_div(chunk.size(link.plan[chunk.band]), self.side.staging.slot_bytes)
 
     def _allowance(self, link: PrefillLink) -> int:
-        return self.side.slots.allowance(max(1, len(self.busy)), link.siblings)
+        return self.side.slots.allowance(self._busy_servers, link.siblings)
+
+    def _slots_left(self, link: PrefillLink) -> int:
+        return min(self._allowance(link) - link.slots_held, self.side.slots.left_for(link.server))
 
     def _has_a_slot(self, link: PrefillLink) -> bool:
         return self.side.slots.free > 0 and not self.withheld.starves(link)

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 from sgl_disagg_ext.errors import LayoutError, Unavailable
 from sgl_disagg_ext.protocol.incoming import Incoming, PrefillLink
+from sgl_disagg_ext.protocol.limits import GRACE_SECONDS
 from sgl_disagg_ext.protocol.receiver import Receiver
-from sgl_disagg_ext.protocol.states import Failure, failure
+from sgl_disagg_ext.protocol.states import Cause, Failure, failure
 from sgl_disagg_ext.protocol.topology import RankRecord, Topology
 
 logger = logging.getLogger(__name__)
@@ -99,19 +100,24 @@ class Routes:
         self._paused.clear()
         for address, prefill in list(self.prefills.items()):
             for route in prefill.waiting:
-                if self._receiver.now >= min(route.patience, route.give_up):
-                    why = self._lateness(route)
+                if why := self._lateness(prefill, route):
                     self._receiver.fail(route.incoming, why, f"prefill at {address}")
             self._proceed(address)
             if not (prefill.waiting or prefill.topology or address in self._asked):
                 del self.prefills[address]
 
-    def _lateness(self, route: Route) -> Failure:
-        if route.patience > self._receiver.now and route.dp_rank < 0:
-            detail = f"no DP rank took the request in {self._limits.waiting_timeout:g} s"
+    def _lateness(self, prefill: PrefillServer, route: Route) -> Failure | None:
+        limits, now = self._limits, self._receiver.now
+        # The heartbeat settings are patience with silence. A setback is more than silence.
+        waited = now - (route.patience - limits.peer_timeout)
+        if prefill.setback and waited >= min(limits.peer_timeout, GRACE_SECONDS):
+            return prefill.setback
+        if now < min(route.patience, route.give_up):
+            return None
+        if now < route.patience and route.dp_rank < 0 and prefill.topology is not None:
+            detail = f"no DP rank took the request in {limits.waiting_timeout:g} s"
             return failure("timeout", detail)
-        silence = failure("unreachable", f"no answer within {self._limits.peer_timeout:g} s")
-        return self.prefills[route.address].setback or silence
+        return prefill.setback or failure("unreachable", f"no answer within {waited:.0f} s")
 
     def _proceed(self, address: str) -> None:
         prefill, paused = self.prefills[address], address in self._paused
@@ -144,6 +150,8 @@ class Routes:
             return True
         ranks = prefill.partners[route.dp_rank]
         links = [self._link_to(rank, topology.shard(rank)) for rank in ranks]
+        for link in links:
+            link.server = topology.instance
         if not all(link.is_open for link in links):
             return False
         route.topology, prefill.setback = topology, None
@@ -169,9 +177,11 @@ class Routes:
         self._asked.remove(address)
         prefill = self.prefills[address]
         if isinstance(result, Exception):
-            final = not isinstance(result, Unavailable)
-            why = failure("mismatch" if final else "unreachable", result, f"prefill at {address}")
-            self._set_back(address, why, final)
+            passing, kind = isinstance(result, Unavailable), getattr(result, "cause", "")
+            cause: Cause = "rejected" if kind == "forbidden" else "mismatch"
+            why = failure("unreachable" if passing else cause, result, f"prefill at {address}")
+            # A server whose port is closed did not get the request either.
+            self._set_back(address, why, final=not passing or kind == "closed")
         elif isinstance(result, Topology):
             prefill.topology, prefill.partners = result, {}
         else:

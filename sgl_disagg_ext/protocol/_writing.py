@@ -137,9 +137,11 @@ class Writing:
             return False
         if link.grants[0].grant.chunk.direct:
             return True
-        # A running write will soon free its slots, which is better than a sliver of a chunk.
-        enough = not link.slots_held or self._slots_left(link) >= self._slots_wanted(link)
-        return enough and self.side.slots.free > 0
+        slots, left = self.side.slots, self._slots_left(link)
+        if link.slots_held:
+            # A running write will soon free its slots, which is better than a sliver of a chunk.
+            return left >= max(1, self._slots_wanted(link))
+        return left > 0 or (slots.free > 0 and not slots.held[link.server])
 
     def _slots_wanted(self, link: DecodeLink) -> int:
         chunk = link.grants[0].unsent[0].chunk
@@ -148,8 +150,9 @@ class Writing:
 
     def _slots_left(self, link: DecodeLink) -> int:
         """The slots that `link` may still take, so that a slow peer cannot take them all."""
-        peers = {link, *(write.link for write in self.writes if write.slot is not None)}
-        return self.side.slots.allowance(len(peers), len(link.partners)) - link.slots_held
+        slots = self.side.slots
+        allowance = slots.allowance(len(slots.held.keys() | {link.server}), len(link.partners))
+        return min(allowance - link.slots_held, slots.left_for(link.server))
 
     def _start(self, link: DecodeLink, granted: Granted) -> Write | None:
         member, write = link.members.get(granted.grant.generation), None
@@ -183,7 +186,7 @@ class Writing:
         band, slot_bytes = granted_band(link, part.chunk), self.side.staging.slot_bytes
         if not part.chunk.direct:
             wanted = min(ceil_div(part.chunk.size(band), slot_bytes), self._slots_left(link))
-            run = self.side.slots.take_run(max(1, wanted))
+            run = self.side.slots.take_run(max(1, wanted), link.server)
         try:
             if run and part.chunk.start < part.chunk.stop:
                 head, rest = part.chunk.split(band, len(run) * slot_bytes)

@@ -10,6 +10,7 @@ from sgl_disagg_ext.layout.geometry import KV, Layout
 from sgl_disagg_ext.layout.plan import bytes_per_row
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import ceil_div, check_rows, run_breaks, state_rows
+from sgl_disagg_ext.protocol._facts import require_same
 from sgl_disagg_ext.protocol.incoming import Arrival, PrefillMember
 from sgl_disagg_ext.protocol.messages import Ready, Span
 
@@ -48,6 +49,7 @@ def _learn_length(member: PrefillMember, tokens: int, layout: Layout, targets: A
         if tokens != incoming.tokens:
             raise ProtocolError(f"prefill's ranks report {incoming.tokens} and {tokens} tokens")
         return
+    require_same({"length": str(tokens)}, {"length": str(incoming.length or tokens)})
     suffix = tokens - incoming.prefix
     if suffix < 0 or ceil_div(suffix, layout.page_size) != incoming.pages:
         raise _different_prompt(member, f"{tokens}", layout)

@@ -33,6 +33,8 @@ class PrefillLink(Link):
         self.rank = rank
         self.epoch = rank.epoch
         self.name = rank.name
+        # Routing replaces this with the instance id, which all the ranks of a server share.
+        self.server = rank.epoch
         self.source = source
         self.channel = Channel(FROM_PREFILL)
         self.plan = make_plan(source, own)
@@ -66,6 +68,8 @@ class Incoming(Room, table=DECODE_REQUEST):
         super().__init__(room)
         self.generation = -1
         self.members: list[PrefillMember] = []
+        # The prompt's length on decode, if the caller has said. `tokens` is its length on prefill.
+        self.length: int | None = None
         self.prefix = 0
         self.pages = 0
         self.tokens: int | None = None

@@ -1,8 +1,9 @@
-"""The bounds that both state machines keep to."""
+"""The bounds that both state machines keep to, and what their rank says of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sgl_disagg_ext.layout.chunks import SMALL_CHUNKS, ChunkLimits, PathRule
+from sgl_disagg_ext.protocol._facts import About
 
 MAX_ROOMS = 1 << 17
 MAX_LINKS = 8192
@@ -11,6 +12,8 @@ WRITE_ATTEMPTS = 3
 MAX_EARLY_GRANTS = 64
 # This counts for one peer. Each such write keeps a thread until Mooncake has finished with it.
 MAX_OVERDUE_WRITES = 16
+# How long a request still waits once there is evidence against it, however patient the timeouts.
+GRACE_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +33,6 @@ class Limits:
     early_grants: bool = False
     # How long one write may take, its gather included.
     write_timeout: float = 30.0
+    # How many requests SGLang's decode can hold at once.
+    most_requests: float = float("inf")
+    about: About = field(default_factory=About)

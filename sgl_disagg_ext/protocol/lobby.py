@@ -1,10 +1,12 @@
 """Where a prefill request and its decode ranks wait for each other, in any order.
 
 A meeting that fails is remembered until everyone has turned up, so that latecomers learn of it
-at once. Someone who turns up a second time starts the room's next generation.
+at once. Someone who turns up a second time starts the room's next generation, unless the
+room failed because two requests used it at once.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,8 +24,9 @@ class Meeting:
 class _Failed(NamedTuple):
     why: Failure
     expires: float
-    # Who has yet to come: "prefill", and decode's ranks. "decode" stands for ranks not yet known.
-    awaited: set[int | str]
+    # How often each party has yet to come: "prefill", and each of decode's ranks. The party
+    # "decode" stands for ranks that are not known yet.
+    awaited: Counter[int | str]
 
 
 class Lobby:
@@ -38,25 +41,27 @@ class Lobby:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._failed)
 
+    def meeting(self, room: int) -> Meeting:
+        return self._waiting.get(room) or Meeting()
+
     def add_outgoing(self, outgoing: Outgoing, now: float) -> None:
         if why := self._reason_to_refuse(outgoing.room, "prefill"):
             self._turn_away(outgoing, why)
         elif (meeting := self._waiting.setdefault(outgoing.room, Meeting())).outgoing is None:
             meeting.outgoing = outgoing
         else:
-            self._fail_duplicate(outgoing, now)
+            self._fail_duplicate(outgoing, "prefill", now)
 
     def add_member(self, member: DecodeMember, now: float) -> None:
         rank, partners = member.link.hello.shard.group_rank, member.link.partners
         if (failed := self._failed.get(member.room)) and "decode" in failed.awaited:
-            failed.awaited.remove("decode")
-            failed.awaited.update(partners)
+            failed.awaited.update(dict.fromkeys(partners, failed.awaited.pop("decode")))
         if why := self._reason_to_refuse(member.room, rank):
             self._turn_away(member, why)
             return
         members = self._waiting.setdefault(member.room, Meeting()).members
         if rank in members or any(other.link.partners != partners for other in members.values()):
-            self._fail_duplicate(member, now)
+            self._fail_duplicate(member, rank, now)
         else:
             members[rank] = member
 
@@ -70,51 +75,56 @@ class Lobby:
         del self._waiting[room]
         return meeting.outgoing, members
 
-    def fail(self, room: int, why: Failure, now: float) -> None:
+    def fail(self, room: int, why: Failure, now: float, requests: int = 1) -> None:
         """Turn away everyone who is waiting in `room`, and whoever comes for it later."""
         meeting = self._waiting.pop(room, Meeting())
-        awaited: set[int | str] = {"decode"}
-        for member in meeting.members.values():
-            # All the members name the same partners.
-            awaited = {*(member.link.partners - meeting.members.keys())}
-            self._turn_away(member, why)
-        if meeting.outgoing is None:
-            awaited.add("prefill")
-        else:
-            self._turn_away(meeting.outgoing, why)
+        members = list(meeting.members.values())
+        parties: list[int | str] = [*members[0].link.partners] if members else ["decode"]
+        awaited = Counter(dict.fromkeys(["prefill", *parties], requests))
         self._failed.pop(room, None)
         if len(self._failed) >= MAX_ROOMS:
             del self._failed[next(iter(self._failed))]
-        if awaited:
-            self._failed[room] = _Failed(why, now + self._memory_seconds, awaited)
+        self._failed[room] = _Failed(why, now + self._memory_seconds, awaited)
+        self._came(room, [*meeting.members, *(["prefill"] if meeting.outgoing else [])])
+        for party in (*members, meeting.outgoing):
+            if party is not None:
+                self._turn_away(party, why)
 
     def reject(self, room: int, side: str, why: Failure, now: float) -> None:
         """`side` will never come to `room`."""
         if room not in self._failed:
             self.fail(room, why, now)
         if failed := self._failed.get(room):
-            self._stop_awaiting(room, {side} if side == "prefill" else failed.awaited - {"prefill"})
+            self._came(room, {side} if side == "prefill" else failed.awaited.keys() - {"prefill"})
 
     def expire(self, now: float) -> None:
         while self._failed and self._failed[oldest := next(iter(self._failed))].expires <= now:
             del self._failed[oldest]
 
     def _reason_to_refuse(self, room: int, newcomer: int | str) -> Failure | None:
-        if (failed := self._failed.get(room)) and newcomer in failed.awaited:
-            self._stop_awaiting(room, {newcomer})
-            return failed.why
-        self._failed.pop(room, None)
+        if failed := self._failed.get(room):
+            if failed.why.cause == "duplicate_room" and not failed.awaited[newcomer]:
+                # This is one more request in the room, so everyone is awaited once more.
+                failed.awaited.update({*failed.awaited, newcomer})
+            if failed.awaited[newcomer]:
+                self._came(room, [newcomer])
+                return failed.why
+            del self._failed[room]
         if room in self._waiting or len(self._waiting) < MAX_ROOMS:
             return None
         return failure("rejected", f"{MAX_ROOMS} rooms are already waiting on this prefill rank")
 
-    def _stop_awaiting(self, room: int, parties: set[int | str]) -> None:
-        self._failed[room].awaited.difference_update(parties)
-        if not self._failed[room].awaited:
+    def _came(self, room: int, parties: Iterable[int | str]) -> None:
+        awaited = self._failed[room].awaited
+        awaited.subtract([party for party in parties if awaited[party]])
+        if not awaited.total():
             del self._failed[room]
 
-    def _fail_duplicate(self, newcomer: Outgoing | DecodeMember, now: float) -> None:
+    def _fail_duplicate(
+        self, newcomer: Outgoing | DecodeMember, party: int | str, now: float
+    ) -> None:
         # Either could be the one that the other side means, so neither is served.
         why = failure("duplicate_room", f"two requests use bootstrap_room {newcomer.room} at once")
-        self.fail(newcomer.room, why, now)
+        self.fail(newcomer.room, why, now, requests=2)
+        self._came(newcomer.room, [party])
         self._turn_away(newcomer, why)

@@ -17,6 +17,7 @@ Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Text = Annotated[str, Meta(max_length=MAX_DETAIL)]
 Token = Annotated[str, Meta(max_length=512)]
+Facts = Annotated[dict[Name, Text], Meta(max_length=2048)]
 Outcome = Literal["done", "failed", "skipped"]
 # The sender's ends of its TCP data connections to one decode rank, as `host:port`.
 Connections = Annotated[tuple[Name, ...], Meta(max_length=1024)]
@@ -64,10 +65,14 @@ class Hello(Message, frozen=True, kw_only=True):
     data_port: Annotated[int, Meta(ge=0, lt=65536)]
     # The transport as Mooncake reports it. Release 0.1.0 has only its guess, `transport`.
     protocol: Name = ""
+    # Names its server, whose ranks get one share of prefill's slots between them.
+    server: Name = ""
+    # Facts of the model. None means that it compares no facts at all.
+    facts: Facts | None = None
 
 
 class Welcome(Message, frozen=True):
-    """The last three fields say what prefill can take. Their defaults describe release 0.1.0."""
+    """The last four fields say what prefill can do. Their defaults describe release 0.1.0."""
 
     slot_bytes: Annotated[int, Meta(ge=MAX_PIECE_BYTES, le=1 << 30)]
     checksum: bool
@@ -75,6 +80,7 @@ class Welcome(Message, frozen=True):
     packed_bytes: Count = 0
     descriptors: Annotated[int, Meta(ge=1, le=MAX_RUNS)] = MAX_DESCRIPTORS
     early_grants: bool = False
+    compares_facts: bool = False
 
 
 class Refuse(Message, frozen=True):
@@ -105,10 +111,11 @@ class Open(Message, frozen=True):
 
 
 class Request(Message, frozen=True):
-    """Decode has pages for the tokens after `prefix`."""
+    """Decode has pages for the tokens after `prefix`. `facts` say which prompt it means."""
 
     generation: Count
     prefix: Tokens
+    facts: Facts = {}
 
 
 class Matched(Message, frozen=True):
@@ -139,6 +146,8 @@ class Ready(Message, frozen=True):
     spans: Annotated[tuple[Span, ...], Meta(max_length=32)]
     tokens: Tokens | None = None
     aux: bytes | None = None
+    # Of the weights that computed it.
+    facts: Facts = {}
 
 
 class Grant(Message, frozen=True):

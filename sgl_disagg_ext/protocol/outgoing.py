@@ -13,6 +13,7 @@ from sgl_disagg_ext.layout.pairing import partner_ranks, writes_aux
 from sgl_disagg_ext.layout.plan import Indices, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import RowMap
+from sgl_disagg_ext.protocol._facts import Facts
 from sgl_disagg_ext.protocol._machine import Link
 from sgl_disagg_ext.protocol._transitions import DECODE_MEMBER, PREFILL_GRANT, Stateful
 from sgl_disagg_ext.protocol.channel import Channel
@@ -27,6 +28,7 @@ class DecodeLink(Link):
         check_depth(own.position.pp_size, hello.shard.position.pp_size)
         check_pair(own.layout, hello.shard.layout)
         self.hello = hello
+        self.server = hello.server or hello.epoch
         self.channel = channel
         # Where its control frames go, and the name under which Mooncake writes to it.
         self.route, self.session = route, hello.session
@@ -80,6 +82,7 @@ class DecodeMember(Stateful, table=DECODE_MEMBER):
     room: int
     prefix: int | None = None
     outgoing: Outgoing | None = field(default=None, repr=False)
+    facts: Facts = field(default_factory=dict, init=False)
     # Its early grants that have not been answered yet.
     early: list["Granted"] = field(default_factory=list, init=False)
 

@@ -1,7 +1,7 @@
 """Decode's state machine. Nothing is written to this rank that it has not granted."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Protocol
 
 from numpy.typing import ArrayLike
@@ -12,16 +12,18 @@ from sgl_disagg_ext.layout.geometry import KV, Shard
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol._facts import require_same
 from sgl_disagg_ext.protocol._granting import Granting
 from sgl_disagg_ext.protocol._machine import Machine
 from sgl_disagg_ext.protocol.expectations import accept_offer, trim_to_offer
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink, PrefillMember
-from sgl_disagg_ext.protocol.limits import WRITE_ATTEMPTS, Limits
+from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, WRITE_ATTEMPTS, Limits
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.withheld import Hold, Withheld
 
 _ALWAYS_PACK = PathRule(float("inf"))
+_NEARLY_ALL = 0.9
 
 
 class ReceiverIO(Protocol):
@@ -97,7 +99,7 @@ class Receiver(Machine[PrefillLink]):
         incoming.deadline = self.now + self.limits.waiting_timeout
         incoming.on("request")
         for member in incoming.members:
-            self.send(member.link, m.Request(incoming.generation, prefix))
+            self.send(member.link, m.Request(incoming.generation, prefix, dict(incoming.facts)))
         try:
             self._granting.grant_early(incoming, self._rule)
         except ProtocolError as error:
@@ -159,6 +161,7 @@ class Receiver(Machine[PrefillLink]):
             self._retire(incoming, m.Done(incoming.generation))
 
     def tick(self) -> None:
+        self._end_those_that_cannot_get_memory()
         for incoming in [room for room in self.rooms if room.deadline <= self.now]:
             late = min(incoming.members, key=lambda member: member.state == "offered")
             detail = (
@@ -183,13 +186,23 @@ class Receiver(Machine[PrefillLink]):
     def withheld_tokens(self) -> int:
         return self.withheld.rows * self.shard.layout.streams[0].row_tokens
 
-    def complaint(self) -> str | None:
-        """Why this rank is unhealthy, if it is."""
-        if not self.over_withhold_limit and self.withheld.slots <= self.slots.count // 2:
-            return None
+    def complaint(self, linked_servers: Set[str] = frozenset()) -> str | None:
+        """Why this rank is unhealthy, if it is. It is not while it can serve another prefill."""
+        withheld, slots = self.withheld, self.slots.count
+        exhausted = (
+            withheld.slots == slots
+            or len(withheld.requests) >= self.limits.most_requests
+            or withheld.rows > _NEARLY_ALL * self.pools.capacity[KV]
+        )
+        strained = self.over_withhold_limit or withheld.slots > slots // 2
+        serves_others = linked_servers - {hold.link.server for hold in withheld.holds}
+        return self._describe_withheld() if exhausted or (strained and not serves_others) else None
+
+    def _describe_withheld(self) -> str:
         senders = ", ".join(sorted({hold.link.name for hold in self.withheld.holds}))
         return (
-            f"{self.withheld_tokens} KV tokens and {self.withheld.slots} staging slots are "
+            f"{self.withheld_tokens} KV tokens, the request and Mamba slots of "
+            f"{len(self.withheld.requests)} requests, and {self.withheld.slots} staging slots are "
             f"withheld because {senders} may still write to them. "
             "Resume or kill it, or restart this server."
         )
@@ -197,6 +210,19 @@ class Receiver(Machine[PrefillLink]):
     @property
     def _rule(self) -> PathRule:
         return _ALWAYS_PACK if self.over_withhold_limit else self.limits.rule
+
+    def _end_those_that_cannot_get_memory(self) -> None:
+        """SGLang keeps a request waiting for memory, and cannot know that this is withheld."""
+        requests, tokens = len(self.withheld.requests), self.withheld_tokens
+        pool = self.pools.capacity[KV] * self.shard.layout.streams[0].row_tokens
+        for incoming in [room for room in self.rooms if room.state == "opened"]:
+            too_long = tokens and (incoming.length or 0) > pool - tokens
+            if requests < self.limits.most_requests and not too_long:
+                incoming.deadline = float("inf")
+                continue
+            incoming.deadline = min(incoming.deadline, self.now + GRACE_SECONDS)
+            if incoming.deadline <= self.now:
+                self.fail(incoming, failure("no_slots", self._describe_withheld()))
 
     def _hear_welcome(self, link: PrefillLink, welcome: m.Welcome) -> None:
         link.on("welcome")
@@ -233,6 +259,7 @@ class Receiver(Machine[PrefillLink]):
         if incoming.started is None:
             incoming.started = self.now
         try:
+            require_same(ready.facts, self.limits.about.weights() if ready.facts else {})
             chunks = accept_offer(member, ready, self.shard.layout, self.pools, self._rule)
         except (LayoutError, ProtocolError) as error:
             why = failure("mismatch" if isinstance(error, LayoutError) else "protocol", error)

@@ -5,7 +5,7 @@ from functools import cache
 
 from numpy.typing import ArrayLike
 
-from sgl_disagg_ext.errors import ProtocolError
+from sgl_disagg_ext.errors import LayoutError, ProtocolError
 from sgl_disagg_ext.layout.geometry import KV, Shard
 from sgl_disagg_ext.layout.pieces import Indices
 from sgl_disagg_ext.layout.regions import AddressMap
@@ -19,6 +19,7 @@ from sgl_disagg_ext.layout.rows import (
     state_rows,
 )
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol._facts import Facts, require_same
 from sgl_disagg_ext.protocol._machine import Machine
 from sgl_disagg_ext.protocol._writing import Writing
 from sgl_disagg_ext.protocol.limits import MAX_ROOMS, Limits
@@ -46,6 +47,8 @@ class Sender(Machine[DecodeLink]):
         self.lobby = Lobby(limits.bootstrap_timeout, self._end)
         self.links: dict[str, DecodeLink] = {}
         self.rooms: dict[Outgoing, None] = {}
+        # Links on which a write has failed, until the acceptor has tested them.
+        self.doubted: dict[DecodeLink, None] = {}
         self._flushes: dict[str, DecodeLink] = {}
 
     def add_link(self, link: DecodeLink, connections: m.Connections = ()) -> None:
@@ -55,7 +58,7 @@ class Sender(Machine[DecodeLink]):
         self.links[link.hello.link] = link
         limits, slot_bytes = self.limits, self.staging.slot_bytes
         packed_bytes = self.slots.chunk_slots(len(link.partners)) * slot_bytes
-        abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants
+        abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants, True
         self.send(link, m.Welcome(slot_bytes, limits.checksum, connections, *abilities))
 
     def lose_link(self, link: DecodeLink, why: Failure) -> None:
@@ -65,6 +68,7 @@ class Sender(Machine[DecodeLink]):
             del self.links[link.hello.link]
         link.on("lose")
         self.unsent.pop(link, None)
+        self.doubted.pop(link, None)
         self._writing.lose_link(link)
         for member in list(link.members.values()):
             self._fail_member(member, failure(why.cause, why.detail, link.hello.name))
@@ -92,8 +96,9 @@ class Sender(Machine[DecodeLink]):
         tokens: int,
         states: Sequence[ArrayLike | None] | None = None,
         aux: Mapping[str, bytes] | None = None,
+        weights: Facts | None = None,
     ) -> None:
-        """`pages` hold the next `tokens` tokens. The last call brings `states` and `aux`."""
+        """`pages` hold the next `tokens` tokens. The last call brings the other arguments."""
         if outgoing.ended:
             return
         try:
@@ -110,7 +115,7 @@ class Sender(Machine[DecodeLink]):
             streams = {band.stream for band in link.plan} & fresh.keys()
             spans = tuple(self._span(member, name, fresh[name], breaks) for name in sorted(streams))
             row = None if aux is None or link.aux is None else b"".join(aux[n] for n in link.aux)
-            ready = m.Ready(member.generation, spans, total, row)
+            ready = m.Ready(member.generation, spans, total, row, dict(weights or {}))
             if spans and self._needs_no_grant(member, fresh):
                 # This is sent with the next message, so that decode wakes only once for both.
                 link.channel.put(ready)
@@ -154,6 +159,8 @@ class Sender(Machine[DecodeLink]):
             size = sum(write.descriptors.lengths)
             write.outgoing.bytes += size
             self.observer.moved(write.grant.chunk.direct, size)
+        elif write.link.is_open:
+            self.doubted[write.link] = None
         self._conclude(write, "done" if succeeded else "failed", digests)
 
     def skip(self, write: Write) -> None:
@@ -197,7 +204,7 @@ class Sender(Machine[DecodeLink]):
             self._fail_member(member, failure(why.cause, why.detail, member.link.hello.name))
         elif isinstance(message, m.Request):
             member.on("request")
-            member.prefix = message.prefix
+            member.prefix, member.facts = message.prefix, message.facts
             self._match(member.room)
         elif isinstance(message, m.Go) and outgoing is not None:
             member.on("go")
@@ -221,6 +228,12 @@ class Sender(Machine[DecodeLink]):
         for member in members:
             member.on("match")
             member.outgoing = outgoing
+        for member in members:
+            try:
+                require_same(outgoing.facts, member.facts)
+            except LayoutError as error:
+                self.fail(outgoing, failure("mismatch", error))
+                return
         prefixes = sorted({member.prefix or 0 for member in outgoing.members})
         if len(prefixes) > 1:
             detail = f"decode's ranks disagree on their cached prefix: {prefixes}"

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from sgl_disagg_ext.protocol._facts import Facts
 from sgl_disagg_ext.protocol._transitions import PREFILL_REQUEST, Stateful
 
 MAX_DETAIL = 2000
@@ -90,6 +91,8 @@ class Room(Stateful, table=PREFILL_REQUEST):
         self.started: float | None = None
         self.seconds: float | None = None
         self.bytes = 0
+        # They say which prompt it is, and are set before the state machine compares them.
+        self.facts: Facts = {}
 
     @property
     def ended(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sgl_disagg_ext.layout.geometry import KV
 from sgl_disagg_ext.protocol._transitions import HOLD, Stateful
-from sgl_disagg_ext.protocol.incoming import Arrival, PrefillLink
+from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink
 from sgl_disagg_ext.protocol.slots import SlotPool
 
 
@@ -55,19 +55,23 @@ class Withheld:
                 self._slots.give_back(arrival.slot, arrival.slots)
 
     def starves(self, link: PrefillLink) -> bool:
-        """`link` gets no slots if all are withheld, or if its own sender holds over half."""
-        own = sum(hold.slots for hold in self.holds if hold.link.epoch == link.epoch)
-        return self.slots == self._slots.count or own > self._slots.count // 2
+        """`link` gets no slots once its server has more withheld than there are usable ones."""
+        own = sum(hold.slots for hold in self.holds if hold.link.server == link.server)
+        usable = self._slots.count - self.slots
+        return not usable or own > usable
 
     @property
     def slots(self) -> int:
         return sum(hold.slots for hold in self.holds)
 
     @property
+    def requests(self) -> set[Incoming]:
+        """Those whose pages are withheld. SGLang keeps their other memory too."""
+        return {a.member.incoming for hold in self.holds for a in hold.arrivals if a.slot is None}
+
+    @property
     def rows(self) -> int:
-        """The KV rows of the requests whose pages are withheld."""
-        rooms = {a.member.incoming for hold in self.holds for a in hold.arrivals if a.slot is None}
-        return sum(len(incoming.rows[KV].rows) for incoming in rooms)
+        return sum(len(incoming.rows[KV].rows) for incoming in self.requests)
 
     def _keep(self, hold: Hold) -> Hold:
         """The only place where a grant is withheld."""

@@ -9,7 +9,7 @@ from typing import Any
 import zmq
 
 from sgl_disagg_ext.addresses import is_ipv6, join_address
-from sgl_disagg_ext.bootstrap.client import BootstrapClient
+from sgl_disagg_ext.bootstrap.client import CONNECT_SECONDS, BootstrapClient
 from sgl_disagg_ext.protocol.incoming import PrefillLink
 from sgl_disagg_ext.protocol.messages import Hello
 from sgl_disagg_ext.protocol.topology import RankRecord
@@ -36,7 +36,8 @@ class DecodeIO:
 
     def knock(self, rank: RankRecord) -> None:
         """This is a plain connection, because ZeroMQ does not say why it cannot connect."""
-        socket.create_connection((rank.host, rank.port), self._node.limits.peer_timeout / 3).close()
+        timeout = min(self._node.limits.peer_timeout / 3, CONNECT_SECONDS)
+        socket.create_connection((rank.host, rank.port), timeout).close()
 
     def connect(
         self, link: PrefillLink, on_frame: Callable[[bytes], None], on_end: Callable[[], None]
@@ -63,6 +64,8 @@ class DecodeIO:
             transport=node.engine.assumed_transport,
             protocol=node.engine.protocol,
             data_port=node.engine.data_port,
+            server=node.limits.about.server,
+            facts=dict(node.limits.about.model),
         )
 
     def transmit(self, link: PrefillLink, frame: bytes) -> bool:

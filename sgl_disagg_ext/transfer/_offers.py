@@ -9,6 +9,7 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.kernels.copier import Pollable, block_until
+from sgl_disagg_ext.protocol._facts import Facts
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.transfer.aux_rows import AuxRows
@@ -25,6 +26,8 @@ class Computed(NamedTuple):
     aux_index: int | None = None
     # Until this has fired, `pages` and `states` themselves are still being copied to the host.
     indices_event: Pollable | None = None
+    # With the last of a request: facts of the weights that computed it.
+    weights: Facts | None = None
 
 
 @dataclass(eq=False)
@@ -65,7 +68,9 @@ class Offers:
         try:
             if isinstance(aux, Exception):
                 raise aux
-            self.sender.offer(outgoing, computed.pages, computed.tokens, computed.states, aux)
+            self.sender.offer(
+                outgoing, computed.pages, computed.tokens, computed.states, aux, computed.weights
+            )
         except Exception as error:
             self.on_error(outgoing, error)
         if queue and not outgoing.ended:

@@ -7,6 +7,7 @@ from functools import partial
 
 from numpy.typing import ArrayLike
 
+from sgl_disagg_ext.addresses import is_loopback
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
 from sgl_disagg_ext.protocol._connector import Connector
@@ -17,26 +18,30 @@ from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.withheld import Hold
 from sgl_disagg_ext.transfer._decode_io import DecodeIO
 from sgl_disagg_ext.transfer.node import Node
-from sgl_disagg_ext.transfer.reactor import Reactor
+from sgl_disagg_ext.transfer.reactor import OnHealth, Reactor
 
 logger = logging.getLogger(__name__)
 
 
 class DecodeRank(Reactor):
-    """`on_health` is told why the rank has become unhealthy, or None when it has recovered."""
+    """The scheduler calls `connect`, `request` and `fail`. The others are `ReceiverIO`."""
 
-    def __init__(self, node: Node, on_health: Callable[[str | None], None] | None = None) -> None:
+    def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
         super().__init__("sgl-disagg-decode", node.copier.bind_thread)
         self.node = node
-        self.client = BootstrapClient(node.settings, node.limits.peer_timeout / 3)
+        self.client = BootstrapClient(node.settings, node.limits.peer_timeout / 3, guarded=True)
         self.receiver = Receiver(
             node.shard, node.addresses, node.staging, node.limits, node.metrics, self
         )
         self._connector = Connector(self.receiver, DecodeIO(self, node, self.client))
         self._on_health = on_health
-        self._complaint: str | None = None
         # TCP acknowledges a write to a GPU while its last copy may still be on the default stream.
         self._lands_late = node.engine.copies_through_host
+        if node.settings.token and not (node.settings.prefill_hosts or is_loopback(node.host)):
+            logger.warning(
+                "Decode sends SGL_DISAGG_TOKEN to whichever host a request names. "
+                "Set SGL_DISAGG_PREFILL_HOSTS."
+            )
         self._thread.start()
 
     def connect(self, route: Route) -> None:
@@ -55,6 +60,10 @@ class DecodeRank(Reactor):
 
     def fail(self, incoming: Incoming, why: Failure) -> None:
         self.post(self.receiver.fail, incoming, why)
+
+    def close(self) -> None:
+        self.post(self._connector.wind_down)
+        super().close()
 
     def land(self, arrival: Arrival) -> None:
         if arrival.slot is None and not arrival.member.link.checksum and not self._lands_late:
@@ -118,8 +127,8 @@ class DecodeRank(Reactor):
 
     def _tick(self, ping: bool) -> None:
         self._connector.tick(ping)
-        receiver, earlier = self.receiver, self._complaint
-        self._complaint = receiver.complaint()
+        receiver = self.receiver
+        self._report_health(self._connector.complaint(), self._on_health)
         self.node.metrics.set(
             rooms=len(receiver.rooms),
             peers=sum(link.is_open for link in self._connector.links.values()),
@@ -128,7 +137,3 @@ class DecodeRank(Reactor):
             tokens_withheld=receiver.withheld_tokens,
             healthy=not self._complaint,
         )
-        if bool(earlier) != bool(self._complaint):
-            logger.warning(self._complaint or "Withheld memory is back under its limit.")
-            if self._on_health is not None:
-                self._on_health(self._complaint)

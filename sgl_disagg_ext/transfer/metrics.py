@@ -26,7 +26,7 @@ GAUGES = {
     "slots_in_use": "Staging slots that are taken, withheld ones included.",
     "slots_withheld": "Staging slots that a late write may still reach.",
     "tokens_withheld": "KV tokens whose pages a late write may still reach.",
-    "healthy": "0 while too much is withheld.",
+    "healthy": "0 while the rank cannot serve.",
     "retraction_store_bytes": "Bytes in the retraction store.",
     "retraction_store_capacity_bytes": "The retraction store's budget.",
 }

@@ -1,6 +1,7 @@
 """A prefill rank: runs the sender's state machine against real sockets, kernels and Mooncake."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +12,7 @@ from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import block_until
 from sgl_disagg_ext.protocol._acceptor import Acceptor
+from sgl_disagg_ext.protocol._facts import Facts
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Connections
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
@@ -21,21 +23,28 @@ from sgl_disagg_ext.transfer._carrier import Carrier
 from sgl_disagg_ext.transfer._offers import Computed, Offers
 from sgl_disagg_ext.transfer._workers import Workers
 from sgl_disagg_ext.transfer.node import Node
-from sgl_disagg_ext.transfer.reactor import Reactor, control_socket, read_frames, send_frames
+from sgl_disagg_ext.transfer.reactor import (
+    OnHealth,
+    Reactor,
+    control_socket,
+    read_frames,
+    send_frames,
+)
 from sgl_disagg_ext.wire.sockets import connections_to
 
 logger = logging.getLogger(__name__)
 
 # Enough for four decode ranks at full speed. More are started when they are needed.
 _KEPT_WRITERS = 16
+_DRAIN_SECONDS = 5.0
 
 
 class PrefillRank(Reactor):
     """The scheduler calls `open`, `send` and `fail`. The other methods are `AcceptorIO`."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
         super().__init__("sgl-disagg-prefill", node.copier.bind_thread)
-        self.node = node
+        self.node, self._on_health = node, on_health
         self.sender = Sender(node.shard, node.addresses, node.staging, node.limits, node.metrics)
         self._writers = Workers("sgl-disagg-writer", self._bind_thread, self.post, _KEPT_WRITERS)
         self._socket = control_socket(self.context, zmq.ROUTER, node.limits.peer_timeout)
@@ -53,8 +62,9 @@ class PrefillRank(Reactor):
         self.listen(self._socket, partial(read_frames, self._socket, self._acceptor.read))
         self._thread.start()
 
-    def open(self, room: int) -> Outgoing:
+    def open(self, room: int, facts: Facts | None = None) -> Outgoing:
         outgoing = Outgoing(room)
+        outgoing.facts = facts or {}
         self.post(self.sender.open, outgoing)
         return outgoing
 
@@ -67,7 +77,18 @@ class PrefillRank(Reactor):
         self.post(self.sender.fail, outgoing, why)
 
     def close(self) -> None:
-        super().close()
+        """Decode takes a closed control port to mean that no write is left. So if one is, the
+        port stays open until the process exits.
+        """
+        if self._thread.is_alive():
+            wound_down, deadline = threading.Event(), time.monotonic() + _DRAIN_SECONDS
+            self.post(self._acceptor.wind_down)
+            self.post(wound_down.set)
+            wound_down.wait(_DRAIN_SECONDS)
+            while self.sender.writes and time.monotonic() < deadline:
+                time.sleep(0.01)
+        if not self.sender.writes:
+            super().close()
         self.node.engine.close()
         self._writers.close()
 
@@ -88,7 +109,8 @@ class PrefillRank(Reactor):
     def _write_greeting(self, link: DecodeLink) -> Connections:
         node = self.node
         greeting = Descriptors([node.staging.spare], [link.hello.staging.spare], [SPARE_BYTES])
-        if not node.engine.greet(link.session, greeting, node.limits.peer_timeout / 2):
+        timeout = min(node.limits.peer_timeout / 2, node.limits.write_timeout)
+        if not node.engine.greet(link.session, greeting, timeout):
             raise ConnectionError(node.engine.why_unreachable())
         return self.data_connections(link)
 
@@ -120,6 +142,10 @@ class PrefillRank(Reactor):
     def _tick(self, ping: bool) -> None:
         self._acceptor.tick(ping)
         sender = self.sender
+        self._report_health(self._acceptor.complaint(), self._on_health)
         self.node.metrics.set(
-            rooms=len(sender.rooms), peers=len(sender.links), slots_in_use=sender.slots.in_use
+            rooms=len(sender.rooms),
+            peers=len(sender.links),
+            slots_in_use=sender.slots.in_use,
+            healthy=not self._complaint,
         )

@@ -27,11 +27,18 @@ PING_SECONDS = 1.0
 # Frames read from one socket before the others get a turn.
 FRAMES_PER_TURN = 64
 _SWITCH_SECONDS = 0.0005
+# ZeroMQ counts its milliseconds in 32 bits.
+_LONGEST_TIMEOUT_SECONDS = 2_000_000
+# On closing, the last messages get this long to leave.
+_LINGER_MILLISECONDS = 200
 # The GPU works through its events and our kernels in order, so a few waiting threads are enough.
 _WAITERS = 4
 # Calls through this keep the GIL. Each release could cost a wait for a busy scheduler.
 _LIBC = ctypes.PyDLL(None)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
+# It is told why a rank has become unhealthy, or None when the rank has recovered.
+OnHealth = Callable[[str | None], object]
 
 
 def read_frames(socket: "zmq.Socket[bytes]", on_message: Callable[..., None]) -> None:
@@ -57,6 +64,7 @@ def control_socket(
 ) -> "zmq.Socket[bytes]":
     """libzmq's own thread answers the heartbeats, so a rank that hogs the GIL stays alive."""
     socket = context.socket(kind)
+    peer_timeout = min(peer_timeout, _LONGEST_TIMEOUT_SECONDS)
     socket.setsockopt(zmq.HEARTBEAT_IVL, max(1, int(peer_timeout * 100)))
     socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, int(peer_timeout * 1000))
     socket.setsockopt(zmq.HANDSHAKE_IVL, int(peer_timeout * 1000))
@@ -84,6 +92,7 @@ class Reactor(ABC):
         self._poller.register(self._bell, zmq.POLLIN)
         self._asleep = False
         self._stopping = False
+        self._complaint: str | None = None
         self._bind_thread = bind_thread
         self.waiters = Workers(f"{name}-waiter", bind_thread, self.post, _WAITERS, _WAITERS)
         self._helpers = Workers(f"{name}-helper", lambda: None, self.post, kept=0)
@@ -126,6 +135,13 @@ class Reactor(ABC):
     @abstractmethod
     def _tick(self, ping: bool) -> None: ...
 
+    def _report_health(self, complaint: str | None, on_health: OnHealth | None) -> None:
+        earlier, self._complaint = self._complaint, complaint
+        if bool(earlier) != bool(complaint):
+            logger.warning(complaint or "This rank is healthy again.")
+            if on_health is not None:
+                on_health(complaint)
+
     def _run(self) -> None:
         _guarded(self._bind_thread)
         next_tick = next_ping = 0.0
@@ -151,7 +167,7 @@ class Reactor(ABC):
                 next_ping = self.now + PING_SECONDS if ping else next_ping
                 _guarded(self._tick, ping)
             _guarded(self._advance)
-        self.context.destroy(linger=0)
+        self.context.destroy(linger=_LINGER_MILLISECONDS)
 
     def _run_commands(self) -> None:
         for _ in range(len(self._commands)):

@@ -29,7 +29,7 @@ class Rejections:
     def __init__(self, side: Side, settings: Settings) -> None:
         self._side = side
         self._token = settings.token or ""
-        self._client = BootstrapClient(settings, _TIMEOUT_SECONDS)
+        self._client = BootstrapClient(settings, _TIMEOUT_SECONDS, guarded=side == "decode")
         self._workers = ThreadPoolExecutor(4, thread_name_prefix="sgl-disagg-reject")
         self._space = threading.Semaphore(_MAX_QUEUED)
 

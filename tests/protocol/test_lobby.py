@@ -104,6 +104,18 @@ def test_two_decode_servers_in_one_room_both_fail(wire):
     assert [room.failure.cause for room in rooms] == ["duplicate_room"] * 3
 
 
+@pytest.mark.parametrize("order", ["PPDD", "DDPP", "PDDP", "DPPD", "PPPDDD", "DDPDPP"])
+def test_every_request_that_shares_a_room_ends_at_once(wire, order):
+    # Without pages a decode rank has not matched yet, so the room is still shared.
+    rooms = []
+    for side in order:
+        rooms.append(wire.prefill.open(7) if side == "P" else wire.decode.open(7, wire))
+        wire.talk()
+
+    assert [room.failure.cause for room in rooms] == ["duplicate_room"] * len(order)
+    assert len(wire.prefill.sender.lobby) == 0
+
+
 def test_decode_ranks_must_agree_on_their_prefix(wires):
     outgoing = wires[0].prefill.open(7)
     ask(wires[0], 7, prefix=4)

@@ -56,8 +56,9 @@ class Prefill(Rank):
         super().__init__(*args, **kwargs)
         self.sender = Sender(self.shard, self.addresses, self.staging, self.limits, self)
 
-    def open(self, room):
+    def open(self, room, facts=None):
         outgoing = Outgoing(room)
+        outgoing.facts = facts or {}
         self.sender.open(outgoing)
         return outgoing
 
@@ -74,8 +75,9 @@ class Decode(Rank):
         self.receiver = Receiver(self.shard, self.addresses, self.staging, self.limits, self, self)
         self.landings, self.fences, self.stored_aux = [], [], []
 
-    def open(self, room, *wires, pages=None, prefix=0):
+    def open(self, room, *wires, pages=None, prefix=0, facts=None):
         incoming = Incoming(room)
+        incoming.facts = facts or {}
         self.receiver.open(incoming, [wire.to_prefill for wire in wires])
         if pages is not None:
             self.receiver.request(incoming, pages, [], prefix)
@@ -94,6 +96,7 @@ class Decode(Rank):
             session=self.epoch,
             transport="tcp",
             data_port=0,
+            server=self.limits.about.server,
         )
 
     def land(self, arrival):
@@ -115,6 +118,7 @@ class Wire:
         self.heard = []
         record = RankRecord(prefill.shard.position, prefill.epoch, prefill.epoch, 1)
         self.to_prefill = PrefillLink(f"link{next(_numbers)}", record, prefill.shard, decode.shard)
+        self.to_prefill.server = prefill.limits.about.server or prefill.epoch
         hello = decode.hello(self.to_prefill.id, prefill.epoch)
         self.to_decode = DecodeLink(prefill.shard, hello, Channel(FROM_DECODE))
         prefill.sender.add_link(self.to_decode)

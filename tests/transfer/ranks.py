@@ -15,7 +15,8 @@ ROOMS = itertools.count(1)
 
 def spec(path="auto", token=None, withhold_limit=0.25, **fields):
     settings = Settings(staging_mb=8, path=path, token=token)
-    return Spec(settings=msgspec.structs.replace(settings, withhold_limit=withhold_limit), **fields)
+    settings = msgspec.structs.replace(settings, withhold_limit=withhold_limit)
+    return Spec(**{"settings": settings} | fields)
 
 
 class Spy:

@@ -115,7 +115,13 @@ class PrefillRank(Rank):
     def at_rest(self):
         sender = self.sender
         dead = any(route.is_cut or link.closed for route, link in self.links.links.items())
-        busy = sender.rooms or len(sender.lobby) or sender.writes or self.links.departed
+        busy = (
+            sender.rooms
+            or len(sender.lobby)
+            or sender.writes
+            or sender.doubted
+            or self.links.departed
+        )
         return not (self.alive and (busy or dead))
 
     def check_baseline(self):
@@ -236,7 +242,7 @@ class DecodeRank(Rank):
 
     def topology(self, address):
         if not self.world.listeners[address].alive:
-            raise Unavailable("connection refused")
+            raise Unavailable("connection refused", cause="closed")
         return self.world.listeners[address].topology()
 
     def knock(self, rank):
@@ -260,6 +266,8 @@ class DecodeRank(Rank):
             session=self.session,
             transport="tcp",
             data_port=1,
+            server=self.server.address,
+            facts={},
         )
 
     def transmit(self, link, frame):

@@ -106,7 +106,9 @@ class PrefillServer(Server):
 
     def topology(self):
         layouts = tuple(rank.shard.layout for rank in self.ranks[:: self.tp])
-        return Topology("prefill", Serving(), layouts, tuple(rank.record for rank in self.ranks))
+        return Topology(
+            self.ranks[0].epoch, Serving(), layouts, tuple(rank.record for rank in self.ranks)
+        )
 
     def submit(self, request):
         job = self.admit(request)

@@ -1,0 +1,69 @@
+"""Two hosts in network namespaces of their own, joined by a router that can drop their packets."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from tests.e2e.harness.zygote_main import NAMESPACE, enter_namespace
+
+# The prefix of each side's network, and its length.
+FAMILIES = {"ipv4": ("10.231.{}.", 24), "ipv6": ("fd31:{}::", 64)}
+FORWARDING = ("ipv4/ip_forward", "ipv6/conf/all/forwarding")
+
+
+class Network:
+    """The test's own thread is on the router, so it reaches both sides whatever they reach."""
+
+    def __init__(self, family):
+        self._holders, self.namespaces, self._networks = [], {}, {}
+        self._home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        enter_namespace(self._new_namespace())
+        self.sides = {
+            role: self._attach(role, FAMILIES[family][0].format(number), FAMILIES[family][1])
+            for number, role in enumerate(("prefill", "decode"), 1)
+        }
+        self.forward(True)
+
+    def forward(self, on):
+        for setting in FORWARDING:
+            Path("/proc/sys/net", setting).write_text(str(int(on)))
+
+    def reboot(self, role):
+        """The host comes back at its address, without its connections, and nobody was told."""
+        subprocess.run(["ip", "link", "del", role], check=True)
+        self.sides[role] = self._attach(role, *self._networks[role])
+
+    def close(self):
+        enter_namespace(f"/proc/self/fd/{self._home}")
+        os.close(self._home)
+        for holder in self._holders:
+            holder.kill()
+            holder.wait()
+
+    def _new_namespace(self):
+        script = "ip link set lo up && echo && exec cat"
+        holder = subprocess.Popen(
+            ["unshare", "--net", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        self._holders.append(holder)
+        assert holder.stdout.readline(), "cannot make a network namespace"
+        return f"/proc/{holder.pid}/ns/net"
+
+    def _attach(self, role, prefix, length):
+        namespace = self.namespaces[role] = self._new_namespace()
+        self._networks[role] = prefix, length
+        suffix = f"/{length} nodad" if ":" in prefix else f"/{length}"
+        here = [
+            f"link add {role} type veth peer name eth0 netns {self._holders[-1].pid}",
+            f"address add {prefix}1{suffix} dev {role}",
+            f"link set {role} up",
+        ]
+        there = [
+            f"address add {prefix}2{suffix} dev eth0",
+            "link set eth0 up",
+            f"route add default via {prefix}1",
+        ]
+        for enter, commands in (([], here), (["nsenter", f"--net={namespace}"], there)):
+            script = "\n".join(commands)
+            subprocess.run([*enter, "ip", "-batch", "-"], input=script, text=True, check=True)
+        return {"host": f"{prefix}2", "env": {NAMESPACE: namespace}}

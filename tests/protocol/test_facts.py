@@ -1,0 +1,68 @@
+"""A room number is not an identity: the sides compare what the request and the weights are."""
+
+import pytest
+
+from sgl_disagg_ext.protocol._facts import About
+from sgl_disagg_ext.protocol.states import Status
+from tests.protocol.wiring import AUX, Decode, Prefill, Wire, shard
+
+PROMPT = {"length": "8", "tokens": "aa", "adapter": "none"}
+
+
+def meet(wire, prefill_facts, decode_facts):
+    rooms = (
+        wire.prefill.open(1, prefill_facts),
+        wire.decode.open(1, wire, pages=range(8), facts=decode_facts),
+    )
+    wire.talk()
+    return rooms
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"tokens": "bb"}, "the digest of the prompt differs: prefill has aa, decode has bb"),
+        ({"length": "7", "tokens": "bb"}, "length differs: prefill has 8, decode has 7"),
+        ({"adapter": "'sql'"}, "the LoRA adapter differs: prefill has none, decode has 'sql'"),
+    ],
+)
+def test_another_prompt_fails_on_both_sides_before_anything_is_computed(other, message):
+    wire = Wire(Prefill(), Decode())
+
+    outgoing, incoming = meet(wire, PROMPT, PROMPT | other)
+
+    assert (outgoing.failure.stage, incoming.failure.cause) == ("handshake", "mismatch")
+    assert message in outgoing.failure.detail
+    assert message in incoming.failure.detail
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(PROMPT, PROMPT), (PROMPT, {}), ({}, PROMPT)])
+def test_only_facts_that_both_state_are_compared(prefill, decode):
+    outgoing, _ = meet(Wire(Prefill(), Decode()), prefill, decode)
+
+    assert outgoing.status is Status.WAITING_FOR_INPUT
+
+
+def test_decode_notices_a_shorter_prompt_in_the_same_page_even_without_facts():
+    wire = Wire(Prefill(shard(page_size=64)), Decode(shard(page_size=64)))
+    outgoing, incoming = wire.requested(1, [3])
+    incoming.length = 60
+
+    wire.prefill.sender.offer(outgoing, [5], 40, [], AUX)
+    wire.write_all()
+
+    assert "length differs: prefill has 40, decode has 60" in incoming.failure.detail
+
+
+@pytest.mark.parametrize(("computed_with", "status"), [("1", Status.FAILED), ("2", Status.SUCCESS)])
+def test_the_weights_are_compared_as_they_are_when_the_request_arrives(computed_with, status):
+    weights = {"weight_version": "1"}
+    wire = Wire(Prefill(), Decode(about=About(weights=lambda: weights)))
+    outgoing, incoming = wire.requested(1, range(8))
+    weights["weight_version"] = "2"
+
+    wire.prefill.sender.offer(outgoing, range(8), 8, [], AUX, {"weight_version": computed_with})
+    wire.write_all()
+
+    assert (outgoing.status, incoming.status) == (status, status)
+    assert status or "prefill has 1, decode has 2" in incoming.failure.detail
