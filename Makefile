@@ -5,6 +5,7 @@ PYTEST := PATH="$(abspath $(BIN)):$$PATH" pytest
 INSTALLED := .venv/.installed
 RUNTIME_PACKAGES := libibverbs1 libnuma1 libcurl4
 TEST_PACKAGES := git iproute2 chromium systemd gcc binutils ibverbs-providers
+GUEST_PACKAGES := qemu-system-x86 ibverbs-providers libibverbs-dev gcc iproute2 kmod cpio xz-utils
 
 # A GPU machine may have no package index, so its own Python is used. DEVICE=cpu rehearses in .venv.
 DEVICE ?= cuda
@@ -16,20 +17,24 @@ DEVICE_PYTHON := $(PYTHON)
 DEVICE_SETUP := gpu-check
 endif
 
-.PHONY: demo test test-fast test-matrix test-gpu lint bench bench-gpu gpu-kit gpu-check setup test-setup
+.PHONY: demo test test-fast test-matrix test-rdma test-gpu lint bench bench-gpu gpu-kit gpu-check setup test-setup
 
 demo: setup
 	@$(BIN)/sgl-disagg up HuggingFaceTB/SmolLM2-135M-Instruct --device cpu \
 		--prefill-tp 1 --decode-tp 3 --ask "What is the capital of France?" $(ARGS)
 
 test: lint test-setup
-	$(PYTEST) -m "not matrix and not gpu" $(ARGS)
+	$(PYTEST) -m "not matrix and not gpu and not rdma" $(ARGS)
 
 test-fast: test-setup
-	$(PYTEST) -m "not e2e and not slow and not matrix" --ignore tests/gpu $(ARGS)
+	$(PYTEST) -m "not e2e and not slow and not matrix and not rdma" --ignore tests/gpu $(ARGS)
 
 test-matrix: test-setup
 	$(PYTEST) -m matrix $(ARGS)
+
+test-rdma: setup
+	@scripts/install-system-packages $(GUEST_PACKAGES)
+	$(BIN)/python tests/rdma/guest.py $(BIN)/python -m pytest -p no:cacheprovider -m rdma tests/rdma $(ARGS)
 
 test-gpu: $(DEVICE_SETUP)
 	TEST_DEVICE=$(DEVICE) $(DEVICE_PYTHON) -m pytest tests/gpu $(ARGS)

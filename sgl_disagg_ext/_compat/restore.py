@@ -139,7 +139,6 @@ class Peer(NamedTuple):
 
 def transfer_prefill(module: Any) -> None:
     module.Peer = Peer
-    module.Departed = import_module("sgl_disagg_ext.protocol._acceptor").Departed
 
 
 class Watch(NamedTuple):

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 # A router sends nothing to an unhealthy server, so only time can give it another try.
 _UNHEALTHY_SECONDS = 15.0
+_SLOW_WRITE_SECONDS = 0.5
 
 
 class AcceptorIO(Protocol):
@@ -36,7 +37,12 @@ class AcceptorIO(Protocol):
 
     def data_connections(self, link: DecodeLink) -> m.Connections: ...
 
-    def close_data_connections(self, session: str) -> None: ...
+    def close_data_connections(self, departed: "Departed") -> None: ...
+
+    def abandon(self, link: DecodeLink) -> None:
+        """On RDMA, stop retrying the link's writes."""
+
+    def cut_slow_handshakes(self, links: list[DecodeLink]) -> None: ...
 
 
 class Departed(NamedTuple):
@@ -45,6 +51,7 @@ class Departed(NamedTuple):
     due: float
     session: str
     address: tuple[str, int]
+    adapters: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -59,7 +66,8 @@ class Acceptor:
     departed: deque[Departed] = field(default_factory=deque)
     # When a write last could not reach a decode rank at all, and why.
     _unwritable: tuple[float, str] = float("-inf"), ""
-    _testing: set[DecodeLink] = field(default_factory=set)
+    # Links whose test write is under way, and when it should have ended.
+    _greeting: dict[DecodeLink, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._orphans = Orphans(self.sender)
@@ -101,19 +109,30 @@ class Acceptor:
         self._orphans.tick()
         for link, why in sender.stalled_links().items():
             self._refuse(link.route, why)
-        for link in [link for link in sender.doubted if link not in self._testing]:
-            self._testing.add(link)
-            self.io.greet(link, partial(self._tested, link))
+        for link in [link for link in sender.doubted if link not in self._greeting]:
+            self._write_greeting(link)
         for link in list(self.links.values()):
             if link.closed:
                 self._drop(link, lost_peer(sender.limits.peer_timeout))
-            elif ping and link.is_open:
+            elif link.is_open and (ping or (link.writes and link.hello.adapters)):
                 # A failed send is the only way in which prefill learns that a connection has gone.
+                # During an RDMA write it must learn that before Mooncake's first retry.
                 sender.send(link, m.Ping())
         while self.departed and self.departed[0].due <= sender.now:
-            _, session, address = self.departed.popleft()
-            if address not in map(_data_address, self.links.values()):
-                self.io.close_data_connections(session)
+            departed = self.departed.popleft()
+            if departed.address not in map(_data_address, self.links.values()):
+                self.io.close_data_connections(departed)
+        if slow := self._slow_links():
+            self.io.cut_slow_handshakes(slow)
+
+    def _slow_links(self) -> list[DecodeLink]:
+        """Mooncake shakes hands for a greeting and, on RDMA, again when it retries a write."""
+        now, limits = self.sender.now, self.sender.limits
+        slow = [link for link, deadline in self._greeting.items() if deadline <= now]
+        if limits.about.adapters:
+            latest = now + limits.write_timeout - _SLOW_WRITE_SECONDS
+            slow += (write.link for write in self.sender.writes if write.deadline <= latest)
+        return slow
 
     def _hear(self, route: bytes, channel: Channel, message: m.Message) -> None:
         link, sender = self.links.get(route), self.sender
@@ -148,27 +167,23 @@ class Acceptor:
         if hello.facts is None:
             logger.warning(LACKS_CHECKS, hello.name)
         self.links[route] = link
+        self._write_greeting(link)
+
+    def _write_greeting(self, link: DecodeLink) -> None:
         self.io.greet(link, partial(self._greeted, link))
+        self._greeting[link] = self.sender.now + self.sender.limits.greeting_timeout
 
     def _greeted(self, link: DecodeLink, result: m.Connections | Exception) -> None:
-        if isinstance(result, Exception):
-            self._cannot_write(link, result)
-        elif not link.closed:
+        del self._greeting[link]
+        self.sender.doubted.pop(link, None)
+        if isinstance(result, Exception) and not link.closed:
+            detail = f"prefill cannot write to decode's Mooncake engine at {link.hello.session}"
+            self._refuse(link.route, failure("write_failed", f"{detail}; {result}"))
+        elif not isinstance(result, Exception) and link.state == "opening":
             try:
                 self.sender.add_link(link, result)
             except ProtocolError as error:
                 self._refuse(link.route, failure("protocol", error))
-
-    def _tested(self, link: DecodeLink, result: m.Connections | Exception) -> None:
-        self._testing.remove(link)
-        self.sender.doubted.pop(link, None)
-        if isinstance(result, Exception):
-            self._cannot_write(link, result)
-
-    def _cannot_write(self, link: DecodeLink, error: Exception) -> None:
-        if not link.closed:
-            detail = f"prefill cannot write to decode's Mooncake engine at {link.hello.session}"
-            self._refuse(link.route, failure("write_failed", f"{detail}; {error}"))
 
     def _refuse(self, route: bytes, why: Failure, replaced: bool = False) -> None:
         logger.warning("Refused a decode rank: %s", why.detail)
@@ -183,13 +198,18 @@ class Acceptor:
         del self.links[link.route]
         if link.is_open and why.cause == "peer_lost":
             self._orphans.lost(link.hello.name)
-        if link.is_open and link.hello.data_port:
+        if link.state != "never_opened" and link.hello.adapters:
+            self.io.abandon(link)
+        if link.is_open and (link.hello.data_port or link.hello.adapters):
             # Mooncake closes a data connection only after a failed write. During a partition that
             # write would hang and hold up the peer's next link, so it is put off for a while.
             due = self.sender.now + self.sender.limits.bootstrap_timeout
-            self.departed.append(Departed(due, link.session, _data_address(link)))
+            self.departed.append(
+                Departed(due, link.session, _data_address(link), link.hello.adapters)
+            )
         self.sender.lose_link(link, why)
 
 
 def _data_address(link: DecodeLink) -> tuple[str, int]:
-    return split_address(link.hello.session)[0], link.hello.data_port
+    host, handshake_port = split_address(link.hello.session)
+    return host, link.hello.data_port or handshake_port

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -16,6 +16,7 @@ from sgl_disagg_ext.protocol.incoming import PrefillLink
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.states import Failure, failure, lost_peer
 from sgl_disagg_ext.protocol.topology import RankRecord
+from sgl_disagg_ext.protocol.withheld import Hold
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,9 @@ class ConnectorIO(RoutingIO, Protocol):
     def data_sockets(self) -> list[TcpSocket]:
         """The sockets through which writes can reach this rank."""
 
+    def disconnect_adapters(self, peer_adapters: Sequence[str], /) -> None:
+        """Blocks. Nothing that these RDMA adapters have sent can land after it."""
+
 
 class Connector:
     def __init__(self, receiver: Receiver, io: ConnectorIO) -> None:
@@ -45,6 +49,7 @@ class Connector:
         self.fences = Fences(io.data_sockets)
         self._receiver = receiver
         self._io = io
+        self._still_connected: list[Hold] = []
 
     def link_to(self, rank: RankRecord, source: Shard) -> PrefillLink:
         """The link to `rank`, which may not be open yet."""
@@ -64,10 +69,20 @@ class Connector:
             self._release_fenced()
         if ping:
             self._ask_silent_senders()
+            for _ in range(len(self._still_connected)):
+                self.start_fence(self._still_connected.pop(0))
             message = m.ListConnections(self.fences.census) if self.fences.pending else m.Ping()
             for link in self.links.values():
                 if link.is_open:
                     self._receiver.send(link, message)
+
+    def start_fence(self, hold: Hold) -> None:
+        """On RDMA, packets may still be in the network. So decode first breaks the connection."""
+        if hold.link.adapters:
+            disconnect = partial(self._io.disconnect_adapters, hold.link.adapters)
+            self._io.in_background(disconnect, partial(self._disconnected, hold))
+        else:
+            self.fences.start(hold)
 
     def complaint(self) -> str | None:
         return self._receiver.complaint(
@@ -131,6 +146,13 @@ class Connector:
         """On a new link the sender can say that its writes have ended. A refusal shows it too."""
         for hold in self._receiver.withheld.awaiting_sender():
             self.link_to(hold.link.rank, hold.link.source).server = hold.link.server
+
+    def _disconnected(self, hold: Hold, error: Exception | None) -> None:
+        if error is None:
+            self.fences.start(hold)
+        else:
+            logger.warning("Cannot fence off %s yet: %s", hold.link.name, error)
+            self._still_connected.append(hold)
 
     def _release_fenced(self) -> None:
         for hold in self.fences.passed():

@@ -24,7 +24,8 @@ TITLES = {
 
 LACKS_CHECKS = (
     "%s runs release 0.1.0, so the two sides cannot compare a request's tokens, LoRA adapter and "
-    "images, or the model's RoPE, KV quantization and weight_version. Upgrade it."
+    "images, or the model's RoPE, KV quantization and weight_version. Nor can decode fence off its "
+    "failed RDMA writes. Upgrade it."
 )
 
 
@@ -34,6 +35,7 @@ class About:
 
     # The same for all the ranks of one decode server.
     server: str = ""
+    adapters: tuple[str, ...] = ()
     # These are compared when a link opens.
     model: Facts = field(default_factory=dict)
     # These can change while the server runs, so they are compared at the end of each request.

@@ -43,11 +43,12 @@ class PrefillLink(Link):
         self.siblings = ceil_div(source.layout.tp_size, own.layout.tp_size) * (
             source.position.pp_size // own.position.pp_size
         )
-        # These four are agreed when prefill welcomes the link.
+        # These five are agreed when prefill welcomes the link.
         self.slot_bytes = 0
         self.checksum = False
         self.chunks = SMALL_CHUNKS
         self.takes_early_grants = False
+        self.adapters: tuple[str, ...] = ()
         self.members: dict[int, PrefillMember] = {}
         # Members with chunks to grant, in the order of their turns.
         self.turns: deque[PrefillMember] = deque()

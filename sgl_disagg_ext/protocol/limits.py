@@ -36,3 +36,7 @@ class Limits:
     # How many requests SGLang's decode can hold at once.
     most_requests: float = float("inf")
     about: About = field(default_factory=About)
+
+    @property
+    def greeting_timeout(self) -> float:
+        return min(self.peer_timeout / 2, self.write_timeout)

@@ -21,6 +21,8 @@ Facts = Annotated[dict[Name, Text], Meta(max_length=2048)]
 Outcome = Literal["done", "failed", "skipped"]
 # The sender's ends of its TCP data connections to one decode rank, as `host:port`.
 Connections = Annotated[tuple[Name, ...], Meta(max_length=1024)]
+# On RDMA, Mooncake's names for a rank's adapters.
+Adapters = Annotated[tuple[Name, ...], Meta(max_length=64)]
 
 
 class Message(Struct, tag=True, frozen=True):
@@ -69,10 +71,11 @@ class Hello(Message, frozen=True, kw_only=True):
     server: Name = ""
     # Facts of the model. None means that it compares no facts at all.
     facts: Facts | None = None
+    adapters: Adapters = ()
 
 
 class Welcome(Message, frozen=True):
-    """The last four fields say what prefill can do. Their defaults describe release 0.1.0."""
+    """The defaults of its fields describe release 0.1.0."""
 
     slot_bytes: Annotated[int, Meta(ge=MAX_PIECE_BYTES, le=1 << 30)]
     checksum: bool
@@ -81,6 +84,7 @@ class Welcome(Message, frozen=True):
     descriptors: Annotated[int, Meta(ge=1, le=MAX_RUNS)] = MAX_DESCRIPTORS
     early_grants: bool = False
     compares_facts: bool = False
+    adapters: Adapters = ()
 
 
 class Refuse(Message, frozen=True):

@@ -228,7 +228,7 @@ class Receiver(Machine[PrefillLink]):
         link.on("welcome")
         link.slot_bytes = min(welcome.slot_bytes, self.staging.slot_bytes)
         link.checksum = welcome.checksum or self.limits.checksum
-        link.takes_early_grants = welcome.early_grants
+        link.takes_early_grants, link.adapters = welcome.early_grants, welcome.adapters
         own_bytes = self.slots.chunk_slots(link.siblings) * self.staging.slot_bytes
         link.chunks = ChunkLimits(
             min(self.limits.chunks.packed_bytes, own_bytes, welcome.packed_bytes),

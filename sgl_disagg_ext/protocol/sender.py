@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
@@ -58,8 +59,9 @@ class Sender(Machine[DecodeLink]):
         self.links[link.hello.link] = link
         limits, slot_bytes = self.limits, self.staging.slot_bytes
         packed_bytes = self.slots.chunk_slots(len(link.partners)) * slot_bytes
-        abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants, True
-        self.send(link, m.Welcome(slot_bytes, limits.checksum, connections, *abilities))
+        abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants
+        welcome = m.Welcome(slot_bytes, limits.checksum, connections, *abilities)
+        self.send(link, replace(welcome, compares_facts=True, adapters=limits.about.adapters))
 
     def lose_link(self, link: DecodeLink, why: Failure) -> None:
         if link.closed:

@@ -24,6 +24,7 @@ class DecodeIO:
     def __init__(self, reactor: Reactor, node: Node, client: BootstrapClient) -> None:
         self.in_background = reactor.in_background
         self.topology = client.topology
+        self.disconnect_adapters = node.engine.disconnect
         self.data_sockets = partial(sockets_on, node.engine.data_port)
         self._reactor, self._node, self._client = reactor, node, client
         self._sockets: dict[PrefillLink, tuple[Any, Any]] = {}
@@ -65,6 +66,7 @@ class DecodeIO:
             protocol=node.engine.protocol,
             data_port=node.engine.data_port,
             server=node.limits.about.server,
+            adapters=node.engine.adapters,
             facts=dict(node.limits.about.model),
         )
 

@@ -82,7 +82,7 @@ class DecodeRank(Reactor):
         return self.node.aux.blocks
 
     def start_fence(self, hold: Hold) -> None:
-        self._connector.fences.start(hold)
+        self._connector.start_fence(hold)
 
     def _scatter(self, arrival: Arrival) -> bytes:
         """Runs on a waiter. Returns the digests of what is in the pool, if the link wants them."""

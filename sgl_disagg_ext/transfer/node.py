@@ -57,7 +57,8 @@ class Node:
             withhold_limit=settings.withhold_limit,
             write_timeout=settings.write_timeout,
         )
-        self.limits = replace(defaults, **limits)
+        about = replace(limits.pop("about", defaults.about), adapters=engine.adapters)
+        self.limits = replace(defaults, about=about, **limits)
         self.metrics = Metrics(role, str(self.shard.position))
         self.staging = self._allocate_staging()
         regions = [*self.addresses.all_regions(), self.staging.region]

@@ -11,7 +11,7 @@ import zmq
 from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import block_until
-from sgl_disagg_ext.protocol._acceptor import Acceptor
+from sgl_disagg_ext.protocol._acceptor import Acceptor, Departed
 from sgl_disagg_ext.protocol._facts import Facts
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Connections
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
@@ -96,21 +96,38 @@ class PrefillRank(Reactor):
         return send_frames(self._socket, route, frame)
 
     def greet(self, link: DecodeLink, then: Callable[[Connections | Exception], None]) -> None:
-        link.session = self.node.engine.session_for(link.hello.session, link.hello.epoch)
+        if link.state == "opening":
+            hello = link.hello
+            link.session = self.node.engine.session_for(hello.session, hello.epoch, hello.link)
         self._writers.run(partial(self._write_greeting, link), then)
 
     def data_connections(self, link: DecodeLink) -> Connections:
         return connections_to(link.hello.data_port)
 
-    def close_data_connections(self, session: str) -> None:
-        hang_up = partial(self.node.engine.hang_up, session, self.node.staging.spare)
-        self._writers.run(lambda: block_until(hang_up()), lambda _: None)
+    def close_data_connections(self, departed: Departed) -> None:
+        engine, source = self.node.engine, self.node.staging.spare
+        if departed.adapters:
+            self._on_a_writer(lambda: engine.disconnect(departed.adapters))
+        else:
+            self._on_a_writer(lambda: block_until(engine.hang_up(departed.session, source)))
+
+    def abandon(self, link: DecodeLink) -> None:
+        self._on_a_writer(lambda: self.node.engine.abandon(link.session))
+
+    def cut_slow_handshakes(self, links: list[DecodeLink]) -> None:
+        self._on_a_writer(lambda: self.node.engine.cut_slow_handshakes([x.session for x in links]))
+
+    def _on_a_writer(self, work: Callable[[], None]) -> None:
+        def report(error: Exception | None) -> None:
+            if error is not None:
+                logger.warning("Could not clean up after a decode rank: %r", error)
+
+        self._writers.run(work, report)
 
     def _write_greeting(self, link: DecodeLink) -> Connections:
         node = self.node
         greeting = Descriptors([node.staging.spare], [link.hello.staging.spare], [SPARE_BYTES])
-        timeout = min(node.limits.peer_timeout / 2, node.limits.write_timeout)
-        if not node.engine.greet(link.session, greeting, timeout):
+        if not node.engine.greet(link.session, greeting, node.limits.greeting_timeout):
             raise ConnectionError(node.engine.why_unreachable())
         return self.data_connections(link)
 

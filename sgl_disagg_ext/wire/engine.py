@@ -5,9 +5,10 @@ import os
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
-from sgl_disagg_ext.addresses import is_ipv6, join_address, split_address
+from sgl_disagg_ext.addresses import is_ipv6, join_address
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import block_until
 from sgl_disagg_ext.layout.regions import Region
@@ -15,8 +16,10 @@ from sgl_disagg_ext.protocol.writes import Descriptors
 from sgl_disagg_ext.wire import _causes as causes
 from sgl_disagg_ext.wire._batches import Batches
 from sgl_disagg_ext.wire._costs import costs_of
+from sgl_disagg_ext.wire._handshakes import Handshakes
 from sgl_disagg_ext.wire._library import load_mooncake, prepare_environment, tcp_lanes
-from sgl_disagg_ext.wire._segment import Segment, ask_segment
+from sgl_disagg_ext.wire._segment import Segment, ask_segment, break_queue_pairs
+from sgl_disagg_ext.wire._sessions import Sessions
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 logger = logging.getLogger(__name__)
@@ -71,6 +74,7 @@ class Engine:
         self.protocol = segment.protocol
         self.transport = "nvlink" if self.protocol == causes.CUDA_IPC else self.protocol
         self.data_port = segment.tcp_data_port if self.protocol == TCP else 0
+        self.adapters = segment.adapters if self.protocol == "rdma" else ()
         self.copies_through_host = request.cuda and self.protocol == TCP
         assumed = "nvlink" if causes.asks_for_nvlink(os.environ) else request.protocol
         self.assumed_transport = TCP if self.protocol == TCP else assumed
@@ -85,7 +89,8 @@ class Engine:
         self._costs = costs_of(self.transport)
         self._batches = self._open_batches(mooncake.__file__ or "")
         self._lanes = tcp_lanes()
-        self._epochs: dict[str, tuple[str, int]] = {}
+        self._sessions = Sessions(mooncake.__file__ or "", self._engine.get_engine_ptr())
+        self._handshakes = Handshakes()
 
     def register(self, regions: Sequence[Region], writable: bool = False) -> None:
         addresses, sizes = [r.address for r in regions], [r.size for r in regions]
@@ -101,23 +106,25 @@ class Engine:
         if mapped and not all(map(self._segment().publishes, regions)):
             raise causes.needs_custom_pool()
 
-    def session_for(self, session: str, epoch: str) -> str:
-        """Mooncake never forgets what it learnt of a session, so a restarted peer gets a new name.
+    def session_for(self, session: str, epoch: str, link: str = "") -> str:
+        """On RDMA each link has a name of its own, so that `abandon` can end its writes alone."""
+        return self._sessions.name_for(session, f"{epoch} {link}" if self.adapters else epoch)
 
-        Its port is spelled with one more leading zero.
-        """
-        known, restarts = self._epochs.get(session, (epoch, 0))
-        restarts += known != epoch
-        self._epochs[session] = epoch, restarts
-        host, port = split_address(session)
-        return join_address(host, "0" * restarts + str(port))
+    def abandon(self, session: str) -> None:
+        # Mooncake's retry would fetch the keys of whichever process then has the peer's port.
+        self._sessions.forget(session)
+
+    def disconnect(self, peer_adapters: Sequence[str]) -> None:
+        for own, peer in product(self.adapters, peer_adapters):
+            break_queue_pairs(self._loopback, self.handshake_port, own, peer)
 
     def deliver(self, session: str, descriptors: Descriptors) -> bool:
         if self._batches is None:
             pending = self.write(session, descriptors)
             block_until(pending)
             return not pending.failed
-        batch = self._engine.batch_transfer_async_write(session, *descriptors)
+        with self._sessions.submitting(session):
+            batch = self._engine.batch_transfer_async_write(session, *descriptors)
         expected_seconds = sum(descriptors.lengths) / self._costs.bytes_per_second
         return bool(batch) and self._batches.wait(batch, len(descriptors.lengths), expected_seconds)
 
@@ -125,7 +132,8 @@ class Engine:
         """Submit the descriptors one by one, and leave the waiting to the caller."""
         handles: list[int] = []
         for descriptor in zip(*descriptors, strict=True):
-            handle = self._engine.transfer_submit_write(session, *descriptor)
+            with self._sessions.submitting(session):
+                handle = self._engine.transfer_submit_write(session, *descriptor)
             if not handle:
                 return PendingWrite(self._engine, handles, failed=True)
             handles.append(handle)
@@ -151,6 +159,9 @@ class Engine:
                 return True
             time.sleep(0.1)
         return False
+
+    def cut_slow_handshakes(self, sessions: Sequence[str]) -> None:
+        self._handshakes.cut_slow(sessions)
 
     def why_unreachable(self) -> str:
         return causes.why_unreachable(self.protocol)

@@ -7,7 +7,7 @@ import contextlib
 import multiprocessing.connection
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.protocol._fences import TcpSocket
@@ -22,15 +22,16 @@ _PROBING = (
 )
 
 
-def own_tcp_sockets(probed_port: int = 0) -> Iterator[TcpSocket]:
-    for descriptor in os.listdir("/proc/self/fd"):
-        # Another thread may close a descriptor at any moment.
-        with contextlib.suppress(OSError):
-            inode = os.readlink(f"/proc/self/fd/{descriptor}")
-            if inode.startswith("socket:") and (
-                found := _inspect(int(descriptor), inode, probed_port)
-            ):
-                yield found
+def own_tcp_sockets() -> Iterator[TcpSocket]:
+    return (found for found, _ in _each_socket())
+
+
+def shut_down(inodes: Set[str]) -> None:
+    """Whoever waits on one of these sockets is woken with an error."""
+    for found, copy in _each_socket() if inodes else ():
+        if found.inode in inodes:
+            with contextlib.suppress(OSError):
+                copy.shutdown(socket.SHUT_RDWR)
 
 
 def sockets_on(port: int) -> list[TcpSocket]:
@@ -38,7 +39,14 @@ def sockets_on(port: int) -> list[TcpSocket]:
 
     From here on the kernel probes those connections, so that a half-open one cannot stay for ever.
     """
-    return [found for found in own_tcp_sockets(port) if port and found.port == port]
+    ours = []
+    for found, copy in _each_socket() if port else ():
+        if found.port == port:
+            ours.append(found)
+            if found.peer and not copy.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
+                for option in _PROBING:
+                    copy.setsockopt(*option)
+    return ours
 
 
 def connections_to(port: int) -> tuple[str, ...]:
@@ -46,28 +54,30 @@ def connections_to(port: int) -> tuple[str, ...]:
     return tuple(found.local for found in own_tcp_sockets() if port and found.peer_port == port)
 
 
-def _inspect(descriptor: int, inode: str, probed_port: int) -> TcpSocket | None:
-    # With this type Python leaves the blocking mode, which the copy shares, as it is.
+def _each_socket() -> Iterator[tuple[TcpSocket, socket.socket]]:
+    """With each comes a duplicate, which is open until the next."""
+    # With this type Python leaves the blocking mode, which the duplicate shares, as it is.
     kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-    duplicate = os.dup(descriptor)
-    try:
-        copy = socket.socket(socket.AF_INET6, kind, 0, duplicate)
-    except OSError:
-        os.close(duplicate)
-        raise
-    with copy:
-        if copy.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) != socket.IPPROTO_TCP:
-            return None
-        local, peer = copy.getsockname(), None
+    for descriptor in os.listdir("/proc/self/fd"):
+        # Another thread may close a descriptor, and reuse its number, at any moment.
         with contextlib.suppress(OSError):
-            peer = copy.getpeername()
-        if peer and local[1] == probed_port and not copy.getsockopt(*_PROBING[-1][:2]):
-            for option in _PROBING:
-                copy.setsockopt(*option)
-        listening = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
-        backlog = listening and bool(multiprocessing.connection.wait([copy], 0))
-        remote, port = (_spell(peer), peer[1]) if peer else ("", 0)
-        return TcpSocket(inode, local[1], _spell(local), remote, port, listening, backlog)
+            if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                with contextlib.ExitStack() as stack:
+                    stack.callback(os.close, duplicate := os.dup(int(descriptor)))
+                    copy = socket.socket(socket.AF_INET6, kind, 0, duplicate)
+                    stack.callback(copy.detach)
+                    if copy.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP:
+                        yield _inspect(copy), copy
+
+
+def _inspect(copy: socket.socket) -> TcpSocket:
+    inode, local, peer = f"socket:[{os.fstat(copy.fileno()).st_ino}]", copy.getsockname(), None
+    with contextlib.suppress(OSError):
+        peer = copy.getpeername()
+    listening = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    backlog = listening and bool(multiprocessing.connection.wait([copy], 0))
+    remote, port = (_spell(peer), peer[1]) if peer else ("", 0)
+    return TcpSocket(inode, local[1], _spell(local), remote, port, listening, backlog)
 
 
 def _spell(address: tuple[str, int]) -> str:

@@ -23,7 +23,7 @@ MUST_OCCUR = {
     *("retry after checksum", "retry after write_failed", "recurring room", "several prefills"),
     *("larger than the slots", "unequal TP", "unequal pages", "pipeline", "prefix"),
     *("early grant", "chunk of several slots", "grant written in parts", "overdue write"),
-    *("closed data connections", "unreachable"),
+    *("closed data connections", "unreachable", "RDMA"),
     *("success", "aborted", "rejected", "peer_lost", "timeout", "write_failed", "checksum"),
 }
 
@@ -130,6 +130,10 @@ def take_a_lost_link_for_a_dead_sender(monkeypatch):
     monkeypatch.setattr(Connector, "_lost", hasty)
 
 
+def take_a_failed_rdma_write_for_a_finished_one(monkeypatch):
+    monkeypatch.setattr(Connector, "start_fence", lambda own, hold: own.fences.start(hold))
+
+
 def never_ask_a_silent_sender(monkeypatch):
     monkeypatch.setattr(Connector, "_ask_silent_senders", lambda connector: None)
 
@@ -181,6 +185,7 @@ def never_time_out(monkeypatch):
         (overlook_a_connection_that_is_not_accepted_yet, "late write"),
         (believe_a_claim_from_before_the_failure, "late write"),
         (take_a_lost_link_for_a_dead_sender, "late write"),
+        (take_a_failed_rdma_write_for_a_finished_one, "late write"),
         (never_ask_a_silent_sender, "stuck"),
         (ignore_checksums, "wrong bytes"),
         pytest.param(hide_an_abort_while_writing, "wrong bytes", marks=pytest.mark.slow),

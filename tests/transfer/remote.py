@@ -50,6 +50,9 @@ class PrefillCommands(Commands, BarePrefill):
     def slots_in_use(self):
         return self.rank.sender.slots.in_use
 
+    def writes_running(self):
+        return len(self.rank.sender.writes)
+
 
 class DecodeCommands(Commands, BareDecode):
     def receive(self, room, pages, address):
@@ -104,9 +107,9 @@ def _serve(connection, kind, arguments):
 class Remote:
     """Any member of the rank is called, or read, by calling it here."""
 
-    def __init__(self, kind, *arguments):
-        self._connection, theirs = CONTEXT.Pipe()
-        self._child = CONTEXT.Process(target=_serve, args=(theirs, kind, arguments), daemon=True)
+    def __init__(self, kind, *arguments, context=CONTEXT):
+        self._connection, theirs = context.Pipe()
+        self._child = context.Process(target=_serve, args=(theirs, kind, arguments), daemon=True)
         self._child.start()
         theirs.close()
         self.process = psutil.Process(self._child.pid)

@@ -3,6 +3,8 @@
 Nothing here decides anything about a request, a link or withheld memory.
 """
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from sgl_disagg_ext.errors import Unavailable
@@ -10,6 +12,7 @@ from sgl_disagg_ext.layout.regions import AddressMap, Region
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol._acceptor import Acceptor
 from sgl_disagg_ext.protocol._connector import Connector
+from sgl_disagg_ext.protocol._facts import About
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
@@ -77,6 +80,8 @@ class Rank(Observer):
         self.shard, self.memory = shard, memory
         self.addresses = AddressMap(shard.layout, memory.regions)
         self.epoch = f"{self.world.rng.getrandbits(64):x}"
+        self.adapters = (f"{server.address}:{shard.group_rank}@nic",) if self.world.rdma else ()
+        self.limits = dataclasses.replace(server.limits, about=About(adapters=self.adapters))
         self.alive = True
         self.requests = {}
         self.lanes = []
@@ -106,7 +111,7 @@ class PrefillRank(Rank):
     def __init__(self, server, shard, memory):
         super().__init__(server, shard, memory)
         self.machine = self.sender = WatchedSender(
-            shard, self.addresses, memory.staging, server.limits, self
+            shard, self.addresses, memory.staging, self.limits, self
         )
         self.links = Acceptor(self.sender, self, self.epoch, "", ("tcp", "tcp"))
         self.record = RankRecord(shard.position, self.epoch, server.address, 1 + shard.group_rank)
@@ -162,16 +167,25 @@ class PrefillRank(Rank):
 
     def lanes_to(self, decode):
         self.lanes = [lane for lane in self.lanes if lane.open_on_prefill]
-        return [lane for lane in self.lanes if lane.decode is decode and not lane.hung_up]
+        return [
+            lane
+            for lane in self.lanes
+            if lane.decode is decode and not (lane.hung_up or lane.broken)
+        ]
 
     def data_connections(self, link):
         ours = (lane for lane in self.lanes if lane.decode is link.route.decode)
         return tuple(lane.address for lane in ours if lane.open_on_prefill)
 
-    def close_data_connections(self, session):
+    def close_data_connections(self, departed):
         self.world.seen["closed data connections"] += 1
         for lane in self.lanes:
-            lane.hung_up |= lane.decode.session == session
+            lane.hung_up |= lane.decode.session == departed.session
+
+    def abandon(self, link):
+        """A write here is never retried, and no handshake hangs."""
+
+    cut_slow_handshakes = abandon
 
     def _gather(self, write, packed):
         if packed:
@@ -188,7 +202,7 @@ class DecodeRank(Rank):
         super().__init__(server, shard, memory)
         self.session = f"{self.epoch}:1"
         self.machine = self.receiver = WatchedReceiver(
-            shard, self.addresses, memory.staging, server.limits, self, self
+            shard, self.addresses, memory.staging, self.limits, self, self
         )
         self.links = Connector(self.receiver, self)
         self.slot_holders = {}
@@ -225,10 +239,17 @@ class DecodeRank(Rank):
 
     def start_fence(self, hold):
         self.world.seen["withheld pages" if hold.arrivals[0].slot is None else "withheld slot"] += 1
-        self.links.fences.start(hold)
+        self.links.start_fence(hold)
 
     def data_sockets(self):
-        return [found for lane in self.lanes if (found := lane.socket())]
+        """RDMA has none, so there a fence cannot see what is still in the network."""
+        return [] if self.adapters else [found for lane in self.lanes if (found := lane.socket())]
+
+    def disconnect_adapters(self, peer_adapters):
+        if self.world.strikes("failed disconnect"):
+            raise ConnectionError("the port is down")
+        for lane in self.lanes:
+            lane.broken |= lane.prefill.adapters == peer_adapters
 
     def in_background(self, work, then):
         def run():
@@ -265,7 +286,8 @@ class DecodeRank(Rank):
             staging=m.Staging(Region(1, 2 * LEGAL_SLOT_BYTES), LEGAL_SLOT_BYTES, 1),
             session=self.session,
             transport="tcp",
-            data_port=1,
+            data_port=0 if self.adapters else 1,
+            adapters=self.adapters,
             server=self.server.address,
             facts={},
         )

@@ -15,6 +15,7 @@ HARMFUL = {
     "slow write": 0.15,
     "failed write": 0.15,
     "failed greeting": 0.15,
+    "failed disconnect": 0.3,
     "corruption": 0.1,
     "cut": 0.6,
     "prefill abort": 0.5,
@@ -151,6 +152,7 @@ class Schedule:
         facts = {
             "unequal TP": prefill.tp != decode.tp,
             "unequal pages": prefill.page != decode.page,
+            "RDMA": self.world.rdma,
             "pipeline": prefill.pp > 1,
             "prefix": request.prefix > 0,
             "several prefills": len(self.prefills) > 1,

@@ -1,4 +1,4 @@
-"""A model of Mooncake over TCP: pooled data connections, and writes that can fail and land late."""
+"""A model of Mooncake: TCP connections or RDMA queue pairs, and writes that fail and land late."""
 
 from sgl_disagg_ext.protocol._fences import TcpSocket
 from tests.protocol.simulation.checks import require
@@ -11,6 +11,8 @@ class Lane:
         self.prefill, self.decode = prefill, decode
         self.address = f"lane{prefill.world.rng.getrandbits(48)}"
         self.accepted = self.busy = self.failed = self.hung_up = False
+        # On RDMA, decode has put its end into the error state, so nothing more lands.
+        self.broken = False
         decode.lanes.append(self)
         prefill.lanes.append(self)
 
@@ -44,9 +46,13 @@ class Transfer:
         slowness = world.rng.choice((2, 6)) * world.strikes("slow write")
         world.at(world.now + world.delay() + slowness, self._begin)
 
+    @property
+    def _reachable(self):
+        return self._decode.alive and not self._lane.broken
+
     def _begin(self):
         world = self._world
-        if not world.strikes("failed write") and self._decode.alive:
+        if not world.strikes("failed write") and self._reachable:
             self._finish()
             world.soon(
                 self.prefill.step, self.prefill.sender.wrote, self.write, True, self._digests
@@ -58,14 +64,14 @@ class Transfer:
         world.at(world.now + world.rng.choice((0.05, 4.0)) * world.rng.random(), self._finish)
 
     def _finish(self):
-        if not self._lane.open_on_prefill and self._decode.alive:
+        if not self._lane.open_on_prefill and self._reachable:
             self._world.seen["late landing"] += 1
         self._land(len(self._left))
         self._lane.accepted, self._lane.busy = True, False
 
     def _land(self, count):
         grant, rng = self.write.grant, self._world.rng
-        for _ in range(count if self._decode.alive else 0):
+        for _ in range(count if self._reachable else 0):
             source, target, size = self._left.pop()
             data = self.prefill.memory.read(source, size)
             if grant.checksum and self._world.strikes("corruption"):

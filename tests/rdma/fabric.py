@@ -1,0 +1,111 @@
+"""Bare ranks on the guest's two adapters, and the cable between those."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+from importlib import import_module
+from pathlib import Path
+
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.wire.engine import Engine
+from sgl_disagg_ext.wire.transport import TransportRequest
+from tests.transfer.ranks import ROOMS, spec
+from tests.transfer.remote import DecodeCommands, PrefillCommands, Remote
+from tests.waiting import wait_for
+
+# 2 MiB, which is two packed chunks.
+SHAPE = {"layers": 2, "heads": 4, "head_bytes": 512, "pages": 512}
+PAGES = list(range(512))
+# Imports take long under emulation, so the ranks are forked from this process.
+FORK = multiprocessing.get_context("fork")
+import_module("prometheus_client")
+
+
+class OnAdapter:
+    def __init__(self, adapter, environment, *arguments):
+        # Each of Mooncake's workers spins while a write is outstanding.
+        os.environ.update(SGL_DISAGG_TRANSPORT="rdma", MC_WORKERS_PER_CTX="1", **environment)
+        self._adapter = adapter
+        super().__init__(*arguments)
+
+    def start_engine(self, host):
+        return Engine(host, TransportRequest.resolve(Settings.from_env(), self._adapter, False))
+
+
+class Prefill(OnAdapter, PrefillCommands):
+    pass
+
+
+class Decode(OnAdapter, DecodeCommands):
+    def has_failed(self, room):
+        return self.rooms[room].failure is not None
+
+    def skip_the_fence(self):
+        self.rank._connector._io.disconnect_adapters = lambda adapters: None
+
+
+class Ranks:
+    def __init__(self, path):
+        self._path, self._started = path, []
+
+    def prefill(self, address=None, **fields):
+        return self._start(Prefill, "rxe0", {}, fields, address)
+
+    def decode(self, adapter="rxe1", environment=None, **fields):
+        return self._start(Decode, adapter, environment or {}, fields)
+
+    def close(self):
+        for rank in self._started:
+            rank.kill()
+
+    def _start(self, kind, adapter, environment, fields, *rest):
+        arguments = adapter, environment, spec(self._path, **SHAPE | fields), *rest
+        self._started.append(Remote(kind, *arguments, context=FORK))
+        return self._started[-1]
+
+
+def attempt(prefill, decode, pages=PAGES):
+    """One request. Returns its failure, or None if the right bytes arrived."""
+    room = next(ROOMS)
+    decode.receive(room, pages, prefill.address())
+    if not decode.has_failed(room):
+        prefill.send(room, pages)
+    why = decode.outcome(room)
+    assert why or decode.holds(room, pages)
+    return why
+
+
+def stop_before_a_write(prefill, decode):
+    """Prefill freezes with a granted chunk in hand. After `resume()` it owes a `reply()`."""
+    assert attempt(prefill, decode, PAGES[:4]) is None
+    room = next(ROOMS)
+    prefill.signal_after(0, signal.SIGSTOP)
+    decode.receive(room, PAGES, prefill.address())
+    prefill.post("send", room, PAGES)
+    wait_for(lambda: prefill.process.status() == "stopped")
+    return room
+
+
+@contextlib.contextmanager
+def impaired_cable(*netem):
+    subprocess.run(["tc", "qdisc", "add", "dev", "end0", "root", "netem", *netem], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["tc", "qdisc", "del", "dev", "end0", "root"], check=True)
+
+
+def packets_held():
+    shown = subprocess.check_output(["tc", "-s", "qdisc", "show", "dev", "end0"], text=True)
+    return int(shown.split("backlog")[1].split()[1].removesuffix("p"))
+
+
+def received_bytes(interface):
+    return int(Path("/sys/class/net", interface, "statistics/rx_bytes").read_text())
+
+
+def queue_pairs(rank):
+    shown = subprocess.check_output(["rdma", "resource", "show", "qp"], text=True)
+    return shown.count(f" pid {rank.process.pid} ")
