@@ -31,8 +31,10 @@ class Workers:
         report: Callable[..., None],
         kept: int,
         most: float = float("inf"),
+        linger: float | None = None,
     ) -> None:
         self._name, self._prepare, self._report, self._most = name, prepare, report, most
+        self._linger = linger or _LINGER_SECONDS
         self._threads: dict[threading.Thread, Inbox] = {}
         # The thread that worked last is taken first: its caches are warm, and the rest can retire.
         self._idle: list[Inbox] = []
@@ -46,7 +48,7 @@ class Workers:
             if self._idle:
                 self._idle.pop().put((work, then))
             elif len(self._threads) < self._most:
-                self._add_thread(_LINGER_SECONDS).put((work, then))
+                self._add_thread(self._linger).put((work, then))
             else:
                 self._backlog.append((work, then))
 

@@ -95,7 +95,7 @@ class Reactor(ABC):
         self._complaint: str | None = None
         self._bind_thread = bind_thread
         self.waiters = Workers(f"{name}-waiter", bind_thread, self.post, _WAITERS, _WAITERS)
-        self._helpers = Workers(f"{name}-helper", lambda: None, self.post, kept=0)
+        self._helpers = Workers(f"{name}-helper", lambda: None, self.post, kept=0, linger=1)
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def post(self, action: Callable[..., None], *args: Any) -> None:

@@ -25,13 +25,13 @@ class Commands:
     def hog_the_gil(self, seconds):
         ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
-    def _signal_at(self, owner, method, calls, number):
-        """The process signals itself just before that call, so that it is in mid-transfer."""
+    def _signal_at(self, owner, method, calls, number, pid=None):
+        """The process signals itself, or `pid`, just before that call, so that it is in mid-transfer."""
         original, left = getattr(owner, method), iter(range(calls, -1, -1))
 
         def counted(*arguments):
             if next(left, None) == 0:
-                signal.raise_signal(number)
+                os.kill(pid, number) if pid else signal.raise_signal(number)
             return original(*arguments)
 
         setattr(owner, method, counted)
@@ -44,8 +44,8 @@ class PrefillCommands(Commands, BarePrefill):
         if await_status(outgoing, Status.WAITING_FOR_INPUT) is not Status.FAILED:
             self.rank.send(outgoing, self.computed(room, pages))
 
-    def signal_after(self, chunks, number):
-        self._signal_at(self.node.engine, "deliver", chunks, number)
+    def signal_after(self, chunks, number, pid=None):
+        self._signal_at(self.node.engine, "deliver", chunks, number, pid)
 
     def slots_in_use(self):
         return self.rank.sender.slots.in_use
@@ -59,9 +59,6 @@ class DecodeCommands(Commands, BareDecode):
         self.rooms[room] = incoming = self.connect(room, address)
         if await_status(incoming, Status.WAITING_FOR_INPUT) is not Status.FAILED:
             self.request(incoming, pages)
-
-    def signal_after(self, chunks, number):
-        self._signal_at(self.rank, "land", chunks, number)
 
     def greeting_address(self):
         return self.node.engine.session, self.node.staging.spare

@@ -45,7 +45,7 @@ def interrupted(remotes, path, victim, number):
     prefill, decode = remotes.prefill(spec(path, **BIG)), remotes.decode(spec(path, **BIG))
     move(1, [prefill], [decode], PAGES[:4], PAGES[:4])
     struck, survivor = (prefill, decode) if victim == "prefill" else (decode, prefill)
-    struck.signal_after(2, number)
+    prefill.signal_after(2, number, struck.process.pid if victim == "decode" else None)
     decode.receive(2, PAGES, prefill.address())
     prefill.post("send", 2, PAGES)
     if victim == "decode":
