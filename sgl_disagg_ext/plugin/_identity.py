@@ -89,7 +89,9 @@ def rope_of(config: Any) -> str:
     if found["rope_type"] == "dynamic":
         found["max_position_embeddings"] = config.max_position_embeddings
     stated = {name: value for name, value in found.items() if value is not None}
-    return json.dumps(json.loads(json.dumps(stated, default=str), parse_int=float), sort_keys=True)
+    # This sorts nested settings too, and makes 10000 the same as 10000.0.
+    plain = json.loads(json.dumps(stated, default=str, sort_keys=True), parse_int=float)
+    return " ".join(f"{name}={value}" for name, value in plain.items())
 
 
 def _kv_scales(runner: Any) -> dict[str, str]:

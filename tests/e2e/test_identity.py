@@ -74,7 +74,7 @@ def test_another_rope_does_not_pair_but_another_path_does(cluster, pair, models,
     answer = Pair(pair.prefill, stranger).generate(model.prompt(20), timeout=PROMPTLY)
 
     assert "mooncake_ext mismatch" in answer.error
-    assert '"rope_theta": 10000.0' in answer.error
-    assert '"rope_theta": 500000.0' in answer.error
+    assert "prefill has rope_theta=10000.0" in answer.error
+    assert "decode has rope_theta=500000.0" in answer.error
     assert "RoPE differs" in doctors_complaint(Pair(pair.prefill, stranger))
     assert_matches_transformers(Pair(pair.prefill, twin), model, model.prompts(20))

@@ -35,11 +35,6 @@ UNREACHED = {
         "set_draft_kv_tensors",
         "transfer_infos",
     ],
-    "only for senders that take host tensors": [
-        "enable_all_cp_ranks_for_transfer",
-        "kv_shard_size",
-        "send(indices_event=)",
-    ],
     "our hook always gives the DP rank": [
         "_ensure_prefill_recompute_executor",
         "prefill_info_table",
