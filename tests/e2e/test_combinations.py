@@ -4,6 +4,8 @@ import pytest
 
 from sgl_disagg_ext.tools.launch.ports import free_port
 from tests.e2e.harness import Pair, assert_matches_transformers, drafts
+from tests.e2e.harness.client import post_generate
+from tests.waiting import wait_for
 
 pytestmark = pytest.mark.matrix
 
@@ -88,3 +90,32 @@ def test_retraction_beside(cluster, models, family, decode_flags):
 
     assert_matches_transformers(pair, model, model.prompts(*[20, 45] * 4), 32)
     assert retractions(pair.decode, "offloaded") > 0
+
+
+def test_health_covers_a_follower_node(cluster, models):
+    model = models("llama")
+    env = {"SGL_DISAGG_PATH": "direct", "SGL_DISAGG_WITHHOLD_LIMIT": 0, "GLOO_SOCKET_IFNAME": "lo"}
+    shared = ["--nnodes", 2, "--dist-init-addr", f"127.0.0.4:{free_port()}"]
+    prefill = cluster.start(model, "prefill", tp=2, env=env)
+    leader, _ = (
+        cluster.start(
+            model,
+            "decode",
+            tp=2,
+            host=f"127.0.0.{4 + n}",
+            flags=[*shared, "--node-rank", n],
+            env=env,
+        )
+        for n in range(2)
+    )
+    cluster.wait(prefill, leader)
+    assert_matches_transformers(Pair(prefill, leader), model, model.prompts(9))
+
+    # Only decode's second node has a link to this rank.
+    prefill.schedulers()[1].suspend()
+    body = {"input_ids": model.prompt(30), **Pair(prefill, leader).targets()[1]}
+    assert "peer_lost" in post_generate(leader.url, body, 30).error
+
+    assert "prefill TP1" in wait_for(lambda: leader.get("/health").text.partition("On node 1: ")[2])
+    prefill.schedulers()[1].resume()
+    wait_for(lambda: leader.get("/health").ok)

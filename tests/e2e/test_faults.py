@@ -76,6 +76,8 @@ def test_a_frozen_prefill_fails_its_own_requests_and_no_others(cluster, models, 
 def test_withheld_pages_survive_idling_and_a_cache_flush(cluster, models, background):
     model = models("qwen3_5")
     env = {"SGL_DISAGG_PATH": "direct", "SGL_DISAGG_WITHHOLD_LIMIT": "0.01"}
+    # After this time SGLang would free the pages by itself.
+    env["SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT"] = "2"
     other = cluster.start(model, "prefill", env=env)
     pair = cluster.pair(model, env=env)
     prefill, decode, prompts = pair.prefill, pair.decode, model.prompts(5, 40)
@@ -94,7 +96,7 @@ def test_withheld_pages_survive_idling_and_a_cache_flush(cluster, models, backgr
     decode.resume()
     assert "peer_lost" in failing.result().error
 
-    time.sleep(60)
+    time.sleep(8)
     assert not decode.post("/flush_cache").ok
     assert gauge(decode, "tokens_withheld") == 300
     assert "may still write to them" in decode.get("/health").text

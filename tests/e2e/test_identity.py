@@ -10,13 +10,15 @@ from sgl_disagg_ext.tools.workload.target import make_target
 from tests.e2e.harness import Pair, assert_matches_transformers
 
 PROMPTLY = 15
+ADMIN = {"Authorization": "Bearer admin"}
 
 
 @pytest.fixture(scope="module")
 def pair(module_cluster, models):
     """Prefill has a shorter context, to which it truncates."""
     truncating = {"flags": ["--context-length", 96, "--allow-auto-truncate"]}
-    return module_cluster.pair(models("llama"), 1, 2, flags=["--page-size", 64], prefill=truncating)
+    flags = ["--page-size", 64, "--admin-api-key", "admin"]
+    return module_cluster.pair(models("llama"), 1, 2, flags=flags, prefill=truncating)
 
 
 def assert_mismatch(answer, message):
@@ -54,11 +56,11 @@ def test_a_weight_update_on_one_side_alone(pair, models, first, version):
     update = {"model_path": str(model.path), "weight_version": version}
     ahead, behind = (pair.prefill, pair.decode)[:: 1 if first == "prefill" else -1]
 
-    assert ahead.post("/update_weights_from_disk", update).ok
+    assert ahead.post("/update_weights_from_disk", update, headers=ADMIN).ok
 
     assert_mismatch(pair.generate(model.prompt(20), timeout=PROMPTLY), f"{first} has {version}")
     assert "weight_version differs" in doctors_complaint(pair)
-    assert behind.post("/update_weights_from_disk", update).ok
+    assert behind.post("/update_weights_from_disk", update, headers=ADMIN).ok
     assert_matches_transformers(pair, model, model.prompts(20))
 
 

@@ -8,6 +8,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.e2e.harness import Pair, assert_matches_transformers
 
 CHECKOUT = Path(__file__).parents[2]
@@ -35,6 +37,7 @@ def install(python, *requirements):
     return {item["metadata"]["name"] for item in json.loads(report)["install"]}
 
 
+@pytest.mark.matrix
 def test_a_wheel_and_a_git_install_serve_a_request(cluster, models, tmp_path):
     source, ignored = tmp_path / "source", shutil.ignore_patterns("__pycache__", "*.egg-info")
     for folder in ("sgl_disagg_ext", "deploy/cpu"):

@@ -11,13 +11,14 @@ from tests.waiting import wait_for
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
 
 
-@pytest.fixture(params=["ipv4", pytest.param("ipv6", marks=pytest.mark.matrix)])
+@pytest.fixture(params=["ipv4", "ipv6"])
 def network(request):
     network = Network(request.param)
     yield network
     network.close()
 
 
+@pytest.mark.matrix
 def test_a_pair_across_namespaces_outlives_a_partition(cluster, models, network):
     model = models("qwen3_5")
     quick = {"SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": 2}

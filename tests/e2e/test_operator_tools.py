@@ -32,7 +32,8 @@ def test_verify_flags_the_built_in_backend_on_nemotron_h_and_passes_ours(cluster
     assert flagged["first_divergence"]["divergence"]["position"] > 0
 
 
-@pytest.mark.parametrize("frozen", ["server", pytest.param("scheduler", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("frozen", ["server", "scheduler"])
 def test_a_load_test_ends_by_itself_and_names_a_frozen_prefill(cluster, models, tmp_path, frozen):
     pair = cluster.pair(models("llama"), 1, 2)
     router = cluster.router([pair.prefill], [pair.decode])

@@ -31,5 +31,6 @@ def test_a_released_server_pairs_with_this_one_both_ways_round(
         assert_matches_transformers(pair, model, model.prompts(5, 40, 150))
         assert pair.decode.metrics().total("sgl_disagg_bytes_total", path=path) > 0
 
+    assert all("runs release 0.1.0" in server.log() for server in (new.prefill, new.decode))
     # Only a rank that ran the released code can have compiled its kernel there.
     assert all(list(folder.glob("*/transfer/*/host_copier*.nbi")) for folder in old.values())

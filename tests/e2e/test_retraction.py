@@ -23,8 +23,15 @@ def store_is_empty(server):
     return server.metrics().total("sgl_disagg_retraction_store_bytes") == 0
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-@pytest.mark.parametrize("decode", [{"env": FORCED}, SHORT_OF_MEMORY], ids=["forced", "pressure"])
+@pytest.mark.parametrize(
+    ("family", "decode"),
+    [
+        pytest.param("qwen3_5", {"env": FORCED}, id="forced-qwen3_5"),
+        pytest.param("gemma3", {"env": FORCED}, id="forced-gemma3", marks=pytest.mark.matrix),
+        pytest.param("qwen3_5", SHORT_OF_MEMORY, id="pressure-qwen3_5", marks=pytest.mark.matrix),
+        pytest.param("gemma3", SHORT_OF_MEMORY, id="pressure-gemma3"),
+    ],
+)
 def test_offload_is_lossless_under_the_overlap_scheduler(cluster, models, family, decode):
     model = models(family)
     pair = cluster.pair(model, decode=decode)
@@ -38,7 +45,10 @@ def test_offload_is_lossless_under_the_overlap_scheduler(cluster, models, family
     assert store_is_empty(pair.decode)
 
 
-@pytest.mark.parametrize(("family", "store_mb"), [("qwen3_5", 0.05), ("gemma3", 0.035)])
+@pytest.mark.parametrize(
+    ("family", "store_mb"),
+    [("qwen3_5", 0.05), pytest.param("gemma3", 0.035, marks=pytest.mark.matrix)],
+)
 def test_a_full_store_falls_back_to_recompute(cluster, models, family, store_mb):
     model = models(family)
     decode = {"env": FORCED | {"SGL_DISAGG_RETRACTION_STORE_MB": store_mb}}
@@ -92,6 +102,7 @@ def test_an_abort_frees_the_backup(cluster, models):
     assert_matches_transformers(pair, model, model.prompts(20))
 
 
+@pytest.mark.matrix
 def test_an_explicit_backup_is_respected(cluster, models):
     model = models("qwen3_5")
     flags = ["--disaggregation-decode-retraction-backup", "none"]

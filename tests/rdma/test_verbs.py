@@ -71,21 +71,25 @@ def test_packets_that_outlive_their_prefill_do_not_land(ranks, fenced):
     assert decode.holds(999, PAGES) is fenced
 
 
-def test_a_write_for_a_dead_decode_does_not_reach_its_successor(ranks):
+@pytest.mark.parametrize("abandoned", [True, False], ids=["abandoned", "control"])
+def test_a_write_for_a_dead_decode_does_not_reach_its_successor(ranks, abandoned):
     one_port = {"MC_MIN_RPC_PORT": "18000", "MC_MAX_RPC_PORT": "18000"}
     frozen, decode = ranks.prefill(), ranks.decode(environment=one_port)
+    if not abandoned:
+        frozen.keep_retrying()
     stop_before_a_write(frozen, decode)
     old_address = decode.greeting_address()
     decode.kill()
     successor = ranks.decode(environment=one_port)
-    assert successor.greeting_address()[0] == old_address[0]
+    # Forked from one process, it has the same port and the same addresses.
+    assert successor.greeting_address() == old_address
     successor.fill(999, PAGES)
 
     frozen.resume()
     frozen.reply()
 
     wait_for(lambda: not frozen.writes_running())
-    assert successor.holds(999, PAGES)
+    assert successor.holds(999, PAGES) is abandoned
     assert attempt(frozen, successor) is None
 
 

@@ -22,6 +22,9 @@ class Commands:
         await_status(self.rooms[room], Status.SUCCESS)
         return self.rooms[room].failure
 
+    def seconds(self, room):
+        return self.rooms[room].seconds
+
     def hog_the_gil(self, seconds):
         ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
@@ -49,6 +52,9 @@ class PrefillCommands(Commands, BarePrefill):
 
     def slots_in_use(self):
         return self.rank.sender.slots.in_use
+
+    def keep_retrying(self):
+        self.node.engine.abandon = lambda session: None
 
     def writes_running(self):
         return len(self.rank.sender.writes)

@@ -20,8 +20,8 @@ def case(family, tp, *flags, matrix=True, **config):
     ("family", "config", "tp", "flags"),
     [
         case("qwen3_5", 2, *CHUNKED, matrix=False),
-        case("nemotron_h", 2, *CHUNKED, matrix=False),
-        case("gemma3", 1, *PAGED, matrix=False),
+        case("nemotron_h", 2, *CHUNKED),
+        case("gemma3", 1, *PAGED),
         case("llama", 4),
         case("llama", 3, num_key_value_heads=6),
         case("llama", 1, "--pp-size", 2),

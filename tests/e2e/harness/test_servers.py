@@ -9,6 +9,7 @@ from sgl_disagg_ext.tools.launch.service import LaunchError
 from tests.e2e.harness import assert_matches_transformers, assert_same
 
 
+@pytest.mark.matrix
 def test_a_pair_can_be_routed_frozen_and_restarted(cluster, models):
     model = models("llama")
     pair = cluster.pair(model, 1, 2, backend="mooncake_tcp")

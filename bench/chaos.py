@@ -1,0 +1,171 @@
+"""`python -m bench.chaos`: real CPU servers under load, while faults strike them. Needs root."""
+
+import random
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bench.command import run
+from sgl_disagg_ext.cli.output import print_table, stderr
+from sgl_disagg_ext.errors import DisaggError
+from tests.e2e.harness import Cluster, Models, Pair, assert_same
+from tests.e2e.harness.servers import base_environment
+from tests.e2e.harness.zygote import Zygotes
+from tests.network import Network
+
+CLIENTS = 6
+NEW_TOKENS = 4
+LONGEST_FAULT_SECONDS = 14
+# A request that takes longer has hung. Every timeout of the servers lies beyond it.
+HANG_SECONDS = 60
+TIMEOUT_SECONDS = 90
+FAULTS = ("restart", "freeze", "partition", "abort")
+
+
+def main(
+    minutes: Annotated[float, typer.Option(min=0.1)] = 20,
+    seed: Annotated[int, typer.Option()] = 0,
+) -> None:
+    """Two prefills and two decodes of a hybrid model, with a router between their two hosts.
+
+    Exits with 1 after a wrong answer or a hang, or if anything is not back at its baseline.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    stderr.print(f"The servers log to {folder}")
+    zygotes, network = Zygotes(base_environment(), folder / "zygote.log"), Network("ipv4")
+    try:
+        with Cluster(zygotes, folder) as cluster:
+            problems = Chaos(cluster, network, Models(folder)("qwen3_5"), seed).run(minutes * 60)
+    finally:
+        network.close()
+        zygotes.close()
+    if problems:
+        raise DisaggError("\n".join(problems[:20]))
+
+
+class Chaos:
+    """The first server of each side is never restarted, so that a leak there adds up."""
+
+    def __init__(self, cluster: Cluster, network: Network, model: Any, seed: int) -> None:
+        self._network, self._rng = network, random.Random(seed)
+        self._prompts = model.prompts(5, 20, 40, 70, 150)
+        self._expected = [model.expected(prompt, NEW_TOKENS) for prompt in self._prompts]
+        self._counts: Counter[str] = Counter()
+        self._problems: list[str] = []
+        self._stopped = threading.Event()
+
+        def start(role: str, tp: int, path: str) -> Any:
+            side = network.sides[role]
+            env = side["env"] | {
+                "SGL_DISAGG_PATH": path,
+                "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": TIMEOUT_SECONDS,
+                "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": TIMEOUT_SECONDS,
+            }
+            return cluster.start(model, role, tp=tp, host=side["host"], env=env)
+
+        self._prefills = [start("prefill", 1, "direct"), start("prefill", 2, "direct")]
+        self._decodes = [start("decode", 1, "direct"), start("decode", 2, "packed")]
+        cluster.wait(*self._prefills, *self._decodes)
+        self._pairs = [Pair(*sides) for sides in product(self._prefills, self._decodes)]
+
+    def run(self, seconds: float) -> list[str]:
+        self._ask_every_pair()
+        baseline, end = self._resources(), time.monotonic() + seconds
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            clients = [pool.submit(self._keep_asking, n) for n in range(CLIENTS)]
+            try:
+                while time.monotonic() < end:
+                    time.sleep(self._rng.uniform(2, 10))
+                    self._strike(self._rng.choice(FAULTS))
+            finally:
+                self._stopped.set()
+            for client in clients:
+                client.result()
+        self._require_baseline(baseline)
+        print_table("What happened", ["Event", "Count"], sorted(self._counts.items()))
+        return self._problems
+
+    def _strike(self, fault: str) -> None:
+        side = self._rng.choice((self._prefills, self._decodes))
+        victim, lasting = self._rng.choice(side), self._rng.uniform(1, LONGEST_FAULT_SECONDS)
+        victim = side[1] if fault == "restart" else victim
+        stderr.print(f"{time.strftime('%T')} {fault} {victim.name} {lasting:.0f} s")
+        self._counts[f"fault: {fault}"] += 1
+        if fault == "restart":
+            victim.restart()
+        elif fault == "abort":
+            victim.post("/abort_request", {"abort_all": True})
+        elif fault == "freeze":
+            victim.freeze()
+            time.sleep(lasting)
+            victim.resume()
+        else:
+            self._network.forward(False)
+            time.sleep(lasting)
+            self._network.forward(True)
+
+    def _keep_asking(self, client: int) -> None:
+        rng = random.Random(client)
+        while not self._stopped.is_set():
+            self._ask(rng.choice(self._pairs), rng.randrange(len(self._prompts)))
+
+    def _ask(self, pair: Pair, index: int) -> bool:
+        answer = pair.generate(self._prompts[index], NEW_TOKENS, timeout=HANG_SECONDS)
+        where = f"{time.strftime('%T')} {pair.prefill.name} → {pair.decode.name}"
+        if any("ReadTimeout" in (half.error or "") for half in (answer, answer.prefill)):
+            self._problems.append(f"{where} hung: {answer.error}; {answer.prefill.error}")
+        if answer.error:
+            self._counts["answer: an error"] += 1
+            return False
+        self._counts["answer: tokens"] += 1
+        try:
+            assert_same(answer, self._expected[index])
+        except AssertionError as error:
+            self._problems.append(f"{where} answered wrongly: {error}")
+        return True
+
+    def _ask_every_pair(self) -> bool:
+        answered = [self._ask(pair, len(self._prompts) - 1) for pair in self._pairs]
+        return all(answered)
+
+    def _resources(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for server in self._prefills + self._decodes:
+            metrics, ranks = server.metrics(), server.schedulers()
+            gauges = ("rooms", "slots_in_use", "tokens_withheld")
+            own = {name: metrics.total(f"sgl_disagg_{name}") for name in gauges}
+            # SGLang flushes only when no request holds a page or a Mamba slot.
+            own["busy pools"] = int(not server.post("/flush_cache").ok)
+            own["sockets"] = sum(_sockets_of(rank.pid) for rank in ranks)
+            own["threads"] = sum(rank.num_threads() for rank in ranks)
+            found |= {f"{server.name} {name}": value for name, value in own.items()}
+        return found
+
+    def _require_baseline(self, baseline: dict[str, float]) -> None:
+        """Prefill keeps its connections to a departed decode until its bootstrap timeout."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS + 30
+        while True:
+            serving = self._ask_every_pair()
+            time.sleep(3)
+            now = self._resources()
+            above = [f"{k}: {baseline[k]:g} became {now[k]:g}" for k in now if now[k] > baseline[k]]
+            if (serving and not above) or time.monotonic() > deadline:
+                break
+        self._problems += above if serving else [*above, "a pair no longer serves"]
+        rows = ([name, f"{baseline[name]:g}", f"{now[name]:g}"] for name in now)
+        print_table("Resources", ["", "Before", "After"], rows)
+
+
+def _sockets_of(pid: int) -> int:
+    return sum(entry.is_socket() for entry in Path(f"/proc/{pid}/fd").iterdir())
+
+
+if __name__ == "__main__":
+    run(main)
