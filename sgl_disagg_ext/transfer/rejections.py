@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Literal
 
 import zmq
@@ -14,6 +14,7 @@ from sgl_disagg_ext.protocol.channel import lone_frame
 from sgl_disagg_ext.protocol.messages import Reject
 from sgl_disagg_ext.protocol.states import failure
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.transfer._workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +31,14 @@ class Rejections:
         self._side = side
         self._token = settings.token or ""
         self._client = BootstrapClient(settings, _TIMEOUT_SECONDS, guarded=side == "decode")
-        self._workers = ThreadPoolExecutor(4, thread_name_prefix="sgl-disagg-reject")
+        self._workers = Workers(
+            "sgl-disagg-reject", lambda: None, lambda *_: None, 0, most=4, linger=1
+        )
         self._space = threading.Semaphore(_MAX_QUEUED)
 
     def announce(self, address: str, room: int, reason: object) -> None:
         if self._space.acquire(blocking=False):
-            self._workers.submit(self._deliver, address, room, reason)
+            self._workers.run(partial(self._deliver, address, room, reason), lambda _: None)
 
     def _deliver(self, address: str, room: int, reason: object) -> None:
         why = failure("rejected", f"{self._side} turned the request down: {reason}")

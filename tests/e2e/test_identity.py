@@ -8,6 +8,7 @@ from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.doctor.examination import examine_servers
 from sgl_disagg_ext.tools.workload.target import make_target
 from tests.e2e.harness import Pair, assert_matches_transformers
+from tests.waiting import wait_for
 
 PROMPTLY = 15
 ADMIN = {"Authorization": "Bearer admin"}
@@ -16,7 +17,7 @@ ADMIN = {"Authorization": "Bearer admin"}
 @pytest.fixture(scope="module")
 def pair(module_cluster, models):
     """Prefill has a shorter context, to which it truncates."""
-    truncating = {"flags": ["--context-length", 96, "--allow-auto-truncate"]}
+    truncating = {"flags": ["--context-length", 112, "--allow-auto-truncate"]}
     flags = ["--page-size", 64, "--admin-api-key", "admin"]
     return module_cluster.pair(models("llama"), 1, 2, flags=flags, prefill=truncating)
 
@@ -25,6 +26,12 @@ def assert_mismatch(answer, message):
     for side in (answer, answer.prefill):
         assert "mooncake_ext mismatch" in side.error
         assert message in side.error
+
+
+def update_weights(server, update):
+    """SGLang refuses while it still holds the pages of a failed request."""
+    wait_for(lambda: server.post("/flush_cache", headers=ADMIN).ok)
+    assert server.post("/update_weights_from_disk", update, headers=ADMIN).ok
 
 
 def doctors_complaint(pair):
@@ -56,11 +63,11 @@ def test_a_weight_update_on_one_side_alone(pair, models, first, version):
     update = {"model_path": str(model.path), "weight_version": version}
     ahead, behind = (pair.prefill, pair.decode)[:: 1 if first == "prefill" else -1]
 
-    assert ahead.post("/update_weights_from_disk", update, headers=ADMIN).ok
+    update_weights(ahead, update)
 
     assert_mismatch(pair.generate(model.prompt(20), timeout=PROMPTLY), f"{first} has {version}")
     assert "weight_version differs" in doctors_complaint(pair)
-    assert behind.post("/update_weights_from_disk", update, headers=ADMIN).ok
+    update_weights(behind, update)
     assert_matches_transformers(pair, model, model.prompts(20))
 
 

@@ -1,5 +1,7 @@
 """On real servers, a request whose other half cannot come ends promptly, with the reason."""
 
+import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -107,7 +109,7 @@ def test_a_restart_under_traffic_leaves_no_request_hanging(cluster, models, role
     def restart():
         time.sleep(1)
         if orderly:
-            victim.process.terminate()
+            os.kill(victim.process.pid, signal.SIGTERM)
             wait_for(lambda: victim.process.poll() is not None, timeout=60)
         victim.restart()
         time.sleep(1)

@@ -29,7 +29,7 @@ class Commands:
         ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
     def _signal_at(self, owner, method, calls, number, pid=None):
-        """The process signals itself, or `pid`, just before that call, so that it is in mid-transfer."""
+        """The process signals itself, or `pid`, just before that call: in mid-transfer."""
         original, left = getattr(owner, method), iter(range(calls, -1, -1))
 
         def counted(*arguments):
