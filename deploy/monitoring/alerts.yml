@@ -61,7 +61,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} withholds too much memory. Kill the prefill that its log names."
+          summary: "{{ $labels.instance }} withholds too much memory, or cannot write to any decode. Its log says which."
 
       - alert: SglDisaggMemoryWithheld
         expr: max by (instance) (sgl_disagg_tokens_withheld + sgl_disagg_slots_withheld) > 0

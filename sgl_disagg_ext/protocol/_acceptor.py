@@ -24,6 +24,10 @@ logger = logging.getLogger(__name__)
 # A router sends nothing to an unhealthy server, so only time can give it another try.
 _UNHEALTHY_SECONDS = 15.0
 _SLOW_WRITE_SECONDS = 0.5
+# No decode can restart within this time. After a longer pause, another may have its port.
+_PAUSE_SECONDS = 2.0
+# Two pings fit into this. The first makes a rebooted host answer, so that the second fails.
+_RECHECK_SECONDS = 0.5
 
 
 class AcceptorIO(Protocol):
@@ -64,6 +68,10 @@ class Acceptor:
     transports: tuple[str, str]
     links: dict[bytes, DecodeLink] = field(default_factory=dict)
     departed: deque[Departed] = field(default_factory=deque)
+    # No write may start after this time. Ticks move it on, except while the links are rechecked.
+    links_trusted_until: float = float("-inf")
+    _last_tick: float = float("-inf")
+    _rechecking_until: float = float("-inf")
     # When a write last could not reach a decode rank at all, and why.
     _unwritable: tuple[float, str] = float("-inf"), ""
     # Links whose test write is under way, and when it should have ended.
@@ -107,6 +115,7 @@ class Acceptor:
         sender = self.sender
         sender.tick()
         self._orphans.tick()
+        ping |= not self._renew_trust()
         for link, why in sender.stalled_links().items():
             self._refuse(link.route, why)
         for link in [link for link in sender.doubted if link not in self._greeting]:
@@ -124,6 +133,16 @@ class Acceptor:
                 self.io.close_data_connections(departed)
         if slow := self._slow_links():
             self.io.cut_slow_handshakes(slow)
+
+    def _renew_trust(self) -> bool:
+        """False while a rank that has been frozen finds out which of its links have gone."""
+        now = self.sender.now
+        if self.links and now > self._last_tick + _PAUSE_SECONDS:
+            self._rechecking_until = now + _RECHECK_SECONDS
+        self._last_tick = now
+        if now >= self._rechecking_until:
+            self.links_trusted_until = now + _PAUSE_SECONDS
+        return now >= self._rechecking_until
 
     def _slow_links(self) -> list[DecodeLink]:
         """Mooncake shakes hands for a greeting and, on RDMA, again when it retries a write."""

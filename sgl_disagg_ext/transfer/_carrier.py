@@ -8,6 +8,7 @@ from itertools import chain
 
 from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
+from sgl_disagg_ext.protocol._acceptor import Acceptor
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.writes import Descriptors, Write
@@ -15,12 +16,14 @@ from sgl_disagg_ext.transfer._workers import Workers
 from sgl_disagg_ext.transfer.node import Node
 
 _SMALL_BYTES = 8 << 20
+_RECHECK_NAP_SECONDS = 0.05
 
 
 @dataclass(eq=False)
 class Carrier:
     node: Node
     sender: Sender
+    acceptor: Acceptor
     workers: Workers
     on_error: Callable[[Outgoing, Exception], None]
 
@@ -52,6 +55,7 @@ class Carrier:
             job = node.copier.digest(write.pieces, write.rows)
         block_until(job)
         gathered, digests = time.monotonic(), job.digests()
+        self._wait_until_links_are_trusted(write)
         if not write.depart():
             return None
         descriptors = Descriptors(*map(_joined, zip(*(w.descriptors for w in group), strict=True)))
@@ -59,6 +63,11 @@ class Carrier:
         node.metrics.count("stage_seconds", "gather", gathered - began)
         node.metrics.count("stage_seconds", "wire", time.monotonic() - gathered)
         return arrived, digests
+
+    def _wait_until_links_are_trusted(self, write: Write) -> None:
+        """This waits only after the process has been frozen, when its decode may be another."""
+        while time.monotonic() > self.acceptor.links_trusted_until and not write.outgoing.ended:
+            time.sleep(_RECHECK_NAP_SECONDS)
 
     def _report(self, group: list[Write], result: tuple[bool, bytes] | Exception | None) -> None:
         if isinstance(result, tuple):

@@ -57,7 +57,7 @@ class PrefillRank(Reactor):
         self._acceptor = Acceptor(
             self.sender, self, node.epoch, node.settings.token or "", transports
         )
-        self._carrier = Carrier(node, self.sender, self._writers, self._crashed)
+        self._carrier = Carrier(node, self.sender, self._acceptor, self._writers, self._crashed)
         self._offers = Offers(self, self.sender, node.aux, self._crashed)
         self.listen(self._socket, partial(read_frames, self._socket, self._acceptor.read))
         self._thread.start()

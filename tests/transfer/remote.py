@@ -50,6 +50,12 @@ class PrefillCommands(Commands, BarePrefill):
     def signal_after(self, chunks, number, pid=None):
         self._signal_at(self.node.engine, "deliver", chunks, number, pid)
 
+    def freeze_with_a_grant_in_hand(self):
+        self._signal_at(self.rank._carrier, "_carry", 0, signal.SIGSTOP)
+
+    def trust_links_blindly(self):
+        self.rank._carrier._wait_until_links_are_trusted = lambda write: None
+
     def slots_in_use(self):
         return self.rank.sender.slots.in_use
 
@@ -68,6 +74,9 @@ class DecodeCommands(Commands, BareDecode):
 
     def greeting_address(self):
         return self.node.engine.session, self.node.staging.spare
+
+    def data_address(self):
+        return self.node.engine.data_port, self.pools[0].ctypes.data
 
     def settled(self, room):
         return self.rooms[room].settled
@@ -144,11 +153,13 @@ class Remotes:
         self._started = []
 
     def prefill(self, spec, address=None, port=0):
-        self._started.append(Remote(PrefillCommands, spec, address, port))
-        return self._started[-1]
+        return self.start(PrefillCommands, spec, address, port)
 
     def decode(self, spec):
-        self._started.append(Remote(DecodeCommands, spec))
+        return self.start(DecodeCommands, spec)
+
+    def start(self, kind, *arguments):
+        self._started.append(Remote(kind, *arguments))
         return self._started[-1]
 
     def close(self):
