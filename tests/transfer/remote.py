@@ -4,6 +4,8 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import threading
+import time
 from functools import partial
 
 import psutil
@@ -15,6 +17,7 @@ from tests.transfer.ranks import Gate
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__])
+_HEAD_START_SECONDS = 0.5
 
 
 class Commands:
@@ -51,7 +54,21 @@ class PrefillCommands(Commands, BarePrefill):
         self._signal_at(self.node.engine, "deliver", chunks, number, pid)
 
     def freeze_with_a_grant_in_hand(self):
-        self._signal_at(self.rank._carrier, "_carry", 0, signal.SIGSTOP)
+        """On waking, the writer gets a head start on the thread that would hear of a lost link."""
+        carrier, carry, awake = self.rank._carrier, self.rank._carrier._carry, threading.Event()
+
+        def freeze():
+            signal.raise_signal(signal.SIGSTOP)
+            awake.set()
+            time.sleep(_HEAD_START_SECONDS)
+
+        def carry_after_a_freeze(group):
+            carrier._carry = carry
+            self.rank.post(freeze)
+            awake.wait()
+            return carry(group)
+
+        carrier._carry = carry_after_a_freeze
 
     def trust_links_blindly(self):
         self.rank._carrier._wait_until_links_are_trusted = lambda write: None
