@@ -28,6 +28,7 @@ _DONE, _FAILED = 1, -1
 _OVERLAP = -7
 # No process can have registered this address.
 _NOWHERE = 8
+_START_ATTEMPTS = 4
 
 
 class PendingWrite:
@@ -57,12 +58,11 @@ class Engine:
         # Mooncake reads some of its variables when it is imported.
         prepare_environment(request.protocol == TCP, is_ipv6(host), request.cuda)
         mooncake = load_mooncake()
-        self._engine = mooncake.TransferEngine()
         self._cuda = request.cuda
         self._loopback = "::1" if is_ipv6(host) else "127.0.0.1"
         unmet = causes.unmet_request(mooncake, request.protocol, os.environ)
         name = f"[{host}]" if is_ipv6(host) else host
-        if self._engine.initialize(name, "P2PHANDSHAKE", request.protocol, request.ib_devices):
+        if not self._start(mooncake, name, request):
             raise ConfigError(
                 f"Mooncake could not start on {host} with protocol {request.protocol}",
                 fix=unmet or "Its own log lines above give the cause.",
@@ -91,6 +91,20 @@ class Engine:
         self._lanes = tcp_lanes()
         self._sessions = Sessions(mooncake.__file__ or "", self._engine.get_engine_ptr())
         self._handshakes = Handshakes()
+
+    def _start(self, mooncake: Any, name: str, request: TransportRequest) -> bool:
+        """Mooncake picks a free port and binds it later, so a rank beside us can take it first."""
+        for attempts_left in reversed(range(_START_ATTEMPTS)):
+            self._engine = mooncake.TransferEngine()
+            try:
+                if not self._engine.initialize(
+                    name, "P2PHANDSHAKE", request.protocol, request.ib_devices
+                ):
+                    return True
+            except RuntimeError as error:
+                if not attempts_left:
+                    raise ConfigError(f"Mooncake could not start on {name}: {error}") from None
+        return False
 
     def register(self, regions: Sequence[Region], writable: bool = False) -> None:
         addresses, sizes = [r.address for r in regions], [r.size for r in regions]

@@ -46,6 +46,26 @@ def test_a_silent_fall_back_to_tcp_stops_start_up(transport, ib_devices, cuda, o
     assert said == outcome if outcome == "tcp" else outcome in said
 
 
+def start_after_losing_the_port(times):
+    """The fault is Mooncake's answer when another process binds the port that it has picked."""
+    mooncake, losses = load_mooncake(), iter(range(times, 0, -1))
+
+    class Unlucky(mooncake.TransferEngine):
+        def initialize(self, *arguments):
+            if next(losses, 0):
+                raise RuntimeError("bind: Address already in use")
+            return super().initialize(*arguments)
+
+    mooncake.TransferEngine = Unlucky
+    return transport_or_error(Settings(transport="tcp"), None, False)
+
+
+@pytest.mark.parametrize(("times", "outcome"), [(2, "tcp"), (99, "Address already in use")])
+def test_a_port_that_another_rank_takes_first_is_picked_again(times, outcome):
+    with CONTEXT.Pool(1) as fresh:
+        assert fresh.apply(start_after_losing_the_port, (times,)).endswith(outcome)
+
+
 @pytest.mark.parametrize("environ", [{"MC_FORCE_TCP": "1"}, {"MOONCAKE_PROTOCOL": "tcp"}])
 def test_sglangs_own_ways_to_ask_for_tcp_count(environ):
     assert TransportRequest.resolve(Settings(), "mlx5_0", True, environ).needs_fabric is None
