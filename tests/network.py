@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from multiprocessing import forkserver
 from pathlib import Path
 
 from tests.e2e.harness.zygote_main import NAMESPACE, enter_namespace
@@ -16,6 +17,8 @@ class Network:
 
     def __init__(self, family):
         self._holders, self.namespaces, self._networks = [], {}, {}
+        # It serves all later tests too, so it must not start in one of these namespaces.
+        forkserver.ensure_running()
         self._home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         enter_namespace(self._new_namespace())
         self.sides = {

@@ -46,7 +46,9 @@ def test_each_server_and_the_daemon_can_restart(cluster, models):
         server.restart()
         assert_matches_transformers(pair, model, prompts)
 
+    links_lost = pair.decode.log().count("Lost prefill")
     pair.prefill.kill()
+    wait_for(lambda: pair.decode.log().count("Lost prefill") == links_lost + 2)
     orphan = pair.generate(prompts[0], timeout=PROMPTLY)
     assert "mooncake_ext unreachable (stage handshake, peer prefill at 127.0.0.1" in orphan.error
 

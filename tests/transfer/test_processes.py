@@ -66,7 +66,11 @@ def next_owner_keeps_its_bytes(remotes, path, frozen, decode):
     decode.receive(3, PAGES, healthy.address())
     healthy.send(3, PAGES)
     if path == "packed":
-        wait_for(lambda: decode.scatters_waiting() >= 3)
+        # Every slot that room 3 may have now holds its bytes, and waits for a scatter.
+        granted = decode.slots_in_use
+        wait_for(
+            lambda: 2 <= decode.scatters_waiting() == granted() - decode.metric("slots_withheld")
+        )
     else:
         assert decode.outcome(3) is None
     frozen.resume()
@@ -174,7 +178,7 @@ def test_peers_that_come_and_go_leave_no_descriptors_or_threads(remotes, leaving
     # The first peer starts ZeroMQ's two threads, and leaves a few descriptors for good.
     wait_for(lambda: staying.process.num_threads() <= threads + 2)
     wait_for(lambda: len(staying.process.net_connections("tcp")) <= sockets + 1)
-    assert staying.process.num_fds() <= descriptors + 5
+    wait_for(lambda: staying.process.num_fds() <= descriptors + 5)
 
 
 @pytest.mark.parametrize("spelling", ["[::1]", "::1"])
@@ -182,6 +186,8 @@ def test_an_ipv6_host_with_or_without_brackets(remotes, spelling):
     port = free_port()
     prefill = remotes.prefill(spec(host="::1"), None, port)
     decode = remotes.decode(spec(host="::1"))
+    # This returns once prefill listens. Before that, its closed port would fail the request.
+    prefill.address()
 
     decode.receive(1, [2], join_address(spelling, port))
     prefill.send(1, [1])

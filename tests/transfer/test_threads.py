@@ -45,9 +45,9 @@ def test_calls_and_messages_grow_with_chunks_and_not_with_descriptors(ranks, mon
     def steps(pages):
         del messages[:], prefills[0].spy.batches[:]
         begin(prefills, decodes, range(pages)).assert_arrives()
-        return prefills[0].spy.batches[:], sum(not isinstance(m, Ping) for m in messages)
+        return sorted(prefills[0].spy.batches), sum(not isinstance(m, Ping) for m in messages)
 
-    assert [steps(pages) for pages in (2, 1000, 2000)] == [([4], 6), ([2000], 6), ([2048, 1952], 6)]
+    assert [steps(pages) for pages in (2, 1000, 2000)] == [([4], 6), ([2000], 6), ([1952, 2048], 6)]
 
 
 @PATHS

@@ -23,6 +23,7 @@ HARMFUL = {
     "prefill restart": 0.3,
     "decode restart": 0.3,
     "one side only": 0.3,
+    "never computed": 0.1,
 }
 TP_PAIRS = ((1, 1), (1, 1), (1, 1), (1, 2), (1, 2), (2, 1), (2, 1), (3, 1), (2, 2), (3, 2))
 

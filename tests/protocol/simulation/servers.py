@@ -130,7 +130,8 @@ class PrefillServer(Server):
         return all(room.status is Status.WAITING_FOR_INPUT for room in first_stage)
 
     def begin(self, job, rank):
-        rank.post(self._compute, rank, job.rooms[rank], job.request, None)
+        if not self.world.strikes("never computed"):
+            rank.post(self._compute, rank, job.rooms[rank], job.request, None)
 
     def _compute(self, rank, outgoing, request, start):
         if outgoing.ended:
