@@ -15,6 +15,8 @@ from bench.rig.shapes import Request, Shape
 
 # A block fits a CPU's cache. On a GPU each one costs a wait, so they are large.
 _BLOCK_WORDS = {"cpu": 1 << 18, "cuda": 1 << 26}
+# DeepSeek-V4's strongest compression makes one row of this many tokens.
+_BLOCK_TOKENS = 128
 
 
 class Placement(NamedTuple):
@@ -23,6 +25,7 @@ class Placement(NamedTuple):
     slots: Any
     window_slots: Any
     state_slot: int
+    request_row: int
 
 
 class Buffer(NamedTuple):
@@ -32,6 +35,8 @@ class Buffer(NamedTuple):
     columns: Any
     unit: str
     windowed: bool = False
+    # SGLang's pool, if that says which row of a ring a token has.
+    ring: Any = None
 
 
 class Oracle:
@@ -84,6 +89,17 @@ class Oracle:
         self, buffer: Buffer, request: Request, at: Placement, first: int, whole: bool = False
     ) -> tuple[int, Any]:
         """The first position and the rows. Unless `whole`, a window's older tokens are left out."""
+        if buffer.unit == "pending":
+            # Each request has a ring of blocks, and the one that is not full yet is needed.
+            blocks = len(buffer.words) // self._pools.requests.req_to_token.shape[0]
+            block = at.request_row * blocks + request.tokens // _BLOCK_TOKENS % blocks
+            rows = torch.tensor([block], device=self._pools.device)
+            return 0, rows if request.tokens % _BLOCK_TOKENS else rows[:0]
+        if buffer.unit == "ring":
+            # The compressor needs the last whole block of 4 tokens, and those after it.
+            start = max(0, -(-request.tokens // 4) - 2)
+            slots = at.window_slots[4 * start : request.tokens : 4]
+            return start, buffer.ring.translate_from_swa_loc_to_state_loc(slots) // 4
         if buffer.unit == "state":
             return 0, torch.tensor([at.state_slot], device=self._pools.device)
         slots = at.window_slots if buffer.windowed else at.slots
@@ -106,7 +122,14 @@ class Oracle:
     def _list_buffers(self) -> Iterator[Buffer]:
         shape, pools = self._shape, self._pools
         heads = shape.config["num_key_value_heads"]
-        yield from self._attention("kv", getattr(pools.kv, "full_kv_pool", pools.kv), heads)
+        if "compress_ratios" in shape.config:
+            yield from self._compressed("kv", pools.kv)
+            yield from self._compressed("draft", pools.draft) if shape.draft_config else ()
+            return
+        inner = getattr(pools.kv, "full_kv_pool", None) or getattr(pools.kv, "main_pool", pools.kv)
+        yield from self._attention("kv", inner, heads)
+        if index := getattr(pools.kv, "index_k_pool", None):
+            yield from self._attention("index", index, 1)
         if window := getattr(pools.kv, "swa_kv_pool", None):
             heads = shape.config.get("swa_num_key_value_heads", heads)
             for buffer in self._attention("window", window, heads):
@@ -115,7 +138,9 @@ class Oracle:
             yield from self._attention(
                 "draft", pools.draft, shape.draft_config["num_key_value_heads"]
             )
-        if pools.state is not None:
+        if shape.config.get("use_sconv"):
+            yield from self._short_convolutions(pools.state.mamba_cache.conv)
+        elif pools.state is not None:
             cache = pools.state.mamba_cache
             for layer, (conv, state) in enumerate(zip(cache.conv[0], cache.temporal, strict=True)):
                 yield Buffer(f"conv {layer}", _words(conv), self._conv_columns(conv), "state")
@@ -123,7 +148,7 @@ class Oracle:
                 yield Buffer(f"state {layer}", _words(state), columns, "state")
 
     def _attention(self, name: str, pool: Any, heads: int) -> Iterator[Buffer]:
-        kinds = {"kv_buffer": 1, "index_k_with_scale_buffer": 1}
+        kinds = {"kv_buffer": 1, "kv_scale_buffer": 1, "index_k_with_scale_buffer": 1}
         if not hasattr(pool, "kv_lora_rank"):
             kinds = dict.fromkeys(
                 ["k_buffer", "v_buffer", "k_scale_buffer", "v_scale_buffer"], heads
@@ -134,6 +159,42 @@ class Oracle:
                 unit = "token" if len(words) >= self._pools.size else "page"
                 columns = self._head_columns(total_heads, words.shape[1])
                 yield Buffer(f"{name} {kind} {layer}", words, columns, unit)
+
+    def _compressed(self, name: str, pool: Any) -> Iterator[Buffer]:
+        """DeepSeek-V4's buffers, which every rank holds whole."""
+        paged = {"window": pool.swa_kv_pool.kv_buffer}
+        paged |= {f"ratio {ratio}": each.kv_buffer for ratio, each in pool.kv_pools.items()}
+        paged |= {
+            f"index {r}": each.index_k_with_scale_buffer for r, each in pool.index_pools.items()
+        }
+        for kind, tensors in paged.items():
+            for i, tensor in enumerate(tensors):
+                yield _whole(f"{name} {kind} {i}", tensor, "page")._replace(
+                    windowed=kind == "window"
+                )
+        states = filter(None, pool.compress_state_pools + pool.indexer_compress_state_pools)
+        for i, state in enumerate(states):
+            # SGLang leaves these as the allocator gave them.
+            rows = state.kv_score_buffer.kv_score.zero_()
+            if state.ratio == 4:
+                blocks = rows.view(len(rows) // 4, -1)
+                yield _whole(f"{name} state {i}", blocks, "ring")._replace(ring=state)
+            else:
+                rows = rows[: pool.num_req_slots * state.ring_size]
+                yield _whole(
+                    f"{name} state {i}", rows.view(len(rows) // _BLOCK_TOKENS, -1), "pending"
+                )
+
+    def _short_convolutions(self, convolutions: list[Any]) -> Iterator[Buffer]:
+        """Inkling's: taps of K and V of both kinds of layer, and of two hidden states."""
+        config = self._shape.config
+        full, window = config["num_key_value_heads"], config["swa_num_key_value_heads"]
+        hidden = self._tp if self._shape.flags.get("enable_scattered_sconv") else 1
+        for i, heads in enumerate([full, full, window, window, hidden, hidden]):
+            for layer, conv in enumerate(convolutions[i]):
+                _, taps, held = conv.shape
+                columns = torch.arange(taps)[:, None] + taps * self._head_columns(heads, held)
+                yield Buffer(f"conv {i} {layer}", _words(conv), columns.flatten(), "state")
 
     def _head_columns(self, heads: int, words: int) -> Any:
         """With fewer heads than ranks, neighbouring ranks hold the same one."""
@@ -149,6 +210,11 @@ class Oracle:
         held, taps = torch.cat(channels), min(conv.shape[1:])
         columns = held[:, None] * taps + torch.arange(taps)
         return (columns if conv.shape[1] == len(held) else columns.T).flatten()
+
+
+def _whole(name: str, tensor: Any, unit: str) -> Buffer:
+    words = _words(tensor)
+    return Buffer(name, words, torch.arange(words.shape[1]), unit)
 
 
 def _noise() -> Any:

@@ -8,11 +8,17 @@ from typing import Any
 import torch
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig
+from sglang.srt.layers.quantization.fp4_kv_cache_quant_method import (
+    get_kv_cache_quant_method,
+    resolve_kv_cache_quant,
+)
 from sglang.srt.mem_cache import memory_pool as pools
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_exec, get_spec
 from torch.overrides import TorchFunctionMode
 
 from bench.rig.shapes import Shape
@@ -73,6 +79,8 @@ class Pools:
             self.allocator = SWATokenToKVPoolAllocator(size_swa=self.size, **common)
         else:
             self.allocator = PagedTokenToKVPoolAllocator(**common)
+        if isinstance(self.draft, DeepSeekV4TokenToKVPool):
+            self.draft.register_mapping(self.kv.full_to_swa_index_mapping)
         if self.state is not None:
             self.allocator.state = self.requests.state
         window = self.model.sliding_window_size if self.model.is_hybrid_swa else None
@@ -92,14 +100,20 @@ class Pools:
         else:
             self.requests = pools.HybridReqToTokenPool(
                 mamba_size=STATE_SLOTS,
-                mamba_spec_state_size=0,
+                mamba_spec_state_size=STATE_SLOTS,
                 cache_params=recurrent.mamba2_cache_params,
                 mamba_layer_ids=recurrent.mamba2_cache_params.layers,
                 enable_mamba_extra_buffer=False,
+                speculative_num_draft_tokens=get_spec().speculative_num_draft_tokens,
+                enable_linear_replayssm_spec=get_exec().mamba.enable_linear_replayssm_spec,
                 **rows,
             )
             self.state = self.requests.mamba_pool
-        if recurrent is not None:
+        if "compress_ratios" in self._shape.config:
+            self.kv = self._compressed_pool(self._shape.config)
+        elif "sparse_attention_config" in self._shape.config:
+            self.kv = self._indexed_pool(self._shape.config["sparse_attention_config"])
+        elif recurrent is not None and not model.is_hybrid_swa:
             self.kv = pools.HybridLinearKVPool(
                 full_attention_layer_ids=recurrent.full_attention_layer_ids,
                 mamba_pool=self.state,
@@ -120,10 +134,21 @@ class Pools:
         self.draft = self.draft_model and self._plain_pool(self.draft_model)
 
     def _plain_pool(self, model: Any) -> Any:
+        if hasattr(model.hf_config, "compress_ratios"):
+            return self._compressed_pool(self._shape.draft_config, draft=True)
         common = self._common() | {"layer_num": model.num_hidden_layers}
+        fp4 = "fp4" in self._shape.kv_dtype
         if model.attention_arch != AttentionArch.MLA:
             widths = self._heads(model) | {"v_head_dim": model.v_head_dim}
+            if fp4:
+                recipe = resolve_kv_cache_quant(self._shape.kv_dtype)
+                sizes = {"num_layers": model.num_hidden_layers, "page_size": self.page_size}
+                widths["quant_method"] = get_kv_cache_quant_method(
+                    recipe, device=self.device, **sizes
+                )
             return self._attention_class()(**common | widths)
+        if fp4:
+            return pools.MLATokenToKVPoolFP4(**common | self._ranks(model))
         index_width = getattr(model.hf_config, "index_head_dim", None)
         if index_width is None:
             return pools.MLATokenToKVPool(**common | self._ranks(model))
@@ -132,15 +157,54 @@ class Pools:
             index_head_dim=index_width, kv_cache_dim=width, **common | self._ranks(model)
         )
 
+    def _compressed_pool(self, config: Any, draft: bool = False) -> Any:
+        """DeepSeek-V4's. The ring of ratio 4 has up to 16 rows for each page of the window."""
+        common, ratios = self._common(), config["compress_ratios"]
+        del common["size"]
+        return DeepSeekV4TokenToKVPool(
+            max_num_reqs=STATE_SLOTS,
+            full_size=self.size,
+            swa_size=self.size,
+            c4_size=self.size // 4,
+            c128_size=self.size // 128,
+            c4_state_pool_size=self.size // self.page_size * 16,
+            c128_state_pool_size=0,
+            swa_page_size=self.page_size,
+            c4_state_dtype=torch.float32,
+            c128_state_dtype=torch.float32,
+            qk_nope_head_dim=config["head_dim"] - config["qk_rope_head_dim"],
+            qk_rope_head_dim=config["qk_rope_head_dim"],
+            indexer_head_dim=config["index_head_dim"],
+            layer_num=len(ratios),
+            compression_ratios=ratios,
+            is_draft_worker=draft,
+            **common,
+        )
+
+    def _indexed_pool(self, sparse: dict[str, Any]) -> Any:
+        """MiniMax-M3's."""
+        kinds = sparse["sparse_attention_freq"]
+        sparse_layers = [layer for layer, is_sparse in enumerate(kinds) if is_sparse]
+        return pools.MiniMaxSparseKVPool(
+            idx_head_dim=sparse["sparse_index_dim"],
+            dense_layer_ids=[layer for layer, is_sparse in enumerate(kinds) if not is_sparse],
+            sparse_layer_ids=sparse_layers,
+            disable_value_sparse_layer_ids=sparse_layers,
+            start_layer=0,
+            end_layer=len(kinds),
+            **self._common() | self._heads(self.model),
+        )
+
     def _attention_class(self) -> Any:
         scaled = self._shape.kv_dtype == "mxfp8"
         return pools.MHATokenToKVPoolMXFP8 if scaled else pools.MHATokenToKVPool
 
     def _common(self) -> dict[str, Any]:
+        name = self._shape.kv_dtype.replace("mxfp8", "float8_e4m3fn")
         return {
             "size": self.size,
             "page_size": self.page_size,
-            "dtype": getattr(torch, self._shape.kv_dtype.replace("mxfp8", "float8_e4m3fn")),
+            "dtype": torch.float4_e2m1fn_x2 if "fp4" in name else getattr(torch, name),
             "device": self.device,
             "enable_memory_saver": False,
         }

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from sgl_disagg_ext.launch.ports import free_port
 from sgl_disagg_ext.transfer.engine import Engine
 from sgl_disagg_ext.transfer.transport import TransportRequest
@@ -64,11 +65,15 @@ class Rank:
             device=device,
             disaggregation_mode=role,
             disaggregation_ib_device=ib_device,
+            **shape.flags | (shape.decode_flags if role == "decode" else {}),
         )
         publish(flags.install(), role="scheduler", ranks=SpawnRanks(tp_rank, None, self._gpu))
         get_parallel().override_permanently(pp_group=None)
+        # A draft on decode alone gets no KV, so the oracle does not hear of it.
+        checked = shape if shape.draft_on_prefill else replace(shape, draft_config=None)
+        shape = checked if role == "prefill" else shape
         self._pools = self.pools_class(shape, tp_size, page_size, tokens, device)
-        self.oracle = Oracle(shape, self._pools, tp_rank, tp_size)
+        self.oracle = Oracle(checked, self._pools, tp_rank, tp_size)
         self.scheduler = StandIn(role, self._pools, tp_rank, shape.kv_dtype)
         self._backends: dict[str, tuple[Any, Any, str]] = {}
         self._services: list[Any] = []

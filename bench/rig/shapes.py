@@ -13,6 +13,10 @@ class Shape(Struct, frozen=True, kw_only=True):
     draft_config: dict[str, Any] | None = None
     # For the oracle: each block of a convolution's channels, and the groups that it splits into.
     convolution: tuple[tuple[int, int], ...] = ()
+    draft_on_prefill: bool = True
+    # SGLang's flags on both sides, and those on decode alone.
+    flags: dict[str, Any] = {}
+    decode_flags: dict[str, Any] = {}
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -48,6 +52,27 @@ def latent_config(layers: int, **more: Any) -> dict[str, Any]:
         "qk_nope_head_dim": 128,
         "v_head_dim": 128,
         **more,
+    }
+
+
+def deepseek_v4_config(ratios: list[int], **more: Any) -> dict[str, Any]:
+    """A layer for each compression ratio."""
+    return attention_config(len(ratios), 1, 512) | {
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "model_type": "deepseek_v4",
+        "compress_ratios": ratios,
+        "qk_rope_head_dim": 64,
+        "index_head_dim": 128,
+        "sliding_window": 128,
+        **more,
+    }
+
+
+def minimax_m3_config(layers: int, kv_heads: int, dense_layers: int) -> dict[str, Any]:
+    sparse = [0] * dense_layers + [1] * (layers - dense_layers)
+    index = {"sparse_attention_freq": sparse, "sparse_disable_index_value": sparse}
+    return attention_config(layers, kv_heads, 128) | {
+        "sparse_attention_config": index | {"sparse_index_dim": 128}
     }
 
 

@@ -10,7 +10,7 @@ from sglang.srt.disaggregation.prefill import (
     PrefillBootstrapQueue,
     SchedulerDisaggregationPrefillMixin,
 )
-from sglang.srt.disaggregation.utils import MetadataBuffers, TransferBackend
+from sglang.srt.disaggregation.utils import MetadataBuffers, TransferBackend, is_mla_backend
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.common import kv_to_page_indices
 from sglang.srt.runtime_context import get_server_args
@@ -19,7 +19,8 @@ from bench.rig.oracle import Placement
 from bench.rig.pools import STATE_SLOTS, Pools
 from bench.rig.shapes import Request
 
-REQUEST_ROW = 1
+# Decode's row. Prefill has the one before it, so that a mix-up shows.
+REQUEST_ROW = 2
 AUX_ROW = 2
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -34,9 +35,10 @@ class StandIn:
 
     def __init__(self, role: str, pools: Pools, tp_rank: int, kv_dtype: str) -> None:
         self.role, self.pools, self.tp_rank = role, pools, tp_rank
+        self._row = REQUEST_ROW - (role == "prefill")
         self.scheduler = self.disagg_prefill_bootstrap_queue = self
         self.server_args = get_server_args()
-        self.model_config, self.is_mla_backend = pools.model, pools.latent and not pools.state
+        self.model_config, self.is_mla_backend = pools.model, is_mla_backend(pools.kv)
         self.req_to_token_pool, self.token_to_kv_pool_allocator = pools.requests, pools.allocator
         self.token_to_kv_pool, self.draft_token_to_kv_pool = pools.kv, pools.draft
         runner = Namespace(kv_cache_dtype_str=kv_dtype, kv_cache_dtype=pools.kv.dtype)
@@ -79,12 +81,12 @@ class StandIn:
             spread = pages[:, None] * pools.page_size + torch.arange(pools.page_size)
             return spread.flatten().to(pools.device)
 
-        at = Placement(slots(), slots(), 1 + seed % STATE_SLOTS)
-        pools.requests.req_to_token[REQUEST_ROW, : len(at.slots)] = at.slots
+        at = Placement(slots(), slots(), 1 + seed % STATE_SLOTS, self._row)
+        pools.requests.req_to_token[self._row, : len(at.slots)] = at.slots
         if pools.model.is_hybrid_swa:
             pools.allocator.full_to_swa_index_mapping[at.slots] = at.window_slots
         if pools.state is not None:
-            pools.requests.req_index_to_mamba_index_mapping[REQUEST_ROW] = at.state_slot
+            pools.requests.req_index_to_mamba_index_mapping[self._row] = at.state_slot
         return at
 
     def sends(self, request: Request, prefix: int) -> list[Call]:
@@ -103,7 +105,7 @@ class StandIn:
     def metadata(self, request: Request) -> Call:
         """The arguments of the scheduler's call to `send_metadata`."""
         pools = self.pools
-        slots = pools.requests.req_to_token[REQUEST_ROW, request.prefix : request.tokens]
+        slots = pools.requests.req_to_token[self._row, request.prefix : request.tokens]
         states = DecodePreallocQueue.state_transfer_payloads(
             self, self._req(request), total_prefix_len=request.prefix, seq_len=request.tokens
         )
@@ -114,8 +116,7 @@ class StandIn:
         """What our hook does before SGLang makes a sender or a receiver."""
         self.kv_manager.next_request = self._req(request)
 
-    @staticmethod
-    def _req(request: Request, sender: Any = None, prefix: int = 0) -> Any:
+    def _req(self, request: Request, sender: Any = None, prefix: int = 0) -> Any:
         return Namespace(
             rid="rig",
             bootstrap_host="rig",
@@ -131,5 +132,5 @@ class StandIn:
             start_send_idx=prefix,
             disagg_decode_prefix_len=prefix,
             disagg_kv_sender=sender,
-            kv=Namespace(req_pool_idx=REQUEST_ROW),
+            kv=Namespace(req_pool_idx=self._row),
         )

@@ -58,7 +58,18 @@ class Part(Struct, frozen=True, omit_defaults=True):
         return self.repeat * sum(section.local_bytes(tp_size) for section in self.sections)
 
 
-class Stream(Struct, frozen=True):
+class Ring(Struct, frozen=True):
+    """Each page of the stream `pages_of` has `rows` rows, which its positions take in turn.
+
+    Only the last `live` positions matter, so the two sides' rings may differ in size.
+    """
+
+    pages_of: Name
+    rows: Size
+    live: Size
+
+
+class Stream(Struct, frozen=True, omit_defaults=True):
     """Buffers that share one index list.
 
     A row covers `row_tokens` tokens: 1, or a page if its bytes cannot be split by token.
@@ -68,6 +79,8 @@ class Stream(Struct, frozen=True):
     name: Name
     row_tokens: Annotated[int, Meta(ge=0, le=1 << 16)]
     parts: Annotated[tuple[Part, ...], Meta(max_length=MAX_LAYERS)]
+    # Such a stream has no index list of its own, and comes after all that have one.
+    ring: Ring | None = None
 
     def buffers(self) -> list[tuple[Part, int]]:
         """Every (part, layer), in the order in which the rank lists their addresses."""

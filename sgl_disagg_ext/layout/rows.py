@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.layout.geometry import KV, Layout, Stream
+from sgl_disagg_ext.layout.geometry import KV, Layout, Ring, Stream
 from sgl_disagg_ext.layout.plan import Indices
 
 
@@ -56,7 +56,7 @@ def state_rows(
     layout: Layout, states: Sequence[ArrayLike | None], tokens: int
 ) -> dict[str, RowMap]:
     """The rows of every stream but the KV. A paged state's list ends at the last token's page."""
-    streams = [stream for stream in layout.streams if stream.name != KV]
+    streams = [stream for stream in layout.streams if stream.name != KV and not stream.ring]
     if len(states) != len(streams):
         raise ProtocolError(f"got {len(states)} state index lists for {len(streams)} states")
     maps = {}
@@ -69,7 +69,21 @@ def state_rows(
             raise ProtocolError(f"{stream.name} has {len(indices)} pages for {tokens} tokens")
         rows = paged_rows(stream, layout.page_size, indices, first_page)
         maps[stream.name] = rows.clipped(0, ceil_div(tokens, stream.row_tokens))
+    for stream in layout.streams:
+        if stream.ring:
+            pages = states[[each.name for each in streams].index(stream.ring.pages_of)]
+            maps[stream.name] = _ring_rows(stream, stream.ring, layout, as_indices(pages), tokens)
     return maps
+
+
+def _ring_rows(stream: Stream, ring: Ring, layout: Layout, pages: Indices, tokens: int) -> RowMap:
+    stop = ceil_div(tokens, stream.row_tokens)
+    positions = np.arange(max(0, stop - ring.live), stop)
+    first_page = ceil_div(tokens, layout.page_size) - len(pages)
+    listed = positions * stream.row_tokens // layout.page_size - first_page
+    if (listed < 0).any():
+        raise ProtocolError(f"{ring.pages_of} has too few pages for {stream.name}")
+    return RowMap(stop - len(positions), pages[listed] * ring.rows + positions % ring.rows)
 
 
 def check_rows(stream: str, rows: Indices, capacity: int) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from sgl_disagg_ext.errors import LayoutError
-from sgl_disagg_ext.layout.geometry import Part, Section, Stream
+from sgl_disagg_ext.layout.geometry import Part, Ring, Section, Stream
 from sgl_disagg_ext.layout.regions import Region, Regions
 
 
@@ -32,7 +32,9 @@ class Survey:
         self.opaque: list[str] = []
         self._tp_size = tp_size
 
-    def add(self, name: str, row_tokens: int, buffers: Iterable[Buffer]) -> None:
+    def add(
+        self, name: str, row_tokens: int, buffers: Iterable[Buffer], ring: Ring | None = None
+    ) -> None:
         alike: dict[Part, list[Buffer]] = {}
         for buffer in buffers:
             alike.setdefault(self._shape(buffer), []).append(buffer)
@@ -41,7 +43,7 @@ class Survey:
             msgspec.structs.replace(shape, layers=tuple(buffer.layer for buffer in group))
             for shape, group in alike.items()
         ]
-        self.streams.append(Stream(name, row_tokens, tuple(parts)))
+        self.streams.append(Stream(name, row_tokens, tuple(parts), ring))
         self.regions[name] = [buffer.region for group in alike.values() for buffer in group]
         self.opaque += dict.fromkeys(f"{name}/{part.name}" for part in parts if part.opaque)
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sglang.srt.configs.hybrid_arch import mamba2_config, mambaish_config
+from sglang.srt.configs.inkling import InklingModelConfig
+from sglang.srt.runtime_context import get_exec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +16,8 @@ class ModelFacts:
     # SGLang's shape of the recurrent state, and for Mamba2 the groups that it pads in there.
     state_shape: Any = None
     mamba2_groups: int | None = None
+    # For a state of several short convolutions: the units into which ranks split each.
+    convolution_units: tuple[int, ...] = ()
     shared: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -34,5 +38,15 @@ class ModelFacts:
             state_shape=recurrent and recurrent.mamba2_cache_params.shape,
             mamba2_groups=getattr(mamba2, "n_groups", None)
             or getattr(mamba2, "mamba_n_groups", None),
+            convolution_units=_inkling_units(recurrent),
             shared={name: str(value) for name, value in shared.items() if value is not None},
         )
+
+
+def _inkling_units(config: Any) -> tuple[int, ...]:
+    """Its convolutions follow K and V of the full and the window layers, then two hidden states."""
+    if type(config) is not InklingModelConfig:
+        return ()
+    hidden = config.hidden_size if get_exec().comm.enable_scattered_sconv else 1
+    full, window = config.num_key_value_heads, config.swa_num_key_value_heads
+    return full, full, window, window, hidden, hidden

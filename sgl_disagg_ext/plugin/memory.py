@@ -26,9 +26,9 @@ from sgl_disagg_ext.wire.transport import TransportRequest
 
 def memory_of(scheduler: Any, kv_args: Any) -> Memory:
     pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
-    draft_pool = draft_config = None
+    draft_pool = scheduler.draft_worker and scheduler.draft_worker.primary_draft_kv_pool
+    draft_config = None
     if kv_args.num_draft_entries:
-        draft_pool = scheduler.draft_worker.primary_draft_kv_pool
         draft_config = scheduler.draft_worker._draft_model_runners()[0].model_config
     aux = aux_buffers(scheduler.disagg_metadata_buffers)
     layout, regions = describe(
@@ -38,6 +38,7 @@ def memory_of(scheduler: Any, kv_args: Any) -> Memory:
         ModelFacts.of(scheduler.model_config, draft_config),
         get_parallel().attn_tp_size,
         {name: buffer.shape[1] for name, buffer in aux.items()},
+        getattr(scheduler.req_to_token_pool, "mamba_pool", None),
     )
     copier: Any = copier_for(pool, kv_args.gpu_id)
     on_gpu = all(map(torch.is_tensor, aux.values()))

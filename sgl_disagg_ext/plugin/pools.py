@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from sgl_disagg_ext.layout.geometry import KV, Layout, Section
+from sgl_disagg_ext.layout.geometry import Layout, Section
 from sgl_disagg_ext.layout.regions import Region, Regions
 from sgl_disagg_ext.layout.survey import Buffer, Survey
+from sgl_disagg_ext.plugin import _deepseek_v4
+from sgl_disagg_ext.plugin._listing import Entry, Listed, listed_streams
 from sgl_disagg_ext.plugin.facts import ModelFacts
 from sgl_disagg_ext.plugin.recurrent import recurrent_buffers
 from sgl_disagg_ext.plugin.unsupported import refusal
@@ -23,6 +25,14 @@ class Attention(NamedTuple):
 
     parts: tuple[str, ...]
     split_by_head: bool
+    # The pool's attribute for each of `parts`, where SGLang's own list is wrong.
+    attributes: tuple[str, ...] = ()
+
+
+class OwnSurvey(NamedTuple):
+    """A pool whose buffers are not listed by layer. `survey` describes all its streams."""
+
+    survey: Callable[[Survey, Sequence[Listed], Any, Any, int], dict[str, str]]
 
 
 def _inside_hybrid(pool: Any, window: bool) -> tuple[Any, list[int]]:
@@ -34,24 +44,25 @@ def _inside_swa(pool: Any, window: bool) -> tuple[Any, list[int]]:
     return pool.swa_kv_pool if window else pool.full_kv_pool, layers
 
 
+def _inside_minimax(pool: Any, window: bool) -> tuple[Any, list[int]]:
+    """SGLang lists the dense layers as a state."""
+    return pool.main_pool, sorted(pool.sparse_layer_id_mapping)
+
+
 # By SGLang's class name. A pool that wraps others has a function, which finds the inner pool of
 # the full or the window layers, and those layers' numbers.
-POOLS: dict[str, Attention | Callable[[Any, bool], tuple[Any, list[int]]]] = {
+POOLS: dict[str, Attention | OwnSurvey | Callable[[Any, bool], tuple[Any, list[int]]]] = {
     "MHATokenToKVPool": Attention(("k", "v"), split_by_head=True),
     "MHATokenToKVPoolMXFP8": Attention(("k", "v"), split_by_head=True),
     "MLATokenToKVPool": Attention(("latent",), split_by_head=False),
+    # SGLang lists these rows at twice their size, and leaves their scales out.
+    "MLATokenToKVPoolFP4": Attention(("latent", "scale"), False, ("kv_buffer", "kv_scale_buffer")),
     "DSATokenToKVPool": Attention(("latent",), split_by_head=False),
     "HybridLinearKVPool": _inside_hybrid,
     "SWAKVPool": _inside_swa,
+    "MiniMaxSparseKVPool": _inside_minimax,
+    "DeepSeekV4TokenToKVPool": OwnSurvey(_deepseek_v4.survey),
 }
-
-
-class Entry(NamedTuple):
-    """One of the buffers that SGLang lists, with the bytes of a page or slot in it."""
-
-    address: int
-    size: int
-    item_bytes: int
 
 
 class Leaf(NamedTuple):
@@ -70,6 +81,7 @@ class Pools(NamedTuple):
     leaves: list[Leaf]
     facts: ModelFacts
     page_size: int
+    recurrent: Any = None
 
 
 # The tokens in a row of a stream, and the stream's buffers.
@@ -99,6 +111,21 @@ def _sparse_index(pools: Pools, entries: list[Entry]) -> Described:
     )
 
 
+def _minimax_dense(pools: Pools, entries: list[Entry]) -> Iterable[Buffer]:
+    layers = sorted(pools.outer._dense_layer_ids)
+    return _attention(pools.leaves[0]._replace(layers=layers), entries, pools.page_size)
+
+
+def _minimax_index(pools: Pools, entries: list[Entry]) -> Iterable[Buffer]:
+    """It has one head, so every rank holds all of it, beside KV heads that are split."""
+    leaf, rows = pools.leaves[0], pools.page_size
+    dtype = _dtype_name(pools.outer.index_k_pool)
+    for layer, entry in zip(pools.outer.index_k_layer_id_mapping, entries, strict=True):
+        yield _buffer(
+            leaf, "index", layer, dtype, entry, Section(1, entry.item_bytes // rows), rows
+        )
+
+
 def _opaque(pools: Pools, entries: list[Entry]) -> Described:
     return 0, (
         Buffer("state", i, "bytes", Region(entry.address, entry.size), entry.item_bytes, None)
@@ -109,40 +136,64 @@ def _opaque(pools: Pools, entries: list[Entry]) -> Described:
 
 # By the value of SGLang's `StateType`. Any other state is opaque, and is copied whole.
 STATES: dict[str, Callable[[Pools, list[Entry]], Described]] = {
-    "mamba": lambda pools, _: (0, recurrent_buffers(pools.outer.mamba_pool, pools.facts)),
+    "mamba": lambda pools, _: (0, recurrent_buffers(pools.recurrent, pools.facts)),
     "swa": _window,
     "block_scale": _scales,
     "block_scale_swa": partial(_scales, window=True),
     "dsa": _sparse_index,
 }
+# These states lie in the KV's own pages, so they are sent with each chunk of the KV.
+PART_OF_KV: dict[str, Callable[[Pools, list[Entry]], Iterable[Buffer]]] = {
+    "minimax_dense_kv": _minimax_dense,
+    "minimax_index_k": _minimax_index,
+}
 
 
 def describe(
-    kv_args: Any, pool: Any, draft_pool: Any, facts: ModelFacts, tp_size: int, aux: dict[str, int]
+    kv_args: Any,
+    pool: Any,
+    draft_pool: Any,
+    facts: ModelFacts,
+    tp_size: int,
+    aux: dict[str, int],
+    recurrent_pool: Any = None,
 ) -> tuple[Layout, Regions]:
-    page_size, leaves, survey = kv_args.page_size, [_leaf(pool, facts.kv_heads)], Survey(tp_size)
-    if draft_pool is not None:
-        leaves.append(_leaf(draft_pool, facts.draft_kv_heads)._replace(draft=True))
-    listed = list(map(Entry, kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens))
-    split = len(listed) - kv_args.num_draft_entries
-    row_tokens = _row_tokens(leaves[0], page_size)
-    if any(_row_tokens(leaf, page_size) != row_tokens for leaf in leaves):
-        raise refusal("a draft whose KV layout differs from the target's")
-    kv = [
-        buffer
-        for leaf, entries in zip(leaves, (listed[:split], listed[split:]), strict=False)
-        for buffer in _attention(leaf, entries, page_size // row_tokens)
-    ]
-    survey.add(KV, row_tokens, kv)
-
-    for index, kind in enumerate(kv_args.state_types):
-        columns = kv_args.state_data_ptrs, kv_args.state_data_lens, kv_args.state_item_lens
-        entries = list(map(Entry, *(column[index] for column in columns)))
-        state = STATES.get(kind.value, _opaque)(Pools(pool, leaves, facts, page_size), entries)
-        survey.add(f"{kind.value}{kv_args.state_types[:index].count(kind) or ''}", *state)
+    """`recurrent_pool` is needed where the KV pool does not hold the model's recurrent state."""
+    listed, survey, shared = list(listed_streams(kv_args)), Survey(tp_size), facts.shared
+    kind, page_size = POOLS[_class_name(pool)], kv_args.page_size
+    if isinstance(kind, OwnSurvey):
+        shared = shared | kind.survey(survey, listed, pool, draft_pool, page_size)
+    else:
+        leaves = [_leaf(pool, facts.kv_heads)]
+        if kv_args.num_draft_entries:
+            leaves.append(_leaf(draft_pool, facts.draft_kv_heads)._replace(draft=True))
+        pools = Pools(pool, leaves, facts, page_size, getattr(pool, "mamba_pool", recurrent_pool))
+        streams = _by_layer(listed, pools, kv_args.num_draft_entries)
+        for stream, described in zip(listed, streams, strict=True):
+            survey.add(stream.name, *described)
     for name in survey.opaque:
         logger.warning("%s is copied whole, so both servers need the same TP size.", name)
-    return Layout(facts.shared, tp_size, page_size, tuple(survey.streams), aux), survey.regions
+    return Layout(shared, tp_size, page_size, tuple(survey.streams), aux), survey.regions
+
+
+def _by_layer(listed: list[Listed], pools: Pools, draft_entries: int) -> Iterator[Described]:
+    kv, *states = listed
+    split, row_tokens = (
+        len(kv.entries) - draft_entries,
+        _row_tokens(pools.leaves[0], pools.page_size),
+    )
+    if any(_row_tokens(leaf, pools.page_size) != row_tokens for leaf in pools.leaves):
+        raise refusal("a draft whose KV layout differs from the target's")
+    buffers: list[Buffer] = []
+    for leaf, entries in zip(pools.leaves, (kv.entries[:split], kv.entries[split:]), strict=False):
+        buffers += _attention(leaf, entries, pools.page_size // row_tokens)
+    for state in states:
+        if state.kind in PART_OF_KV:
+            buffers += PART_OF_KV[state.kind](pools, state.entries)
+    yield row_tokens, buffers
+    for state in states:
+        describer = STATES.get(state.kind, _opaque)
+        yield (1, ()) if state.kind in PART_OF_KV else describer(pools, state.entries)
 
 
 def plain_indices(kinds: Sequence[Any], payloads: Sequence[Any] | None) -> list[Any]:
@@ -159,12 +210,15 @@ def _attention(
     kind = POOLS[_class_name(leaf.pool)]
     if not isinstance(kind, Attention):
         raise refusal(f"the KV pool {_class_name(leaf.pool)} inside another")
+    if kind.attributes:
+        tensors = [tensor for name in kind.attributes for tensor in getattr(leaf.pool, name)]
+        entries = [Entry(t.data_ptr(), t.nbytes, t[0].nbytes * rows_per_page) for t in tensors]
     owners = [(name, layer) for name in kind.parts for layer in leaf.layers]
     if len(owners) != len(entries):
         raise refusal(
             f"{type(leaf.pool).__name__} with {len(entries)} buffers for {len(leaf.layers)} layers"
         )
-    dtype = "scale" if scales else str(leaf.pool.dtype).removeprefix("torch.")
+    dtype = "scale" if scales else _dtype_name(leaf.pool)
     order = "nhd" if scales else getattr(leaf.pool, "kv_cache_layout", "nhd")
     units, local = (leaf.heads, leaf.pool.head_num) if kind.split_by_head else (1, 1)
     for (name, layer), entry in zip(owners, entries, strict=True):
@@ -172,6 +226,10 @@ def _attention(
             section = Section(units, entry.item_bytes // rows_per_page // local)
             buffer = _buffer(leaf, name, layer, dtype, entry, section, rows_per_page)
             yield buffer._replace(order=order)
+
+
+def _dtype_name(holder: Any) -> str:
+    return str(holder.dtype).removeprefix("torch.")
 
 
 def _buffer(
@@ -188,6 +246,8 @@ def _leaf(pool: Any, heads: int, window: bool = False) -> Leaf:
     kind = POOLS[_class_name(pool)]
     if isinstance(kind, Attention):
         return Leaf(pool, range(pool.start_layer, pool.start_layer + pool.layer_num), heads)
+    if isinstance(kind, OwnSurvey):
+        raise refusal(f"a draft in {_class_name(pool)} beside another pool")
     return Leaf(*kind(pool, window), heads)
 
 

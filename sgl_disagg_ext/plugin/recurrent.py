@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from sglang.srt.runtime_context import get_parallel
+
 from sgl_disagg_ext.layout.geometry import Section
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.layout.states import blocked_convolution, mamba2_convolution
@@ -24,7 +26,11 @@ def recurrent_buffers(mamba_pool: Any, facts: ModelFacts) -> Iterator[Buffer]:
         axes = [axis for axis in axes if slot.shape[axis] > 1 or axis == split_axis]
         sections: tuple[Section, ...] | None = (Section(1, slot.nbytes),)
         repeat = 1
-        if split_axis is not None:
+        if field == "conv" and facts.convolution_units:
+            units, repeat = facts.convolution_units[seen[field, layer]], slot.shape[0]
+            held = max(1, units // get_parallel().attn_tp_size)
+            sections = (Section(units, slot.nbytes // repeat // held),)
+        elif split_axis is not None:
             outer = (
                 axes[: axes.index(split_axis)] if slot.shape[split_axis] > 1 else range(split_axis)
             )

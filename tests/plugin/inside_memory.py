@@ -121,9 +121,9 @@ def test_a_state_that_we_cannot_describe_needs_equal_tp(scheduler):
 
 
 def test_a_pool_class_that_we_do_not_know_is_refused_by_name(scheduler):
-    from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool as Unknown
+    from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool as Unknown
 
-    with pytest.raises(ConfigError, match="the KV pool DeepSeekV4TokenToKVPool"):
+    with pytest.raises(ConfigError, match="the KV pool QSATokenToKVPool"):
         describe(
             scheduler.kv_manager.kv_args,
             Unknown.__new__(Unknown),

@@ -4,7 +4,15 @@ import msgspec
 import pytest
 
 from bench.rig.driver import Contender, RankError, Rig, Servers, call
-from bench.rig.shapes import Request, Shape, attention_config, gated_delta_shape, latent_config
+from bench.rig.shapes import (
+    Request,
+    Shape,
+    attention_config,
+    deepseek_v4_config,
+    gated_delta_shape,
+    latent_config,
+    minimax_m3_config,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +85,28 @@ MLA = Shape(name="mla", config=latent_config(4))
 SPARSE_INDEX = {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4}
 DSA = Shape(name="dsa", config=latent_config(4, **SPARSE_INDEX))
 GQA_DRAFT = attention_config(1, 8, 48)
+MINIMAX_M3 = Shape(name="minimax_m3", config=minimax_m3_config(4, 2, dense_layers=1))
+INKLING = Shape(
+    name="inkling",
+    config=attention_config(
+        4,
+        2,
+        32,
+        architectures=["InklingForConditionalGeneration"],
+        model_type="inkling_model",
+        local_layer_ids=[0, 2],
+        sliding_window=40,
+        sliding_window_size=40,
+        swa_num_key_value_heads=4,
+        use_sconv=True,
+    ),
+)
+MTP = {"speculative_algorithm": "EAGLE", "speculative_num_draft_tokens": 3}
+REPLAY_SSM = MTP | {"enable_linear_replayssm_spec": True}
+DEEPSEEK_V4 = Shape(
+    name="deepseek_v4", config=deepseek_v4_config([0, 4, 128, 4, 128]), kv_dtype="float8_e4m3fn"
+)
+DEEPSEEK_V4_MTP = changed(DEEPSEEK_V4, draft_config=deepseek_v4_config([0]), flags=MTP)
 
 CASES = {
     "qwen3_next-P3D2": (
@@ -112,6 +142,24 @@ CASES = {
     "mxfp8-P1D2": (changed(LLAMA, kv_dtype="mxfp8"), (1, 2), (1, 16)),
     "mxfp8_interleaved-P2D1": (changed(LLAMA, kv_dtype="mxfp8"), (2, 1), (128, 128)),
     "mxfp8_window-P1D2": (changed(GPT_OSS, kv_dtype="mxfp8"), (1, 2), (16, 16)),
+    "nvfp4-P1D2": (changed(LLAMA, kv_dtype="nvfp4"), (1, 2), (16, 1)),
+    "fp4_blocks-P2D1": (changed(LLAMA, kv_dtype="fp4_mx_block16"), (2, 1), (1, 16)),
+    "fp4_mla-P1D2": (changed(MLA, kv_dtype="fp4_mx_block16"), (1, 2), (16, 1)),
+    "minimax_m3-P1D4": (MINIMAX_M3, (1, 4), (128, 16)),
+    "inkling-P4D1": (INKLING, (4, 1), (16, 1)),
+    "inkling_scattered-P1D2": (
+        changed(INKLING, flags={"enable_scattered_sconv": True}),
+        (1, 2),
+        (1, 1),
+    ),
+    "replay_ssm-P1D2": (changed(QWEN3_NEXT, decode_flags=REPLAY_SSM), (1, 2), (1, 1)),
+    "replay_ssm_kda-P2D1": (changed(KIMI_LINEAR, decode_flags=REPLAY_SSM), (2, 1), (1, 1)),
+}
+# The shapes above at equal TP, and the other way round.
+MORE_CASES = {
+    f"{name.split('-')[0]}-P{tp_sizes[0]}D{tp_sizes[1]}": (shape, tp_sizes, page_sizes)
+    for name, (shape, given, page_sizes) in CASES.items()
+    for tp_sizes in ((2, 2), given[::-1])
 }
 
 
@@ -121,14 +169,9 @@ def rig(tmp_path_factory):
         yield rig
 
 
-@pytest.mark.parametrize(("shape", "tp_sizes", "page_sizes"), CASES.values(), ids=CASES)
-def test_every_byte_arrives_once_and_no_other(rig, shape, tp_sizes, page_sizes):
-    requests = [
-        Request(tokens=TOKENS, shuffled=True, chunk_ends=(128, 200), seed=1),
-        Request(tokens=259, shuffled=True, prefix=128, seed=2),
-        Request(tokens=20, seed=3),
-    ]
-    with Servers(rig, shape, tp_sizes, page_sizes, TOKENS) as servers:
+def assert_every_byte_arrives(rig, shape, tp_sizes, page_sizes, requests):
+    longest = max(request.tokens for request in requests)
+    with Servers(rig, shape, tp_sizes, page_sizes, longest) as servers:
         for path in ("packed", "direct"):
             servers.start(Contender(path, env={"SGL_DISAGG_PATH": path}, checksum=True))
             for request in requests:
@@ -141,6 +184,55 @@ def test_every_byte_arrives_once_and_no_other(rig, shape, tp_sizes, page_sizes):
                 sent = sum(call(servers.prefill, "bytes_counted", name=path)) - before
                 # A window is sent from the start of its first page.
                 assert sent == needed or ("sliding_window" in shape.config and sent > needed)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tp_sizes", "page_sizes"),
+    [pytest.param(*case, id=name) for name, case in CASES.items()]
+    + [pytest.param(*case, id=name, marks=pytest.mark.matrix) for name, case in MORE_CASES.items()],
+)
+def test_every_byte_arrives_once_and_no_other(rig, shape, tp_sizes, page_sizes):
+    requests = [
+        Request(tokens=TOKENS, shuffled=True, chunk_ends=(128, 200), seed=1),
+        Request(tokens=259, shuffled=True, prefix=128, seed=2),
+        Request(tokens=20, seed=3),
+    ]
+    assert_every_byte_arrives(rig, shape, tp_sizes, page_sizes, requests)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tp_sizes"),
+    [
+        pytest.param(DEEPSEEK_V4, (1, 2), id="P1D2"),
+        pytest.param(DEEPSEEK_V4, (2, 2), id="P2D2", marks=pytest.mark.matrix),
+        pytest.param(DEEPSEEK_V4_MTP, (3, 2), id="mtp-P3D2"),
+        pytest.param(
+            changed(DEEPSEEK_V4_MTP, flags={}, decode_flags=MTP, draft_on_prefill=False),
+            (2, 1),
+            id="mtp_on_decode-P2D1",
+        ),
+    ],
+)
+def test_deepseek_v4(rig, shape, tp_sizes):
+    requests = [
+        Request(tokens=1100, shuffled=True, chunk_ends=(256, 700), seed=1),
+        # No block of 128 tokens is pending here.
+        Request(tokens=896, shuffled=True, seed=2),
+        Request(tokens=200, seed=3),
+        # The compressor's two blocks lie in different pages here.
+        Request(tokens=514, shuffled=True, seed=4),
+    ]
+    assert_every_byte_arrives(rig, shape, tp_sizes, (256, 256), requests)
+
+
+def test_deepseek_v4_in_two_row_formats_is_refused(rig):
+    shape = changed(DEEPSEEK_V4, decode_flags={"dsv4_attn_backend": "trtllm"})
+    with Servers(rig, shape, (1, 1), (256, 256), TOKENS) as servers:
+        servers.start(Contender("ours"))
+        servers.assign(Request(tokens=20))
+
+        with pytest.raises(RankError, match=r"KV layout differs: .* decode has uniform FP8"):
+            servers.transfer("ours")
 
 
 def test_the_oracle_catches_the_built_in_backend_on_mamba2(rig):
