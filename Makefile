@@ -17,20 +17,23 @@ DEVICE_PYTHON := $(PYTHON)
 DEVICE_SETUP := gpu-check
 endif
 
-.PHONY: demo test test-fast test-matrix test-rdma test-gpu lint bench bench-gpu gpu-kit gpu-check setup test-setup
+.PHONY: demo test test-fast test-matrix test-versions test-rdma test-gpu lint bench bench-gpu gpu-kit gpu-check setup test-setup
 
 demo: setup
 	@$(BIN)/sgl-disagg up HuggingFaceTB/SmolLM2-135M-Instruct --device cpu \
 		--prefill-tp 1 --decode-tp 3 --ask "What is the capital of France?" $(ARGS)
 
 test: lint test-setup
-	$(PYTEST) -m "not matrix and not gpu and not rdma" $(ARGS)
+	$(PYTEST) -m "not matrix and not gpu and not rdma and not versions" $(ARGS)
 
 test-fast: test-setup
-	$(PYTEST) -m "not e2e and not slow and not matrix and not rdma" --ignore tests/gpu $(ARGS)
+	$(PYTEST) -m "not e2e and not slow and not matrix and not rdma and not versions" --ignore tests/gpu $(ARGS)
 
 test-matrix: test-setup
 	$(PYTEST) -m matrix $(ARGS)
+
+test-versions: setup
+	$(PYTEST) tests/versions $(ARGS)
 
 test-rdma: setup
 	@scripts/install-system-packages $(GUEST_PACKAGES)

@@ -19,6 +19,9 @@ logger = logging.getLogger(__name__)
 
 PREFIX = "SGL_DISAGG_"
 MIB = 1 << 20
+BUILT_IN_NAMES = ("mooncake", "mooncake_tcp")
+# The launcher puts here the name of the backend that ours has replaced, for its ranks' logs.
+REPLACED = "SGLANG_MOONCAKE_EXT_REPLACED"
 _OPTIONAL_FACTS = "adapter|media|weight_version|rope|kv_recipe|kv_scales"
 
 
@@ -43,6 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     unchecked: (
         Annotated[str, Meta(pattern=rf"^({_OPTIONAL_FACTS})( *, *({_OPTIONAL_FACTS}))*$")] | None
     ) = None
+    replace_mooncake: bool = False
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ, gpu_bytes: int = 0) -> "Settings":
@@ -82,7 +86,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return range(first, last + 1)
 
 
+def replaces_mooncake(environ: Mapping[str, str] = os.environ) -> bool:
+    """This reads no other setting, because those do not concern the built-in backend."""
+    variable = f"{PREFIX}REPLACE_MOONCAKE"
+    return Settings.from_env({variable: environ.get(variable, "")}).replace_mooncake
+
+
 _EXPECTED = {
+    "replace_mooncake": "1 or 0",
     "transport": "auto, tcp or rdma",
     "path": "auto, packed or direct",
     "staging_mb": "a whole number of MiB from 8 to 16384",

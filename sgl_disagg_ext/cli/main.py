@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from sgl_disagg_ext import __version__
+from sgl_disagg_ext.cli._check import check
 from sgl_disagg_ext.cli.bootstrap import bootstrap
 from sgl_disagg_ext.cli.doctor import doctor
 from sgl_disagg_ext.cli.loadtest import loadtest
@@ -36,7 +37,7 @@ def root(
     """Plan, run, check and load-test SGLang servers that use the mooncake_ext backend."""
 
 
-for command in (plan, doctor, up, bootstrap, status, verify, loadtest, report):
+for command in (check, plan, doctor, up, bootstrap, status, verify, loadtest, report):
     app.command()(command)
 
 

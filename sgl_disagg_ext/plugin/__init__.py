@@ -16,7 +16,7 @@ def register() -> None:
 
     arguments.register()
     # Hooking imports the scheduler. A launcher does that only once our backend has been chosen.
-    if "sglang.srt.managers.scheduler" in sys.modules and arguments.sglang_is_tested():
+    if "sglang.srt.managers.scheduler" in sys.modules:
         from sgl_disagg_ext.plugin import hooks
 
         hooks.install()

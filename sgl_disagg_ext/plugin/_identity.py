@@ -11,6 +11,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel, get_serving
 
 from sgl_disagg_ext.plugin import health
+from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.protocol._facts import About
 from sgl_disagg_ext.protocol.states import MAX_DETAIL
 
@@ -72,7 +73,7 @@ def name_next_request(original: Callable[..., Any], queue: Any, req: Any, *a: An
 
 
 def prompt_length(req: Any) -> int:
-    return len(req.origin_input_ids) + max(0, len(req.output_ids) - 1)
+    return len(req.origin_input_ids) + len(release().computed_output(req))
 
 
 def rope_of(config: Any) -> str:
@@ -110,8 +111,8 @@ def _scale(scale: Any) -> str:
 
 
 def _prompt_digest(req: Any) -> str:
-    digest = xxhash.xxh3_128(seed=max(0, req.bidir_prefix_len + 1))
-    for ids in (req.origin_input_ids, req.output_ids[:-1]):
+    digest = xxhash.xxh3_128(seed=max(0, getattr(req, "bidir_prefix_len", -1) + 1))
+    for ids in (req.origin_input_ids, release().computed_output(req)):
         digest.update(ids if getattr(ids, "typecode", None) == "q" else array("q", ids))
     if req.input_embeds is not None:
         digest.update(msgspec.msgpack.encode(req.input_embeds, enc_hook=lambda rows: rows.tolist()))

@@ -1,6 +1,7 @@
 """Checks a launch while SGLang resolves its flags, long before any weights are loaded."""
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -9,11 +10,13 @@ from typing import Any
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import health
-from sgl_disagg_ext.plugin._release import TESTED_SGLANG, check_sglang, release, sglang_version
-from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.plugin import health, unsupported
+from sgl_disagg_ext.plugin._release import TESTED_SGLANG, release, sglang_version
+from sgl_disagg_ext.settings import BUILT_IN_NAMES, REPLACED, Settings, replaces_mooncake
 from sgl_disagg_ext.wire._library import load_mooncake
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
+
+logger = logging.getLogger(__name__)
 
 Step = Callable[[Any], None]
 
@@ -23,18 +26,23 @@ def sglang_is_tested() -> bool:
 
 
 def register() -> None:
-    if not sglang_is_tested():
-        # An untested SGLang may lack our hook points, so only its command line is read.
-        if any(word.rpartition("=")[2] == BACKEND_NAME for word in sys.argv):
-            try:
-                check_sglang(sglang_version())
-            except ConfigError as error:
-                raise SystemExit(f"{BACKEND_NAME}: {error}") from None
-        return
-    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+    try:
+        from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-    register_resolution_hook("handle_pd_disaggregation")(_when_chosen)
-    register_resolution_hook(release().last_resolution_step)(_when_resolved)
+        register_resolution_hook("handle_pd_disaggregation")(_when_chosen)
+        register_resolution_hook(release().last_resolution_step)(_when_resolved)
+    except Exception as error:
+        # SGLang would only log this, and its flags are not parsed yet.
+        named = any(word.rpartition("=")[2] == BACKEND_NAME for word in sys.argv)
+        if named or replaces_mooncake():
+            raise SystemExit(str(_misfit(error))) from None
+
+
+def _misfit(error: Exception) -> ConfigError:
+    return ConfigError(
+        f"{BACKEND_NAME} does not fit SGLang {sglang_version()}: {str(error).rstrip('.')}",
+        fix=f"Run: pip install 'sglang{TESTED_SGLANG}'",
+    )
 
 
 def _config_if_chosen(server_args: Any) -> Any:
@@ -45,24 +53,52 @@ def _config_if_chosen(server_args: Any) -> Any:
 
 
 def _when_chosen(server_args: Any, previous: Step) -> None:
+    _replace_built_in(server_args)
     config = _config_if_chosen(server_args)
     if config is not None:
-        from sgl_disagg_ext.plugin import hooks
-
-        hooks.install()
-        hooks.verify()
+        _install_hooks()
         if config.disaggregation_mode != "null":
             _check_launch(server_args, config)
     previous(server_args)
+
+
+def _replace_built_in(server_args: Any) -> None:
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    config = resolving_view(server_args)
+    asked = config.disaggregation_transfer_backend
+    if asked in BUILT_IN_NAMES and config.disaggregation_mode != "null" and replaces_mooncake():
+        if asked == "mooncake_tcp":
+            os.environ["MC_FORCE_TCP"] = "1"
+        os.environ[REPLACED] = asked
+        declare_resolution(server_args, BACKEND_NAME, disaggregation_transfer_backend=BACKEND_NAME)
+
+
+def _install_hooks() -> None:
+    try:
+        from sgl_disagg_ext.plugin import hooks
+    except ImportError as error:
+        raise _misfit(error) from error
+    hooks.install()
+    hooks.verify()
+    if not sglang_is_tested():
+        logger.warning(
+            "%s has not been tested with SGLang %s. All its hooks fit, so it goes on; compare "
+            "the answers with `sgl-disagg verify`.",
+            *(BACKEND_NAME, sglang_version()),
+        )
 
 
 def _check_launch(server_args: Any, config: Any) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution
     from sglang.srt.arg_groups.validation_hook import validate_ib_devices
 
-    from sgl_disagg_ext.plugin.unsupported import refuse_unsupported
-
-    refuse_unsupported(config)
+    unsupported.refuse_unsupported(config)
+    unsupported.refuse_idle_extra_buffer(config)
+    for name in unsupported.IGNORED_VARIABLES:
+        if os.environ.pop(name, None) is not None:
+            logger.warning(unsupported.IGNORED_NOTE, name)
     request = TransportRequest.resolve(Settings.from_env(), config.disaggregation_ib_device, False)
     load_mooncake()
     os.environ[health.SERVER_ID] = health.new_server_id()
@@ -77,15 +113,9 @@ def _check_launch(server_args: Any, config: Any) -> None:
                 "SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP."
             ) from None
         decided["disaggregation_ib_device"] = devices
-    if config.disaggregation_mode == "decode":
-        strategy = config.mamba_radix_cache_strategy
-        if "extra_buffer" in strategy and not config.disaggregation_decode_enable_radix_cache:
-            raise ConfigError(
-                f"--mamba-radix-cache-strategy {strategy} needs the radix cache, which is off on "
-                "decode. Drop the flag, or add --disaggregation-decode-enable-radix-cache."
-            )
-        if config.disaggregation_decode_retraction_backup is None:
-            decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME
+    decodes = config.disaggregation_mode == "decode"
+    if decodes and config.disaggregation_decode_retraction_backup is None:
+        decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME
     if decided:
         declare_resolution(server_args, BACKEND_NAME, **decided)
 
@@ -105,6 +135,7 @@ def _when_resolved(server_args: Any, previous: Step) -> None:
     previous(server_args)
     config = _config_if_chosen(server_args)
     if config is not None and config.disaggregation_mode != "null":
-        from sgl_disagg_ext.plugin.unsupported import refuse_unsupported
+        from sglang.srt.arg_groups.model_override_base import model_config_of
 
-        refuse_unsupported(config)
+        unsupported.refuse_unsupported(config)
+        unsupported.refuse_unsupported_model(model_config_of(server_args).hf_config.to_dict())

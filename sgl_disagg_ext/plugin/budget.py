@@ -9,7 +9,6 @@ from sglang.srt.runtime_context import get_context, get_disagg, get_exec, get_me
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.decode.sizing import DEFAULT_MAX_RUNNING, MambaSizes, size_mamba_pool
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.plugin.placement import own_settings
 from sgl_disagg_ext.settings import MIB
 
@@ -46,14 +45,16 @@ def cap_mamba_pool(original: Callable[..., float], configurator: Any, free_gib: 
     dp_size = configurator.attn_dp_size
     cap, max_running = get_schedule().max_mamba_cache_size, get_schedule().max_running_requests
     mamba = get_exec().mamba
-    radix_cache = not (get_memory().disable_radix_cache or mamba.decode_state_free_radix)
+    caches_no_state = getattr(mamba, "decode_state_free_radix", False)
+    radix_cache = not (get_memory().disable_radix_cache or caches_no_state)
     affordable = None
     if cap is None and (radix_cache or max_running is None):
         original(configurator, free_gib)
         affordable = get_schedule().max_mamba_cache_size
     ratio = configurator._calculate_mamba_ratio()
-    overlap = not get_schedule().disable_overlap_schedule
-    held = 1 + release().mamba_tracking_slots(mamba.enable_mamba_extra_buffer, overlap)
+    # The extra buffer is a slot beside the state's own, and two under the overlap scheduler.
+    extra = 1 if get_schedule().disable_overlap_schedule else 2
+    held = 1 + (extra if mamba.enable_mamba_extra_buffer else 0)
     sizes = size_mamba_pool(
         cap=None if cap is None else cap // dp_size,
         affordable=affordable,

@@ -6,6 +6,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
+from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.disaggregation.utils import KVClassType, TransferBackend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_disagg
@@ -14,7 +15,7 @@ from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import budget, intake, manager, retraction
 from sgl_disagg_ext.plugin._identity import name_next_request
-from sgl_disagg_ext.plugin._release import release
+from sgl_disagg_ext.plugin._release import release, sglang_version
 from sgl_disagg_ext.plugin.bootstrap_server import ExtKVBootstrapServer
 from sgl_disagg_ext.plugin.receiver import ExtKVReceiver, choose_dp_rank
 from sgl_disagg_ext.plugin.sender import ExtKVSender
@@ -38,7 +39,7 @@ def _class_for(original: Hook, transfer_backend: Any, class_type: Any) -> Any:
 
 def _keep_pools_reachable(original: Hook, server_args: Any) -> bool:
     """Turns post-capture sizing off where the transport could not register the pools it makes."""
-    ours = server_args.disaggregation_transfer_backend == BACKEND_NAME
+    ours = resolving_view(server_args).disaggregation_transfer_backend == BACKEND_NAME
     return (not ours or moves_virtual_memory(os.environ)) and original(server_args)
 
 
@@ -84,7 +85,11 @@ _WHEN_SERVING: dict[str, Hook] = {
     f"{_OPENAI}.handle_request": intake.announce_route_rejection,
     f"{_TOKENIZER}.generate_request": intake.announce_undispatched,
     f"{_TOKENIZER}._mark_state_dispatched": intake.note_dispatch,
-    release().health_check: intake.fail_health_check,
+    release().health_check: (
+        intake.fail_health_check
+        if release().hooks_each_health_check
+        else intake.guard_health_routes
+    ),
 }
 
 HOOKS: dict[str, Hook] = {
@@ -107,8 +112,8 @@ def verify() -> None:
     missing = [target for target, hook in HOOKS.items() if not _wraps(target, hook)]
     if missing:
         raise ConfigError(
-            f"{BACKEND_NAME} could not hook {', '.join(missing)}. This SGLang has been changed, "
-            "or another plugin hooks the same place; the log above has the cause."
+            f"{BACKEND_NAME} could not hook {', '.join(missing)}. SGLang {sglang_version()} "
+            "lacks it, or another plugin hooks the same place; the log above has the cause."
         )
 
 

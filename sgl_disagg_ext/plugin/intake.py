@@ -5,9 +5,10 @@ OpenAI routes, the tokenizer and the scheduler. Each reports only what did not p
 """
 
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from fastapi import HTTPException
@@ -97,3 +98,19 @@ def fail_health_check(original: Callable[..., str], tokenizer: Any) -> str:
     if (reason := health.complaint()) is not None:
         raise HTTPException(503, reason)
     return original(tokenizer)
+
+
+def guard_health_routes(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """SGLang 0.5's health check calls nothing that could fail it, so its routes are wrapped."""
+
+    async def guarded(serve: Callable[..., Any], *exchange: Any) -> None:
+        if (reason := health.complaint()) is not None:
+            raise HTTPException(503, reason)
+        await serve(*exchange)
+
+    # An embedded engine, such as Dynamo's, has no HTTP server of SGLang's.
+    server = sys.modules.get("sglang.srt.entrypoints.http_server")
+    for route in server.app.routes if server else ():
+        if getattr(route, "path", "") in ("/health", "/health_generate"):
+            route.app = partial(guarded, route.app)
+    return original(*args, **kwargs)

@@ -46,6 +46,8 @@ def adopt_scheduler(scheduler: Any) -> None:
 def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
     adopt_scheduler(scheduler)
     original(scheduler)
+    # Our own checksum takes the place of SGLang's.
+    scheduler.kv_checksum_computer = None
     if get_disagg().disaggregation_mode == "decode":
         # SGLang would free a failed request's pages after this time, while a write may still land.
         scheduler.disagg_decode_transfer_queue.deferred_kv_release_timeout = math.inf

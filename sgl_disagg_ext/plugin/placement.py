@@ -8,6 +8,7 @@ from sglang.srt.runtime_context import get_device, get_disagg, get_parallel, get
 
 from sgl_disagg_ext.addresses import connectable, join_address, split_address
 from sgl_disagg_ext.layout.geometry import Position
+from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.protocol.topology import Serving
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.wire.transport import TCP, TransportRequest
@@ -31,7 +32,7 @@ def own_position() -> Position:
         pp_rank=parallel.pp_rank,
         pp_size=parallel.pp_size,
         dp_rank=dp_rank or 0,
-        dp_size=parallel.num_dp_ranks,
+        dp_size=release().dp_size(parallel),
     )
 
 

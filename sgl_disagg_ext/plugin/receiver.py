@@ -18,7 +18,8 @@ def choose_dp_rank(original: Callable[..., Any], queue: Any, req: Any) -> int:
     if req.disagg_prefill_dp_rank is not None:
         return int(req.disagg_prefill_dp_rank)
     # A request with output is being recomputed, and decode itself will send it to prefill.
-    return ANY_DP_RANK if req.output_ids else FIND_DP_RANK
+    recomputed = req.output_ids or getattr(req, "pd_rebootstrap_in_progress", False)
+    return ANY_DP_RANK if recomputed else FIND_DP_RANK
 
 
 class ExtKVReceiver(RoomHandle, BaseKVReceiver):

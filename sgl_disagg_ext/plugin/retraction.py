@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.mem_cache.common import RetractionBackup, kv_to_page_indices
-from sglang.srt.runtime_context import get_disagg
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.runtime_context import get_disagg, get_exec
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.decode.store import Backup
@@ -17,7 +18,7 @@ from sgl_disagg_ext.plugin.pools import plain_indices
 Original = Callable[..., Any]
 
 
-def finish_step_first(original: Original, *, batch: Any, request_retirer: Any) -> Any:
+def finish_step_first(original: Original, batch: Any, request_retirer: Any = None) -> Any:
     """Under the overlap scheduler a step is in flight, and has already advanced the state.
 
     Retracting now would save that state but drop the step's token, so take its result first.
@@ -25,17 +26,16 @@ def finish_step_first(original: Original, *, batch: Any, request_retirer: Any) -
     scheduler = current_scheduler()
     steps = get_disagg().disaggregation_mode == "decode" and release().steps_in_flight(scheduler)
     if not steps:
-        return original(batch=batch, request_retirer=request_retirer)
+        return release().retract(original, batch, request_retirer)
     was_short = not batch.check_decode_mem()
     while steps:
-        step = steps.popleft()
-        scheduler.process_batch_result(step.batch, step.result)
+        scheduler.process_batch_result(*release().batch_and_result(steps.popleft()))
     # Tells the event loop that no result is left for it.
     scheduler.last_batch = None
     batch.filter_batch()
     if batch.is_empty() or (was_short and batch.check_decode_mem()):
         return [], scheduler.new_token_ratio_tracker.current, []
-    return original(batch=batch, request_retirer=request_retirer)
+    return release().retract(original, batch, request_retirer)
 
 
 def save(original: Original, req: Any, *pools_then_backend: Any) -> bool:
@@ -43,8 +43,7 @@ def save(original: Original, req: Any, *pools_then_backend: Any) -> bool:
     if backend != BACKEND_NAME:
         return bool(original(req, *pools_then_backend))
     manager = _manager()
-    copyable = allocator.state is None or allocator.state.backs_up_state
-    backup = manager.store.save(_rows_of(req)) if copyable else None
+    backup = manager.store.save(_rows_of(req)) if can_offload(allocator) else None
     if backup is not None:
         req.kv.retraction_backup = RetractionBackup(cpu_tensors=backup)
         outcome = "offloaded"
@@ -59,9 +58,18 @@ def save(original: Original, req: Any, *pools_then_backend: Any) -> bool:
     return outcome != "refused"
 
 
+def can_offload(allocator: Any) -> bool:
+    """SGLang always recomputes DeepSeek-V4. ReplaySSM keeps the latest steps outside the state."""
+    if isinstance(allocator.get_kvcache(), DeepSeekV4TokenToKVPool):
+        return False
+    replays = get_exec().mamba.enable_linear_replayssm_spec
+    return not replays and release().state_can_be_copied(allocator)
+
+
 def can_recompute(req: Any) -> bool:
     """Prefill is sent token ids alone: no adapter, images or embeddings."""
-    return bool(req.resumable_by_rebootstrap and req.lora_id is None)
+    more = req.lora_id, req.multimodal_inputs, req.input_embeds, req.positional_embed_overrides
+    return all(each is None for each in more) and getattr(req, "resumable_by_rebootstrap", True)
 
 
 def requeue(
@@ -73,7 +81,7 @@ def requeue(
 ) -> None:
     ours = get_disagg().disaggregation_decode_retraction_backup == BACKEND_NAME
     if ours and is_retracted and req.kv.retraction_backup is None:
-        req.time_stats.set_retract_time()
+        release().prepare_recompute(req)
         is_retracted, is_rebootstrap = False, True
     original(queue, req, is_retracted=is_retracted, is_rebootstrap=is_rebootstrap)
 
@@ -87,12 +95,13 @@ def restore(original: Original, req: Any, *pools_then_backend: Any) -> None:
     _report_use()
 
 
-def discard(original: Original, req: Any, tree_cache: Any) -> None:
+def discard(original: Original, req: Any, tree_cache: Any, *backend: str) -> None:
+    """SGLang 0.5 also passes the name of the backup, and would not know ours."""
     backup = req.kv.retraction_backup
     if backup is not None and isinstance(backup.cpu_tensors, Backup):
         _manager().store.discard(backup.cpu_tensors)
         _report_use()
-    original(req, tree_cache)
+    original(req, tree_cache, *("cpu_tensor" if name == BACKEND_NAME else name for name in backend))
 
 
 def _manager() -> Any:

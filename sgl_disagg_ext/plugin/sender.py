@@ -17,6 +17,8 @@ class ExtKVSender(RoomHandle, BaseKVSender):
     supports_host_tensor_indices = True
     # SGLang puts an event here when the next send's KV is still being written.
     _next_send_wait_event: Any = None
+    # SGLang 0.5 puts it here.
+    _early_send_wait_event: Any = None
 
     def __init__(
         self,
@@ -24,6 +26,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         bootstrap_addr: str,
         bootstrap_room: int,
         req_has_disagg_prefill_dp_rank: bool = False,
+        **unused: Any,
     ) -> None:
         req = mgr.next_request
         self._outgoing = mgr.prefill.open(bootstrap_room, req and mgr.identity.request(req))
@@ -48,7 +51,8 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         num_kv_tokens: int | None = None,
         indices_event: Any = None,
     ) -> None:
-        event, self._next_send_wait_event = self._next_send_wait_event, None
+        event = self._next_send_wait_event or self._early_send_wait_event
+        self._next_send_wait_event = self._early_send_wait_event = None
         args = self.kv_mgr.kv_args
         tokens = len(kv_indices) * args.page_size if num_kv_tokens is None else num_kv_tokens
         self._pages_left -= len(kv_indices)

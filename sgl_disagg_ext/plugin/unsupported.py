@@ -1,9 +1,8 @@
-"""The SGLang features that this backend refuses at start-up."""
+"""What start-up refuses. `sgl-disagg check` applies the same rules, so none imports SGLang."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-
-from sglang.srt.environ import envs
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
@@ -26,8 +25,8 @@ FLAGS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
     ("enable_unified_cache_external_linker", "the external cache linker", bool),
     ("enable_pd_role_switch", "role switching", bool),
     ("enable_memory_saver", "releasing registered memory", bool),
-    ("enable_linear_replayssm", "ReplaySSM", bool),
-    ("enable_linear_replayssm_spec", "ReplaySSM", bool),
+    ("enable_linear_replayssm", "ReplaySSM outside speculative decoding", bool),
+    ("enable_encoder_swa_bounded_replay", "DeepSeek-V4.1's encoder replay", bool),
     ("use_ray", "Ray, whose schedulers load no plugins", bool),
     ("dllm_algorithm", "diffusion language models", bool),
     ("disaggregation_decode_allocation_policy", "late allocation", lambda name: name != "early"),
@@ -40,32 +39,77 @@ FLAGS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
     ("device", "this device", lambda name: str(name or "cpu").split(":")[0] not in ("cpu", "cuda")),
 )
 
+# The words that SGLang reads as true and as false.
+_ON, _OFF = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
+
+# A variable, what it turns on, and whether a text in lower case does so.
 VARIABLES: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
-    ("SGLANG_DISAGG_STAGING_BUFFER", "the built-in staging buffer, having its own", bool),
-    ("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE", "freeing pages early", lambda on: not on),
-    ("SGLANG_MOONCAKE_TRANSFER_ENGINE", "the TENT engine", lambda name: name != "te"),
-    ("SGLANG_RUST_SERVER", "the Rust server", bool),
-    ("SGLANG_USE_HND_KVCACHE", "the HND cache layout", bool),
+    ("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE", "freeing pages early", _OFF.__contains__),
+    ("SGLANG_MOONCAKE_TRANSFER_ENGINE", "the TENT engine", lambda name: name not in ("", "te")),
+    ("SGLANG_RUST_SERVER", "the Rust server", _ON.__contains__),
+    ("SGLANG_USE_HND_KVCACHE", "the HND cache layout", _ON.__contains__),
 )
+
+# Models whose pool class has no entry in `pools.POOLS`: a name, and a test of the text config.
+MODELS: tuple[tuple[str, Callable[[Mapping[str, Any]], bool]], ...] = (
+    ("ERNIE 5.5", lambda model: "Ernie5_5_MoeForCausalLM" in str(model.get("architectures"))),
+    ("QSA sparse attention", lambda model: model.get("indexer_n_heads") is not None),
+    ("Nemotron 4's sparse attention", lambda model: model.get("model_type") == "nemotron4_text"),
+    ("Unlimited-OCR v2", lambda model: "'dash'" in str(model.get("sparse_attention_config"))),
+)
+
+# These only tune the built-in backend. SGLang's scheduler acts on some, so they are removed.
+IGNORED_VARIABLES = (
+    "SGLANG_DISAGG_STAGING_BUFFER",
+    "SGLANG_DISAGG_STAGING_BUFFER_SIZE_MB",
+    "SGLANG_DISAGG_STAGING_POOL_SIZE_MB",
+    "SGLANG_DISAGGREGATION_THREAD_POOL_SIZE",
+    "SGLANG_DISAGGREGATION_QUEUE_SIZE",
+    "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT",
+    "SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES",
+)
+IGNORED_NOTE = f"%s only tunes the built-in backend, so {BACKEND_NAME} ignores it."
 
 
 def refusal(feature: str) -> ConfigError:
     return ConfigError(
-        f"{BACKEND_NAME} does not support {feature}. Do without it, or use "
-        "--disaggregation-transfer-backend mooncake on both servers."
+        f"{BACKEND_NAME} does not support {feature}",
+        fix="Do without it, or use the built-in --disaggregation-transfer-backend mooncake on "
+        "both servers, without SGL_DISAGG_REPLACE_MOONCAKE.",
     )
 
 
+def unsupported_features(config: Any, environ: Mapping[str, str]) -> Iterator[str]:
+    """A flag that is None, or that this release of SGLang lacks, is off."""
+    for name, feature, is_on in FLAGS:
+        if (value := getattr(config, name, None)) is not None and is_on(value):
+            yield f"{feature} (--{name.replace('_', '-')}{'' if value is True else f' {value}'})"
+    for name, feature, is_on in VARIABLES:
+        if name in environ and is_on(environ[name].lower()):
+            yield f"{feature} ({name}={environ[name]})"
+
+
 def refuse_unsupported(config: Any) -> None:
-    found = [
-        f"{feature} (--{name.replace('_', '-')}{'' if value is True else f' {value}'})"
-        for name, feature, is_on in FLAGS
-        if is_on(value := getattr(config, name))
-    ]
-    found += [
-        f"{feature} ({name}={value})"
-        for name, feature, is_on in VARIABLES
-        if is_on(value := getattr(envs, name).get())
-    ]
-    if found:
+    if found := list(unsupported_features(config, os.environ)):
         raise refusal(", ".join(found))
+
+
+def refuse_unsupported_model(model: Mapping[str, Any]) -> None:
+    """`model` is the contents of a config.json."""
+    text = model.get("text_config")
+    for name, matches in MODELS:
+        if matches(model) or (isinstance(text, dict) and matches(text)):
+            raise refusal(f"the KV pool of {name}")
+
+
+def refuse_idle_extra_buffer(config: Any) -> None:
+    strategy = config.mamba_radix_cache_strategy or ""
+    caches = (
+        config.disaggregation_mode != "decode" or config.disaggregation_decode_enable_radix_cache
+    )
+    if "extra_buffer" in strategy and not caches:
+        raise ConfigError(
+            f"--mamba-radix-cache-strategy {strategy} needs the radix cache, which is off on "
+            "decode",
+            fix="Drop the flag, or add --disaggregation-decode-enable-radix-cache.",
+        )

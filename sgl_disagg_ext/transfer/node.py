@@ -1,6 +1,7 @@
 """What a prefill rank and a decode rank have in common: memory, an engine and settings."""
 
 import logging
+import os
 import secrets
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.regions import AddressMap, Regions
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
-from sgl_disagg_ext.settings import MIB, Settings
+from sgl_disagg_ext.settings import MIB, REPLACED, Settings
 from sgl_disagg_ext.transfer.aux_rows import AuxRows
 from sgl_disagg_ext.transfer.metrics import Metrics
 from sgl_disagg_ext.wire._costs import costs_of
@@ -65,9 +66,10 @@ class Node:
         engine.register(regions, writable=role == "decode")
         self.metrics.set(slots=self.staging.slots, healthy=1)
         logger.info(
-            "mooncake_ext %s %s: transport %s, session %s, staging %d MiB in %d slots",
+            "mooncake_ext %s %s: transport %s, session %s, staging %d MiB in %d slots%s",
             *(role, self.shard.position, engine.protocol, engine.session),
             *(settings.staging_mb, self.staging.slots),
+            f", in place of {os.environ[REPLACED]}" if REPLACED in os.environ else "",
         )
 
     def _allocate_staging(self) -> Staging:

@@ -22,12 +22,19 @@ def with_environment(host, **variables):
     return replace(host, environ=os.environ | variables)
 
 
-@pytest.mark.parametrize("versions", [{}, {"sglang": "0.5.9"}])
-def test_an_untested_sglang_is_not_loaded(monkeypatch, host, versions):
-    pretend_installed(monkeypatch, versions)
+def test_without_sglang_the_plugin_is_not_loaded(monkeypatch, host):
+    pretend_installed(monkeypatch, {})
 
     assert "pip install 'sglang" in software.check_sglang_version().fix
     assert software.check_plugin(host).status == "skipped"
+
+
+def test_an_untested_sglang_gets_a_warning(monkeypatch):
+    pretend_installed(monkeypatch, {"sglang": "1.1.0"})
+
+    check = software.check_sglang_version()
+
+    assert (check.status, "pip install 'sglang" in check.fix) == ("warning", True)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What a launch is checked for, through SGLang's own flag parser and resolution."""
 
+import argparse
 import json
 import os
 import sys
@@ -9,10 +10,12 @@ from unittest import mock
 import pytest
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import prepare_server_args
+from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from bench.rig.shapes import attention_config
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.tools._check import launch_line
+from sgl_disagg_ext.tools._check.verdict import judge
 
 load_plugins()
 
@@ -33,7 +36,7 @@ REFUSED_FLAGS = [
     "--enable-pd-role-switch",
     "--enable-memory-saver",
     "--enable-linear-replayssm",
-    "--enable-linear-replayssm-spec",
+    "--enable-encoder-swa-bounded-replay",
     "--use-ray",
     "--dllm-algorithm LowConfidence",
     "--disaggregation-decode-allocation-policy prefill_complete",
@@ -42,7 +45,6 @@ REFUSED_FLAGS = [
     "--device xpu",
 ]
 REFUSED_VARIABLES = {
-    "SGLANG_DISAGG_STAGING_BUFFER": "1",
     "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE": "0",
     "SGLANG_MOONCAKE_TRANSFER_ENGINE": "tent",
     "SGLANG_RUST_SERVER": "1",
@@ -69,6 +71,8 @@ def launch(tmp_path):
             server_args.resolve_once()
         return resolving_view(server_args)
 
+    resolve.check = lambda flags: judge(["--model-path", str(tmp_path), *flags.split()], {})
+    resolve.folder = tmp_path
     return resolve
 
 
@@ -91,6 +95,7 @@ def test_every_refusal_has_a_case():
 def test_an_unsupported_flag_is_refused_by_name(launch, flags):
     with pytest.raises(ConfigError, match=f"{flags.split()[0]}.*transfer-backend mooncake on both"):
         launch(flags)
+    assert flags.split()[0] in launch.check(flags).refusals[0].problem
 
 
 @pytest.mark.parametrize("variable", REFUSED_VARIABLES)
@@ -113,6 +118,44 @@ def test_the_built_in_backend_is_left_alone(launch):
     config = launch("--enable-memory-saver", "mooncake", SGL_DISAGG_PATH="nonsense")
 
     assert config.disaggregation_decode_retraction_backup is None
+
+
+@pytest.mark.parametrize("backend", ["mooncake", "mooncake_tcp"])
+def test_one_variable_replaces_the_built_in_backend(launch, caplog, backend):
+    with mock.patch("logging.basicConfig"):
+        config = launch(
+            "", backend, SGL_DISAGG_REPLACE_MOONCAKE="1", SGLANG_DISAGG_STAGING_BUFFER="1"
+        )
+
+    assert config.disaggregation_transfer_backend == "mooncake_ext"
+    assert config.disaggregation_decode_retraction_backup == "mooncake_ext"
+    assert "SGLANG_DISAGG_STAGING_BUFFER only tunes the built-in backend" in caplog.text
+
+
+@pytest.mark.parametrize(("backend", "value"), [("nixl", "1"), ("mooncake", "0")])
+def test_nothing_else_is_replaced(launch, backend, value):
+    config = launch("", backend, SGL_DISAGG_REPLACE_MOONCAKE=value)
+
+    assert config.disaggregation_transfer_backend == backend
+
+
+def test_a_model_whose_pool_we_lack_is_refused_before_its_weights_load(launch):
+    config = attention_config(2, 4, 32, indexer_n_heads=4)
+    (launch.folder / "config.json").write_text(json.dumps(config))
+
+    with pytest.raises(ConfigError, match="the KV pool of QSA"):
+        launch()
+
+
+def test_check_reads_each_of_sglangs_flags_as_sglang_does():
+    ServerArgs.add_cli_args(theirs := argparse.ArgumentParser())
+    ours = {action.dest: action for action in launch_line.parser()._actions}
+
+    for spelling, action in theirs._option_string_actions.items():
+        words = [spelling] if action.nargs == 0 else [spelling, "2"]
+        flags, _ = launch_line.parser().parse_known_args(words)
+        assert {name for name, value in vars(flags).items() if value} == {action.dest} & {*ours}
+        assert action.dest not in ours or (action.nargs == 0) == (ours[action.dest].nargs == 0)
 
 
 def test_the_store_is_the_default_and_an_explicit_backup_wins(launch):
@@ -186,10 +229,9 @@ def test_efa_turns_post_capture_sizing_off(monkeypatch, protocol, planned):
     monkeypatch.setenv("MOONCAKE_PROTOCOL", protocol)
     hook = hooks.HOOKS["sglang.srt.arg_groups.overrides.post_capture_kv_sizing_planned"]
 
-    assert (
-        hook(lambda _: True, SimpleNamespace(disaggregation_transfer_backend="mooncake_ext"))
-        is planned
-    )
+    server_args = ServerArgs(model_path="dummy", disaggregation_transfer_backend="mooncake_ext")
+
+    assert hook(lambda _: True, server_args) is planned
 
 
 def test_a_hook_that_did_not_take_hold_stops_the_launch(launch, monkeypatch):
@@ -199,12 +241,20 @@ def test_a_hook_that_did_not_take_hold_stops_the_launch(launch, monkeypatch):
         launch()
 
 
-def test_an_untested_sglang_says_what_to_install(monkeypatch):
+def test_an_unknown_release_whose_hooks_fit_runs_with_a_warning(launch, monkeypatch, caplog):
     monkeypatch.setattr(arguments, "sglang_version", lambda: "1.1.0")
+
+    with mock.patch("logging.basicConfig"):
+        assert launch().disaggregation_transfer_backend == "mooncake_ext"
+
+    assert "has not been tested with SGLang 1.1.0" in caplog.text
+
+
+def test_a_release_without_our_first_hook_stops_only_those_who_chose_us(monkeypatch):
+    monkeypatch.setattr(type(arguments.release()), "last_resolution_step", "a_step_that_has_gone")
+    monkeypatch.setattr(arguments, "_when_chosen", lambda args, previous: previous(args))
     arguments.register()
 
-    monkeypatch.setattr(sys, "argv", ["serve", "--disaggregation-transfer-backend=mooncake_ext"])
-    with pytest.raises(
-        SystemExit, match=r"1.1.0 is not a tested release. Run: pip install 'sglang"
-    ):
+    monkeypatch.setenv("SGL_DISAGG_REPLACE_MOONCAKE", "1")
+    with pytest.raises(SystemExit, match=r"(?s)a_step_that_has_gone.*Run: pip install 'sglang"):
         arguments.register()

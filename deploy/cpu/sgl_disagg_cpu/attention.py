@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
 from sgl_disagg_cpu.kernels.attention import attend
+from sgl_disagg_cpu.pool_access import pool_access
 
 # Bounds the scores held at once to heads × this × context.
 _QUERY_BLOCK = 512
@@ -80,9 +79,7 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
 
     def _store(self, layer: Any, batch: Any, k: Tensor | None, v: Tensor | None) -> None:
         if k is not None and v is not None:
-            window_slots = window_write_locs(self.runner_ids, self.swa_out_cache_loc)
-            slots = KVWriteLoc(batch.out_cache_loc, window_locs=window_slots)
-            self.kv_layers.layer(layer.layer_id).store(layer, slots, k, v)
+            pool_access(self).store(layer, batch.out_cache_loc, k, v)
 
     def _attend(
         self, layer: Any, q: Tensor, rows: Tensor, positions: Tensor, sinks: Tensor | None
@@ -98,8 +95,6 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         # Padding repeats the last token, so nothing that the request does not own is ever read.
         slots = self.req_to_token_pool.req_to_token[rows[:, None], context.minimum(last)].long()
         if window is not None and self.use_sliding_window_kv_pool:
-            window_slots = self.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots.flatten())
-            slots = window_slots.view_as(slots).long()
-        cache = self.kv_layers.read(layer.layer_id)
-        keys, values = cache.key()[slots], cache.value()[slots]
+            slots = pool_access(self).window_slots(slots.flatten()).view_as(slots).long()
+        keys, values = (buffer[slots] for buffer in pool_access(self).buffers(layer.layer_id))
         return attend(q, keys, values, visible, layer.scaling, sinks).flatten(2).flatten(0, 1)

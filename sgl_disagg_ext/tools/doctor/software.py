@@ -10,7 +10,7 @@ import msgspec
 
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin._release import check_sglang, installed_version
-from sgl_disagg_ext.tools.doctor.check import Check, failed, passed, refused, skipped
+from sgl_disagg_ext.tools.doctor.check import Check, failed, passed, refused, skipped, warned
 from sgl_disagg_ext.tools.doctor.host import Host
 from sgl_disagg_ext.wire._library import load_mooncake
 
@@ -26,14 +26,16 @@ def check_sglang_version() -> Check:
     try:
         check_sglang(version)
     except ConfigError as error:
-        return refused("SGLang", error, "Install a tested release.")
+        check = refused("SGLang", error, "Install a tested release.")
+        # Start-up tries any release, and the next check shows whether the hooks fit this one.
+        return check if version is None else warned(check.name, check.detail, error.fix)
     return passed("SGLang", str(version))
 
 
 def check_plugin(host: Host) -> Check:
     """In a process of its own: importing SGLang is slow, noisy, and can crash."""
-    if check_sglang_version().status != "ok":
-        return skipped(PLUGIN, "needs a tested SGLang")
+    if check_sglang_version().status == "failed":
+        return skipped(PLUGIN, "needs SGLang")
     environ = dict(host.environ)
     if not host.gpus and find_spec("sgl_disagg_cpu"):
         environ.setdefault("SGLANG_PLATFORM", "disagg_cpu")

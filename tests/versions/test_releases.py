@@ -1,0 +1,62 @@
+"""Real servers on each supported release of SGLang, against Transformers."""
+
+import pytest
+
+from tests.e2e.harness import Pair, assert_matches_transformers
+from tests.e2e.test_retraction import SHORT_OF_MEMORY, retractions, store_is_empty
+
+pytestmark = pytest.mark.versions
+
+RELEASES = ("0.5.21", "0.5.22", "0.5.23", "1.0.1")
+CHUNKED = ["--chunked-prefill-size", 64, "--disaggregation-enable-kv-checksum"]
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def env(release, environment_of):
+    return environment_of(release)
+
+
+def test_a_built_in_command_serves_a_dense_model_at_p3_d2(cluster, models, release, env):
+    model = models("llama", num_key_value_heads=6)
+    env = env | {"SGL_DISAGG_REPLACE_MOONCAKE": 1}
+    flags = [*CHUNKED, "--disaggregation-transfer-backend", "mooncake"]
+    pair = cluster.pair(model, 3, 2, env=env, flags=flags)
+
+    assert_matches_transformers(pair, model, model.prompts(1, 17, 150))
+
+    assert pair.decode.get("/server_info").json()["version"] == release
+    assert "in place of mooncake" in pair.decode.log()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_a_hybrid_at_unequal_tp_with_retraction(cluster, models, env, family):
+    model = models(family)
+    pair = cluster.pair(model, 2, 1, env=env, flags=CHUNKED, decode=SHORT_OF_MEMORY)
+
+    assert_matches_transformers(pair, model, model.prompts(*[5, 20, 30] * 3, 150), 40)
+
+    assert retractions(pair.decode, "offloaded") > 0
+    assert store_is_empty(pair.decode)
+
+
+def test_a_full_store_recomputes(cluster, models, env):
+    model = models("qwen3_5")
+    decode = SHORT_OF_MEMORY | {"env": {"SGL_DISAGG_RETRACTION_STORE_MB": 0}}
+    pair = cluster.pair(model, 1, 2, env=env, decode=decode)
+
+    assert_matches_transformers(pair, model, model.prompts(*[5, 20, 30] * 3), 40)
+
+    assert retractions(pair.decode, "recomputed") > 0
+
+
+def test_it_pairs_with_the_installed_release_both_ways_round(cluster, models, env):
+    model = models("qwen3_5")
+    theirs, installed = cluster.pair(model, 1, 2, env=env), cluster.pair(model, 1, 2)
+
+    for pair in (Pair(theirs.prefill, installed.decode), Pair(installed.prefill, theirs.decode)):
+        assert_matches_transformers(pair, model, model.prompts(5, 150))
