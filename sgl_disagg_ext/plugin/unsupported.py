@@ -30,7 +30,12 @@ FLAGS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
     ("use_ray", "Ray, whose schedulers load no plugins", bool),
     ("dllm_algorithm", "diffusion language models", bool),
     ("disaggregation_decode_allocation_policy", "late allocation", lambda name: name != "early"),
-    ("disaggregation_decode_host_receive_threshold", "receiving into host memory", lambda x: x < 1),
+    # Releases differ in whether 0 or 1 means "off". SGLang itself refuses the other one.
+    (
+        "disaggregation_decode_host_receive_threshold",
+        "receiving into host memory",
+        lambda x: 0 < x < 1,
+    ),
     (
         "speculative_algorithm",
         "this speculative algorithm",

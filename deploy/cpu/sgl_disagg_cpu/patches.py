@@ -1,10 +1,11 @@
-"""Every change that the platform makes to SGLang, by the module that it changes."""
+"""The changes that the platform makes to every SGLang, by the module that it changes."""
 
 import contextlib
 from typing import Any
 
 import torch
 
+from sgl_disagg_cpu import older_releases
 from sgl_disagg_cpu.after_import import Patch, patch_after_import
 from sgl_disagg_cpu.kernels import mamba2
 from sgl_disagg_cpu.kernels.convolution import convolve_prompts, convolve_step
@@ -23,7 +24,7 @@ _PATCHES: dict[str, Patch] = {}
 def install_patches() -> None:
     # Pinning needs a CUDA driver, and SGLang does not always ask the platform first.
     _replace(torch.Tensor, pin_memory=lambda tensor: tensor.clone())
-    patch_after_import(_PATCHES)
+    patch_after_import(_PATCHES | older_releases.patches())
 
 
 def _patches(*modules: str) -> Any:
@@ -94,11 +95,12 @@ def _delta_rule(module: Any) -> None:
     _replace(
         module.TritonGDNKernel,
         supports_packed_decode=False,
-        supports_track_state_snapshot=False,
         decode=DeltaRuleKernel.decode,
         extend=DeltaRuleKernel.extend,
         target_verify=DeltaRuleKernel.target_verify,
     )
+    # Only SGLang 1.0 has this.
+    module.TritonGDNKernel.supports_track_state_snapshot = False
 
 
 @_patches("srt.layers.attention.linear.gdn_backend")
@@ -140,9 +142,9 @@ def _draft_attention(module: Any) -> None:
 
 @_patches("kernels.ops.speculative.spec_tree")
 def _draft_chain(module: Any) -> None:
-    _replace(
-        module, build_tree_kernel_efficient_func=build_chain, verify_tree_greedy_func=verify_chain
-    )
+    # SGLang 0.5.21 chooses these kernels elsewhere, so it cannot speculate on this platform.
+    module.build_tree_kernel_efficient_func = build_chain
+    module.verify_tree_greedy_func = verify_chain
 
 
 @_patches("srt.layers.attention.linear.kernels.kda_triton")

@@ -1,0 +1,59 @@
+"""The further changes that SGLang 0.5 needs, which asks an outside platform less than 1.0 does."""
+
+from functools import wraps
+from importlib import metadata
+from typing import Any
+from unittest import mock
+
+import torch
+
+from sgl_disagg_cpu.after_import import Patch
+
+
+class _Pretending:
+    """An object with some of its members replaced."""
+
+    def __init__(self, real: Any, **members: Any) -> None:
+        vars(self).update(members, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def _sglangs_own_pools(module: Any) -> None:
+    # An outside platform would have to bring its pools, and could not have a sliding window.
+    module.current_platform = _Pretending(module.current_platform, is_out_of_tree=lambda: False)
+
+
+def _no_nccl(module: Any) -> None:
+    module.PyNcclCommunicator = lambda **_: None
+
+
+def _no_cuda_by_default(module: Any) -> None:
+    module.torch = _Pretending(torch, cuda=torch.cpu)
+    for_device = torch.get_device_module
+    vars(torch)["get_device_module"] = lambda device="cpu": for_device(device)
+
+
+def _allow_the_extra_buffer(module: Any) -> None:
+    validate = module.validate_mamba_extra_buffer
+
+    @wraps(validate)
+    def as_on_a_gpu(*args: Any, **kwargs: Any) -> None:
+        gpu = _Pretending(module.get_platform(), is_cuda=True)
+        with mock.patch.object(module, "get_platform", lambda: gpu):
+            validate(*args, **kwargs)
+
+    module.validate_mamba_extra_buffer = as_on_a_gpu
+
+
+def patches() -> dict[str, Patch]:
+    if not metadata.version("sglang").startswith("0."):
+        return {}
+    return {
+        "sglang.srt.mem_cache.kv_cache_configurator": _sglangs_own_pools,
+        "sglang.srt.mem_cache.memory_pool": _sglangs_own_pools,
+        "sglang.srt.distributed.device_communicators.pynccl": _no_nccl,
+        "sglang.srt.disaggregation.prefill": _no_cuda_by_default,
+        "sglang.srt.arg_groups.mamba_hook": _allow_the_extra_buffer,
+    }
