@@ -16,12 +16,13 @@ from tests.waiting import wait_for
 pytestmark = pytest.mark.versions
 
 DYNAMO, ITS_SGLANG = "1.6.1", "0.5.21"
+PACKAGES = (f"ai-dynamo=={DYNAMO}", f"ai-dynamo-runtime=={DYNAMO}", "redis<9")
 ON_LOOPBACK = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
 
 
 @pytest.fixture
 def start(install, environment_of, tmp_path):
-    dynamo = install(f"dynamo-{DYNAMO}", f"ai-dynamo=={DYNAMO}", f"ai-dynamo-runtime=={DYNAMO}")
+    dynamo = install(f"dynamo-{DYNAMO}", *PACKAGES)
     shared = base_environment() | {f"DYN_{name}_HOST": LOOPBACK for name in ON_LOOPBACK}
     shared |= {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": str(tmp_path / "discovery")}
     shared["PYTHONPATH"] = os.pathsep.join([dynamo, environment_of(ITS_SGLANG)["PYTHONPATH"]])

@@ -35,6 +35,10 @@ def _no_cuda_by_default(module: Any) -> None:
     vars(torch)["get_device_module"] = lambda device="cpu": for_device(device)
 
 
+def _one_multiprocessor(module: Any) -> None:
+    module._get_sm_count = lambda device: 1
+
+
 def _allow_the_extra_buffer(module: Any) -> None:
     validate = module.validate_mamba_extra_buffer
 
@@ -54,6 +58,7 @@ def patches() -> dict[str, Patch]:
         "sglang.srt.mem_cache.kv_cache_configurator": _sglangs_own_pools,
         "sglang.srt.mem_cache.memory_pool": _sglangs_own_pools,
         "sglang.srt.distributed.device_communicators.pynccl": _no_nccl,
+        "sglang.kernels.ops.attention.fla.layernorm_gated": _one_multiprocessor,
         "sglang.srt.disaggregation.prefill": _no_cuda_by_default,
         "sglang.srt.arg_groups.mamba_hook": _allow_the_extra_buffer,
     }
