@@ -23,7 +23,7 @@ MUST_OCCUR = {
     *("retry after checksum", "retry after write_failed", "recurring room", "several prefills"),
     *("larger than the slots", "unequal TP", "unequal pages", "pipeline", "prefix"),
     *("early grant", "chunk of several slots", "grant written in parts", "overdue write"),
-    *("closed data connections", "unreachable", "RDMA"),
+    *("closed data connections", "unreachable", "RDMA", "mismatch"),
     *("success", "aborted", "rejected", "peer_lost", "timeout", "write_failed", "checksum"),
 }
 
@@ -50,7 +50,6 @@ def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(see
     seen = run_schedules(seeds)
     assert seen.keys() >= MUST_OCCUR
     assert "internal" not in seen
-    assert "mismatch" not in seen
 
 
 def test_the_schedules_take_every_transition_of_every_table(monkeypatch):
@@ -172,6 +171,10 @@ def leave_early_grants_unanswered(monkeypatch):
     monkeypatch.setattr(Writing, "skip_early_grants", lambda writing, member: None)
 
 
+def take_the_room_for_the_request(monkeypatch):
+    monkeypatch.setattr("sgl_disagg_ext.protocol.sender.require_same", lambda *_: None)
+
+
 def never_time_out(monkeypatch):
     monkeypatch.setattr(Receiver, "tick", lambda receiver: None)
 
@@ -192,6 +195,7 @@ def never_time_out(monkeypatch):
         pytest.param(hide_an_abort_while_writing, "wrong bytes", marks=pytest.mark.slow),
         (keep_the_slot_of_a_skipped_write, "leak"),
         (leave_early_grants_unanswered, "leak"),
+        (take_the_room_for_the_request, "(wrong bytes|late write)"),
         (never_time_out, "stuck"),
     ],
 )

@@ -1,5 +1,6 @@
 """The further changes that SGLang 0.5 needs, which asks an outside platform less than 1.0 does."""
 
+from contextlib import nullcontext
 from functools import wraps
 from importlib import metadata
 from typing import Any
@@ -35,8 +36,9 @@ def _no_cuda_by_default(module: Any) -> None:
     vars(torch)["get_device_module"] = lambda device="cpu": for_device(device)
 
 
-def _one_multiprocessor(module: Any) -> None:
+def _no_gpu_for_the_gated_norm(module: Any) -> None:
     module._get_sm_count = lambda device: 1
+    module.device_context = nullcontext
 
 
 def _allow_the_extra_buffer(module: Any) -> None:
@@ -58,7 +60,7 @@ def patches() -> dict[str, Patch]:
         "sglang.srt.mem_cache.kv_cache_configurator": _sglangs_own_pools,
         "sglang.srt.mem_cache.memory_pool": _sglangs_own_pools,
         "sglang.srt.distributed.device_communicators.pynccl": _no_nccl,
-        "sglang.kernels.ops.attention.fla.layernorm_gated": _one_multiprocessor,
+        "sglang.kernels.ops.attention.fla.layernorm_gated": _no_gpu_for_the_gated_norm,
         "sglang.srt.disaggregation.prefill": _no_cuda_by_default,
         "sglang.srt.arg_groups.mamba_hook": _allow_the_extra_buffer,
     }

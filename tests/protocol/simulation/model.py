@@ -1,6 +1,7 @@
 """A tiny model, and the bytes that each rank should hold of a request. The oracle is `Buffer`."""
 
 import functools
+import zlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,6 +56,10 @@ class Request:
         contents = {buffer.name: rng.randbytes(tokens * buffer.whole_row) for buffer in whole}
         aux = {name: rng.randbytes(size) for name, size in AUX.items()}
         return cls(room, tokens, prefix, contents, aux)
+
+    @property
+    def facts(self):
+        return {"tokens": f"{zlib.crc32(self.contents['kv/k/0'] + self.aux['first_token']):x}"}
 
     def needed(self, model, stream):
         """The positions that decode goes on to read."""

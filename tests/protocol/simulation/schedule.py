@@ -24,6 +24,7 @@ HARMFUL = {
     "decode restart": 0.3,
     "one side only": 0.3,
     "never computed": 0.1,
+    "another prompt": 0.1,
 }
 TP_PAIRS = ((1, 1), (1, 1), (1, 1), (1, 2), (1, 2), (2, 1), (2, 1), (3, 1), (2, 2), (3, 2))
 
@@ -61,9 +62,10 @@ class Schedule:
             for job in request.jobs:
                 require(job.over, "stuck", f"room {request.room} never ended")
                 ended = [room for room in job.rooms.values() if room.ended]
-                world.seen.update(
-                    room.failure.cause if room.failure else "success" for room in ended
-                )
+                causes = [room.failure.cause if room.failure else "success" for room in ended]
+                shared = sum(other.room == request.room for other in self.requests) > 1
+                require(shared or "mismatch" not in causes, "needless failure", "a mismatch")
+                world.seen.update(causes)
         return world.seen
 
     def _build_fleet(self):
@@ -110,18 +112,19 @@ class Schedule:
         prefill, decode = rng.choice(self.prefills), rng.choice(self.decodes)
         tokens = rng.randint(1, 16)
         prefix = rng.randint(0, tokens // decode.page) * decode.page if rng.random() < 0.3 else 0
-        request = Request.draw(rng, self.model, room, tokens, prefix)
-        request.relayed = decode.pp > 1
-        self.requests.append(request)
+        request = on_prefill = self._draw(room, tokens, prefix, decode)
+        if world.strikes("another prompt"):
+            on_prefill = self._draw(room, tokens, prefix, decode)
+            on_prefill.jobs = request.jobs
         self._note_shape(request, prefill, decode)
-        sides = {"prefill": (prefill, ()), "decode": (decode, (prefill,))}
+        sides = {"prefill": (prefill, (on_prefill,)), "decode": (decode, (request, prefill))}
         if world.strikes("one side only"):
             absent = rng.choice(list(sides))
             del sides[absent]
             if rng.random() < 0.5:
                 prefill.reject(room, absent)
         for side, (server, args) in sides.items():
-            job = server.submit(request, *args)
+            job = server.submit(*args)
             if world.strikes(f"{side} abort"):
                 self._midway(server.abort, job)
             if world.strikes(f"{side} restart"):
@@ -130,6 +133,12 @@ class Schedule:
             self._midway(self._cut)
         if again:
             self._reuse_room(request)
+
+    def _draw(self, room, tokens, prefix, decode):
+        request = Request.draw(self.world.rng, self.model, room, tokens, prefix)
+        request.relayed = decode.pp > 1
+        self.requests.append(request)
+        return request
 
     def _reuse_room(self, request):
         """As soon as every rank has ended it, whatever is still on the wire."""

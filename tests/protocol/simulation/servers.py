@@ -73,7 +73,7 @@ class Server:
         job = Job(request, {rank: self.room_type(request.room) for rank in self.ranks})
         request.jobs.append(job)
         for rank, room in job.rooms.items():
-            rank.requests[room] = request
+            room.facts, rank.requests[room] = request.facts, request
             self._unfinished[rank].append(job)
         return job
 
@@ -137,10 +137,6 @@ class PrefillServer(Server):
         if outgoing.ended:
             return
         start = outgoing.prefix if start is None else start
-        if start > request.tokens:
-            # The room was matched with what a dead decode left behind.
-            rank.sender.fail(outgoing, ABORTED)
-            return
         stop = min(request.tokens, start + self.page * self.world.rng.choice((2, 5, 24, 24)))
         placed = {"kv": rank.memory.allocate("kv", request, range(start, stop))}
         last = stop == request.tokens
