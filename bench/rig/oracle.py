@@ -5,10 +5,11 @@ the unsharded model. So a word in the wrong place is wrong 65,535 times in 65,53
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.runtime_context import get_parallel
 
 from bench.rig.pools import Pools
 from bench.rig.shapes import Request, Shape
@@ -37,6 +38,8 @@ class Buffer(NamedTuple):
     windowed: bool = False
     # SGLang's pool, if that says which row of a ring a token has.
     ring: Any = None
+    # For a buffer that has only some of a request's slots: which those are, and their rows.
+    localize: Callable[[Any], tuple[Any, Any]] | None = None
 
 
 class Oracle:
@@ -66,24 +69,36 @@ class Oracle:
         strays = []
         for buffer in self._buffers:
             outside = torch.ones(len(buffer.words), dtype=torch.bool, device=self._pools.device)
-            outside[self._rows(buffer, request, at, request.prefix, whole=True)[1]] = False
+            outside[self._held(buffer, request, at, request.prefix, whole=True)[1]] = False
             if buffer.words[outside].any():
                 strays.append(buffer.name)
         return strays
 
     def bytes_needed(self, request: Request, at: Placement) -> int:
         return sum(
-            2 * buffer.words.shape[1] * len(self._rows(buffer, request, at, request.prefix)[1])
+            2 * buffer.words.shape[1] * len(self._held(buffer, request, at, request.prefix)[1])
             for buffer in self._buffers
         )
 
     def clear(self, request: Request) -> None:
         """Its rows and the last request's. A request of n pages lies within the first n + 1."""
-        page_size = self._pools.page_size
-        pages = -(-max(request.tokens, self._last_tokens) // page_size) + 1
+        page_size, wide = self._pools.page_size, self._pools.allocator_page
+        pages = (-(-max(request.tokens, self._last_tokens) // wide) + 1) * self._pools.dcp_size
         self._last_tokens = request.tokens
         for buffer in self._buffers:
             buffer.words[: {"token": pages * page_size, "page": pages}.get(buffer.unit)].zero_()
+
+    def _held(
+        self, buffer: Buffer, request: Request, at: Placement, first: int, whole: bool = False
+    ) -> tuple[Any, Any]:
+        """The positions that this rank holds, and their rows."""
+        start, rows = self._rows(buffer, request, at, first, whole)
+        positions = start + torch.arange(len(rows), device=self._pools.device)
+        if buffer.localize is None:
+            return positions, rows
+        step = self._pools.page_size if buffer.unit == "page" else 1
+        own, slots = buffer.localize(rows * step)
+        return positions[own], slots[own] // step
 
     def _rows(
         self, buffer: Buffer, request: Request, at: Placement, first: int, whole: bool = False
@@ -112,9 +127,9 @@ class Oracle:
         self, request: Request, at: Placement, first: int, whole: bool
     ) -> Iterator[tuple[Buffer, Any, Any]]:
         for buffer in self._buffers:
-            start, rows = self._rows(buffer, request, at, first, whole)
-            start += zlib.crc32(f"{request.seed}/{buffer.name}".encode()) % (1 << 20)
-            by_row = self._noise[start : start + len(rows), None]
+            positions, rows = self._held(buffer, request, at, first, whole)
+            start = zlib.crc32(f"{request.seed}/{buffer.name}".encode()) % (1 << 20)
+            by_row = self._noise[start + positions, None]
             block = max(1, _BLOCK_WORDS[self._pools.device] // len(buffer.columns))
             for i in range(0, len(rows), block):
                 yield buffer, rows[i : i + block], by_row[i : i + block] + buffer.columns
@@ -153,12 +168,18 @@ class Oracle:
             kinds = dict.fromkeys(
                 ["k_buffer", "v_buffer", "k_scale_buffer", "v_scale_buffer"], heads
             )
+        parallel, dcp_size = get_parallel(), 1 if name == "draft" else self._pools.dcp_size
+        among = parallel.attn_tp_rank // dcp_size, parallel.attn_tp_size // dcp_size
         for kind, total_heads in kinds.items():
             for layer, tensor in enumerate(getattr(pool, kind, None) or ()):
+                # Under the layer split, another rank's layer has no rows.
+                if not len(tensor):
+                    continue
                 words = _words(tensor)
                 unit = "token" if len(words) >= self._pools.size else "page"
-                columns = self._head_columns(total_heads, words.shape[1])
-                yield Buffer(f"{name} {kind} {layer}", words, columns, unit)
+                columns = self._head_columns(total_heads, words.shape[1], among)
+                localize = _localizer(pool, dcp_size if unit == "token" else 1)
+                yield Buffer(f"{name} {kind} {layer}", words, columns, unit, localize=localize)
 
     def _compressed(self, name: str, pool: Any) -> Iterator[Buffer]:
         """DeepSeek-V4's buffers, which every rank holds whole."""
@@ -196,9 +217,10 @@ class Oracle:
                 columns = torch.arange(taps)[:, None] + taps * self._head_columns(heads, held)
                 yield Buffer(f"conv {i} {layer}", _words(conv), columns.flatten(), "state")
 
-    def _head_columns(self, heads: int, words: int) -> Any:
+    def _head_columns(self, heads: int, words: int, among: tuple[int, int] | None = None) -> Any:
         """With fewer heads than ranks, neighbouring ranks hold the same one."""
-        share = self._rank if heads >= self._tp else self._rank // (self._tp // heads)
+        rank, ranks = among or (self._rank, self._tp)
+        share = rank if heads >= ranks else rank // (ranks // heads)
         return torch.arange(share * words, (share + 1) * words)
 
     def _conv_columns(self, conv: Any) -> Any:
@@ -210,6 +232,24 @@ class Oracle:
         held, taps = torch.cat(channels), min(conv.shape[1:])
         columns = held[:, None] * taps + torch.arange(taps)
         return (columns if conv.shape[1] == len(held) else columns.T).flatten()
+
+
+def _localizer(pool: Any, dcp_size: int) -> Callable[[Any], tuple[Any, Any]] | None:
+    """Asks SGLang's own code where a slot lives."""
+    if placement := getattr(pool, "placement", None):
+        return lambda slots: (
+            placement.local_mask(slots, pool.shard_rank),
+            placement.local_index(slots),
+        )
+    if dcp_size == 1:
+        return None
+    from sglang.srt.layers.dcp.layout import localize_dcp_indices
+
+    def by_token(slots: Any) -> tuple[Any, Any]:
+        rows = localize_dcp_indices(slots, dcp_size, get_parallel().attn_dcp_rank)
+        return rows >= 0, rows
+
+    return by_token
 
 
 def _whole(name: str, tensor: Any, unit: str) -> Buffer:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.runtime_context import get_exec, get_spec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from torch.overrides import TorchFunctionMode
 
 from bench.rig.shapes import Shape
+from bench.rig.spread import shard_ranks, spread_class
 
 STATE_SLOTS = 2
 _ALIGNMENT = 4096
@@ -67,13 +69,18 @@ class Pools:
         self.model = model_config(shape.config)
         self.draft_model = shape.draft_config and model_config(shape.draft_config)
         self.page_size, self.device = page_size, device
-        self.size = -(-tokens // page_size) * page_size
-        self._shape, self._tp_size = shape, tp_size
+        self.dcp_size = get_parallel().attn_dcp_size
+        self.shard_size = shard_ranks(self.latent)[1]
+        # Under DCP, a page of the allocator has a page on each rank of the group.
+        self.allocator_page = page_size * self.dcp_size
+        self.size = -(-tokens // self.allocator_page) * self.allocator_page
+        self._shape, self._tp_size = shape, tp_size // get_parallel().attn_cp_size
         with Arena(device) as measured:
             self._build()
         with Arena(device, measured.used, self.allocate) as self.arena:
             self._build()
-        sizes = {"size": self.size, "page_size": page_size, "dtype": self.kv.dtype}
+        slots = self.size * self.dcp_size * self.shard_size
+        sizes = {"size": slots, "page_size": self.allocator_page, "dtype": self.kv.dtype}
         common = sizes | {"device": device, "kvcache": self.kv, "need_sort": False}
         if self.model.is_hybrid_swa:
             self.allocator = SWATokenToKVPoolAllocator(size_swa=self.size, **common)
@@ -137,8 +144,13 @@ class Pools:
         if hasattr(model.hf_config, "compress_ratios"):
             return self._compressed_pool(self._shape.draft_config, draft=True)
         common = self._common() | {"layer_num": model.num_hidden_layers}
+        draft, latent = model is self.draft_model, model.attention_arch == AttentionArch.MLA
+        spread = partial(spread_class, latent=self.latent, draft=draft)
+        if draft and self.dcp_size > 1:
+            common |= {"size": self.size * self.dcp_size, "page_size": self.allocator_page}
+            common |= {"dcp_replicated": True} if latent else {}
         fp4 = "fp4" in self._shape.kv_dtype
-        if model.attention_arch != AttentionArch.MLA:
+        if not latent:
             widths = self._heads(model) | {"v_head_dim": model.v_head_dim}
             if fp4:
                 recipe = resolve_kv_cache_quant(self._shape.kv_dtype)
@@ -146,14 +158,14 @@ class Pools:
                 widths["quant_method"] = get_kv_cache_quant_method(
                     recipe, device=self.device, **sizes
                 )
-            return self._attention_class()(**common | widths)
+            return spread(self._attention_class())(**common | widths)
         if fp4:
             return pools.MLATokenToKVPoolFP4(**common | self._ranks(model))
         index_width = getattr(model.hf_config, "index_head_dim", None)
         if index_width is None:
-            return pools.MLATokenToKVPool(**common | self._ranks(model))
+            return spread(pools.MLATokenToKVPool)(**common | self._ranks(model))
         width = model.kv_lora_rank + model.qk_rope_head_dim
-        return pools.DSATokenToKVPool(
+        return spread(pools.DSATokenToKVPool)(
             index_head_dim=index_width, kv_cache_dim=width, **common | self._ranks(model)
         )
 
@@ -210,7 +222,8 @@ class Pools:
         }
 
     def _heads(self, model: Any) -> dict[str, int]:
-        return {"head_num": model.get_num_kv_heads(self._tp_size), "head_dim": model.head_dim}
+        groups = self._tp_size if model is self.draft_model else self._tp_size // self.dcp_size
+        return {"head_num": model.get_num_kv_heads(groups), "head_dim": model.head_dim}
 
     @staticmethod
     def _ranks(model: Any) -> dict[str, int]:

@@ -65,7 +65,7 @@ class Rank:
             device=device,
             disaggregation_mode=role,
             disaggregation_ib_device=ib_device,
-            **shape.flags | (shape.decode_flags if role == "decode" else {}),
+            **shape.flags | (shape.decode_flags if role == "decode" else shape.prefill_flags),
         )
         publish(flags.install(), role="scheduler", ranks=SpawnRanks(tp_rank, None, self._gpu))
         get_parallel().override_permanently(pp_group=None)

@@ -14,8 +14,9 @@ class Shape(Struct, frozen=True, kw_only=True):
     # For the oracle: each block of a convolution's channels, and the groups that it splits into.
     convolution: tuple[tuple[int, int], ...] = ()
     draft_on_prefill: bool = True
-    # SGLang's flags on both sides, and those on decode alone.
+    # SGLang's flags on both sides, and those on one side alone.
     flags: dict[str, Any] = {}
+    prefill_flags: dict[str, Any] = {}
     decode_flags: dict[str, Any] = {}
 
 

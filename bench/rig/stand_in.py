@@ -73,12 +73,15 @@ class StandIn:
         """Each side shuffles differently; the ranks of one side agree."""
         pools, seed = self.pools, 2 * request.seed + (self.role == "decode")
         generator = torch.Generator().manual_seed(seed)
-        count = -(-request.tokens // pools.page_size)
+        page_size, ranks = pools.allocator_page, pools.shard_size
+        count = -(-request.tokens // page_size)
 
         def slots() -> Any:
             order = torch.randperm(count, generator=generator) if request.shuffled else None
             pages = 1 + (torch.arange(count) if order is None else order)
-            spread = pages[:, None] * pools.page_size + torch.arange(pools.page_size)
+            # A sharded cache deals a request's pages round its ranks, and may begin with any.
+            pages = pages * ranks + (request.seed + torch.arange(count)) % ranks
+            spread = pages[:, None] * page_size + torch.arange(page_size)
             return spread.flatten().to(pools.device)
 
         at = Placement(slots(), slots(), 1 + seed % STATE_SLOTS, self._row)
@@ -109,7 +112,7 @@ class StandIn:
         states = DecodePreallocQueue.state_transfer_payloads(
             self, self._req(request), total_prefix_len=request.prefix, seq_len=request.tokens
         )
-        pages = kv_to_page_indices(slots, pools.page_size)
+        pages = kv_to_page_indices(slots, pools.allocator_page)
         return (pages, AUX_ROW, states), {"decode_prefix_len": request.prefix}
 
     def name_request(self, request: Request) -> None:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bench.rig import layouts
 from bench.rig.driver import Contender
 from bench.rig.shapes import DENSE, HYBRID, MLA, Shape
 from sgl_disagg_ext.errors import DisaggError
@@ -79,6 +80,19 @@ DEFAULT = (
     Series(DENSE, 1, 1, 64, True, (128, 2048), busy_loop=True),
     Series(MLA, 1, 1, 64, False, (128, 2048)),
     Series(MLA, 1, 1, 64, True, (128, 2048)),
+)
+
+# Release 0.1.0 cannot run these. P and D count all of a server's ranks.
+NEWER_LAYOUTS = (
+    Series(layouts.DEEPSEEK_V4, 1, 1, 256, True, (2048,)),
+    Series(layouts.MINIMAX_M3, 1, 1, 128, True, (2048,)),
+    Series(layouts.INKLING, 1, 1, 64, True, (2048,)),
+    Series(layouts.NVFP4, 1, 1, 64, True, (2048,)),
+    Series(layouts.REPLAY_SSM, 1, 1, 64, True, (2048,)),
+    Series(layouts.PREFILL_CP, 2, 1, 64, True, (2048,)),
+    Series(layouts.LAYER_SPLIT, 2, 1, 64, True, (2048,)),
+    Series(layouts.SHARDED, 2, 2, 64, True, (2048,)),
+    Series(layouts.DCP, 1, 2, 64, True, (2048,)),
 )
 
 _PAIRINGS = (

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from sgl_disagg_ext.errors import LayoutError
 from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.chunks import packed_chunks
-from sgl_disagg_ext.layout.geometry import Shard
-from sgl_disagg_ext.layout.plan import Indices, bytes_per_row, make_plan
+from sgl_disagg_ext.layout.geometry import KV, Shard
+from sgl_disagg_ext.layout.plan import Indices, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap, Pieces
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div, check_rows
 
@@ -41,14 +41,17 @@ class RetractionStore:
         self._addresses = addresses
         self._copier = copier
         self._plan = make_plan(shard, shard)
+        self._stripe_ranks = shard.layout.stripe_ranks()
         self._row_costs = row_costs or self.row_costs(shard)
         self._base = copier.allocate_host(capacity).address if capacity else 0
         self._taken: list[tuple[int, int]] = []
 
     @staticmethod
     def row_costs(shard: Shard) -> dict[str, int]:
-        plan = make_plan(shard, shard)
-        return {stream.name: bytes_per_row(plan, stream.name) for stream in shard.layout.streams}
+        costs = {stream.name: 0 for stream in shard.layout.streams}
+        for band in make_plan(shard, shard):
+            costs[band.stream] += ceil_div(len(band) * band.length, band.stripe.ranks)
+        return costs
 
     @property
     def used(self) -> int:
@@ -56,7 +59,11 @@ class RetractionStore:
 
     def save(self, rows: Mapping[str, RowMap]) -> Backup | None:
         """None if there is no space. The rows may be reused as soon as this returns."""
-        size = sum(self._row_costs[name] * len(located.rows) for name, located in rows.items())
+        counts = {name: len(located.rows) for name, located in rows.items()}
+        if KV in counts:
+            # Every rank of a striped group is charged for as many rows as its first rank has.
+            counts[KV] = ceil_div(counts[KV], self._stripe_ranks) * self._stripe_ranks
+        size = sum(self._row_costs[name] * count for name, count in counts.items())
         size = max(1, ceil_div(size, _ALIGNMENT)) * _ALIGNMENT
         offset = self._find_gap(size)
         if offset is None:
@@ -99,7 +106,9 @@ class RetractionStore:
         # Bands with the coarsest alignment go first, so that each starts aligned.
         for band in sorted(self._plan, key=lambda band: -band.alignment):
             located, pieces = rows[band.stream], self._addresses.locate(band, band.source)
-            for chunk in packed_chunks(0, band, located.start, located.stop, _BYTES_PER_LAUNCH):
-                kernel(pieces.only(chunk.pieces), located.between(chunk.start, chunk.stop), address)
+            start, stop = (band.stripe.count_before(at, 0) for at in (located.start, located.stop))
+            for chunk in packed_chunks(0, band, start, stop, _BYTES_PER_LAUNCH):
+                own = band.stripe.source_rows(located.between, chunk.start, chunk.stop, 0)
+                kernel(pieces.only(chunk.pieces), own, address)
                 address += chunk.size(band)
         self._copier.synchronize()

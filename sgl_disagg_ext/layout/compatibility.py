@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sgl_disagg_ext.errors import LayoutError
-from sgl_disagg_ext.layout.geometry import Layout, Part, Shard
+from sgl_disagg_ext.layout.geometry import GROUPED, Layout, Part, Shard
 
 DRAFT_AUX = "output_hidden_states"
 
@@ -13,7 +13,12 @@ BufferKey = tuple[str, int]
 
 def check_pair(source: Layout, target: Layout) -> None:
     """Compare what both hold. A pipeline stage need not hold everything."""
-    for fact in sorted(source.model.keys() | target.model.keys()):
+    if GROUPED in source.model and not source.has_groups():
+        raise LayoutError(
+            "prefill has context parallelism, which its bootstrap daemon is too old to record; "
+            "upgrade the daemon"
+        )
+    for fact in sorted((source.model.keys() | target.model.keys()) - {GROUPED}):
         _require_equal(f"the model's {fact}", source.model.get(fact), target.model.get(fact))
     for wanted in target.streams:
         offered = source.stream(wanted.name)
@@ -37,6 +42,11 @@ def check_pair(source: Layout, target: Layout) -> None:
             f"the number of tokens in a row of {wanted.name}", offered.row_tokens, wanted.row_tokens
         )
         for what, theirs, ours in pairs:
+            if theirs.stripe_rows and ours.stripe_rows:
+                raise LayoutError(
+                    f"only one side may spread the tokens of {what} over its ranks: prefill shards "
+                    f"its KV over {theirs.group}, decode has --dcp-size {ours.group}"
+                )
             if (theirs.opaque or ours.opaque) and source.tp_size != target.tp_size:
                 raise LayoutError(
                     f"{what} can only be copied whole, at equal TP: prefill has TP "

@@ -1,6 +1,7 @@
 """A rank's buffers, described by the model's true totals.
 
-Every buffer is rows of sections, and a rank owns one interval of each section.
+Every buffer is rows of sections, and a rank owns one interval of each section. Ranks that own the
+same interval hold either the same rows, or a stripe of them each.
 """
 
 from typing import Annotated
@@ -17,6 +18,10 @@ Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 
 KV = "kv"
+
+# Release 0.1.0 would overlook `Part.group`. A layout with groups has this among its model's
+# facts, which makes that release refuse it.
+GROUPED = "context parallelism"
 
 
 class Section(Struct, frozen=True):
@@ -53,9 +58,19 @@ class Part(Struct, frozen=True, omit_defaults=True):
     opaque: bool = False
     # A speculative draft's buffer, which only one side may have.
     draft: bool = False
+    # Sections are split between groups of this many neighbouring ranks.
+    group: Size = 1
+    # If it is not 0, the ranks of a group take turns to hold this many rows.
+    stripe_rows: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
+
+    def groups(self, tp_size: int) -> int:
+        if tp_size % self.group:
+            raise LayoutError(f"TP {tp_size} cannot be cut into groups of {self.group} ranks")
+        return tp_size // self.group
 
     def row_bytes(self, tp_size: int) -> int:
-        return self.repeat * sum(section.local_bytes(tp_size) for section in self.sections)
+        groups = self.groups(tp_size)
+        return self.repeat * sum(section.local_bytes(groups) for section in self.sections)
 
 
 class Ring(Struct, frozen=True):
@@ -81,6 +96,8 @@ class Stream(Struct, frozen=True, omit_defaults=True):
     parts: Annotated[tuple[Part, ...], Meta(max_length=MAX_LAYERS)]
     # Such a stream has no index list of its own, and comes after all that have one.
     ring: Ring | None = None
+    # The tokens in a page of its index list, if that is not the layout's page size.
+    page_size: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
 
     def buffers(self) -> list[tuple[Part, int]]:
         """Every (part, layer), in the order in which the rank lists their addresses."""
@@ -107,9 +124,19 @@ class Layout(Struct, frozen=True):
     def has_draft(self) -> bool:
         return any(part.draft for stream in self.streams for part in stream.parts)
 
+    def has_groups(self) -> bool:
+        return any(part.group > 1 for stream in self.streams for part in stream.parts)
+
+    def stripe_ranks(self) -> int:
+        """How many ranks take turns to hold the KV's rows."""
+        return max((part.group for part in self.streams[0].parts if part.stripe_rows), default=1)
+
 
 class Position(Struct, frozen=True, kw_only=True):
-    """Where a rank stands in its server. `tp_rank` counts within its attention group."""
+    """Where a rank stands in its server. `tp_rank` counts within its attention group.
+
+    The ranks of a CP group count as neighbouring TP ranks or, if they split the layers, as stages.
+    """
 
     tp_rank: Rank = 0
     pp_rank: Rank = 0

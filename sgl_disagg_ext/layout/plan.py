@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sgl_disagg_ext.layout._stripes import EVERY_ROW, Stripe
 from sgl_disagg_ext.layout.geometry import Part, Shard, Stream
 from sgl_disagg_ext.layout.pieces import Indices
 
@@ -33,6 +34,7 @@ class Band:
     alignment: int
     source: Side
     target: Side
+    stripe: Stripe = EVERY_ROW
 
     def __len__(self) -> int:
         return len(self.source.buffer)
@@ -59,63 +61,85 @@ def make_plan(source: Shard, target: Shard) -> Plan:
         offered = source.layout.stream(wanted.name)
         if offered is None:
             continue
-        alike: dict[tuple[int, bool], list[tuple[int, ...]]] = {}
-        for length, *places in _pieces(offered, wanted, source, target):
+        alike: dict[tuple[int, bool, Stripe], list[tuple[int, ...]]] = {}
+        for stripe, length, places in _pieces(offered, wanted, source, target):
             whole = length == places[2] == places[5]
-            alike.setdefault((length, whole), []).append(tuple(places))
-        for (length, whole), rows in sorted(alike.items(), reverse=True):
+            alike.setdefault((length, whole, stripe), []).append(places)
+        for (length, whole, stripe), rows in sorted(alike.items(), reverse=True):
             table = np.array(rows, dtype=np.int64).T.copy()
             common = int(np.gcd.reduce(table[[1, 2, 4, 5]], axis=None, initial=length))
             alignment = next(size for size in (16, 4, 1) if common % size == 0)
             sides = Side(*table[:3]), Side(*table[3:])
-            bands.append(Band(wanted.name, length, whole, alignment, *sides))
+            bands.append(Band(wanted.name, length, whole, alignment, *sides, stripe))
     return tuple(bands)
 
 
-def overlaps(part: Part, ordinal: int, source: Shard, target: Shard) -> Iterator[Overlap]:
-    """What the source owes the target of the `ordinal`-th layer of its `part`."""
-    source_tp, target_tp = source.layout.tp_size, target.layout.tp_size
+def overlaps(
+    part: Part, ordinal: int, source: Shard, target: Shard, target_part: Part | None = None
+) -> Iterator[Overlap]:
+    """What the source owes the target of the `ordinal`-th layer of its `part`.
+
+    `target_part` is needed if the target groups its ranks differently.
+    """
+    theirs = target_part or part
+    source_groups = part.groups(source.layout.tp_size)
+    target_groups = theirs.groups(target.layout.tp_size)
     source_rank, target_rank = source.position.tp_rank, target.position.tp_rank
+    # No rank of a striped group has all the rows, so such a group sends as one.
+    together = part.group if part.stripe_rows else 1
     source_base = target_base = 0
     for section in part.sections * part.repeat:
-        held = section.owned(source_rank, source_tp)
-        wanted = section.owned(target_rank, target_tp)
+        held = section.owned(source_rank // part.group, source_groups)
+        wanted = section.owned(target_rank // theirs.group, target_groups)
         units = range(max(held.start, wanted.start), min(held.stop, wanted.stop))
         if units:
             # The (receiving replica, layer) pairs are dealt out evenly, in order, to the holders.
-            holders = section.holders(units.start, source_tp)
-            takers = section.holders(units.start, target_tp)
+            holders = _ranks_in(section.holders(units.start, source_groups), part.group)
+            takers = _ranks_in(section.holders(units.start, target_groups), theirs.group)
             turn = takers.index(target_rank) * len(part.layers) + ordinal
-            if holders[turn * len(holders) // (len(takers) * len(part.layers))] == source_rank:
+            sender = holders[turn * len(holders) // (len(takers) * len(part.layers))]
+            if sender // together == source_rank // together:
                 yield Overlap(
                     units,
                     source_base + (units.start - held.start) * section.unit_bytes,
                     target_base + (units.start - wanted.start) * section.unit_bytes,
                     len(units) * section.unit_bytes,
                 )
-        source_base += section.local_bytes(source_tp)
-        target_base += section.local_bytes(target_tp)
+        source_base += section.local_bytes(source_groups)
+        target_base += section.local_bytes(target_groups)
+
+
+def _ranks_in(groups: range, size: int) -> range:
+    return range(groups.start * size, groups.stop * size)
 
 
 def _pieces(
     offered: Stream, wanted: Stream, source: Shard, target: Shard
-) -> Iterator[tuple[int, ...]]:
-    """Yields a length, then buffer, offset and stride on the source, then on the target."""
-    target_buffers = {(part.name, layer): i for i, (part, layer) in enumerate(wanted.buffers())}
+) -> Iterator[tuple[Stripe, int, tuple[int, ...]]]:
+    """Yields a stripe, a length, and buffer, offset and stride on the source and on the target."""
+    known = {(part.name, layer): (i, part) for i, (part, layer) in enumerate(wanted.buffers())}
     for source_buffer, (part, layer) in enumerate(offered.buffers()):
-        target_buffer = target_buffers.get((part.name, layer))
-        if target_buffer is None:
+        if (part.name, layer) not in known:
             continue
+        target_buffer, theirs = known[part.name, layer]
         source_stride = part.row_bytes(source.layout.tp_size)
-        target_stride = part.row_bytes(target.layout.tp_size)
-        owed = overlaps(part, part.layers.index(layer), source, target)
+        target_stride = theirs.row_bytes(target.layout.tp_size)
+        stripe = _stripe(part, theirs, source, target)
+        owed = overlaps(part, part.layers.index(layer), source, target, theirs)
         for source_offset, target_offset, length in _joined(owed):
             for cut in range(0, length, MAX_PIECE_BYTES):
-                yield (
-                    min(MAX_PIECE_BYTES, length - cut),
-                    *(source_buffer, source_offset + cut, source_stride),
-                    *(target_buffer, target_offset + cut, target_stride),
-                )
+                on_source = source_buffer, source_offset + cut, source_stride
+                on_target = target_buffer, target_offset + cut, target_stride
+                yield stripe, min(MAX_PIECE_BYTES, length - cut), on_source + on_target
+
+
+def _stripe(ours: Part, theirs: Part, source: Shard, target: Shard) -> Stripe:
+    """Both sides are striped only where a rank copies to itself."""
+    if not (ours.stripe_rows or theirs.stripe_rows):
+        return EVERY_ROW
+    part, holder = (ours, source) if ours.stripe_rows else (theirs, target)
+    sides = bool(ours.stripe_rows), bool(theirs.stripe_rows)
+    return Stripe(part.group, holder.position.tp_rank % part.group, part.stripe_rows, *sides)
 
 
 def _joined(owed: Iterator[Overlap]) -> list[list[int]]:

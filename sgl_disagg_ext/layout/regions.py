@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from sgl_disagg_ext.errors import LayoutError
-from sgl_disagg_ext.layout.geometry import Layout
+from sgl_disagg_ext.layout.geometry import Layout, Part
 from sgl_disagg_ext.layout.pieces import Indices, Pieces
 from sgl_disagg_ext.layout.plan import Band, Side
 
@@ -19,6 +19,12 @@ class Region(Struct, frozen=True, array_like=True):
 
 # For each stream, a region for each of `Stream.buffers()`.
 Regions = dict[str, list[Region]]
+
+
+def _rows_in(region: Region, part: Part, tp_size: int) -> int:
+    """A striped part counts the rows of its whole group."""
+    rows = region.size // part.row_bytes(tp_size)
+    return (rows - rows % part.stripe_rows) * part.group if part.stripe_rows else rows
 
 
 class AddressMap:
@@ -36,7 +42,7 @@ class AddressMap:
                     f"{stream.name} has {len(buffers)} buffers but {len(listed)} addresses"
                 )
             rows = (
-                region.size // part.row_bytes(layout.tp_size)
+                _rows_in(region, part, layout.tp_size)
                 for region, (part, _) in zip(listed, buffers, strict=True)
             )
             self.capacity[stream.name] = min(rows, default=1 << 40)

@@ -64,10 +64,11 @@ def state_rows(
         if not stream.row_tokens:
             maps[stream.name] = RowMap(0, indices)
             continue
-        first_page = ceil_div(tokens, layout.page_size) - len(indices)
+        page_size = stream.page_size or layout.page_size
+        first_page = ceil_div(tokens, page_size) - len(indices)
         if first_page < 0:
             raise ProtocolError(f"{stream.name} has {len(indices)} pages for {tokens} tokens")
-        rows = paged_rows(stream, layout.page_size, indices, first_page)
+        rows = paged_rows(stream, page_size, indices, first_page)
         maps[stream.name] = rows.clipped(0, ceil_div(tokens, stream.row_tokens))
     for stream in layout.streams:
         if stream.ring:

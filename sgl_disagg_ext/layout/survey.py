@@ -23,6 +23,8 @@ class Buffer(NamedTuple):
     repeat: int = 1
     order: str = "nhd"
     draft: bool = False
+    group: int = 1
+    stripe_rows: int = 0
 
 
 class Survey:
@@ -33,7 +35,12 @@ class Survey:
         self._tp_size = tp_size
 
     def add(
-        self, name: str, row_tokens: int, buffers: Iterable[Buffer], ring: Ring | None = None
+        self,
+        name: str,
+        row_tokens: int,
+        buffers: Iterable[Buffer],
+        ring: Ring | None = None,
+        page_size: int = 0,
     ) -> None:
         alike: dict[Part, list[Buffer]] = {}
         for buffer in buffers:
@@ -43,15 +50,16 @@ class Survey:
             msgspec.structs.replace(shape, layers=tuple(buffer.layer for buffer in group))
             for shape, group in alike.items()
         ]
-        self.streams.append(Stream(name, row_tokens, tuple(parts), ring))
+        self.streams.append(Stream(name, row_tokens, tuple(parts), ring, page_size))
         self.regions[name] = [buffer.region for group in alike.values() for buffer in group]
         self.opaque += dict.fromkeys(f"{name}/{part.name}" for part in parts if part.opaque)
 
     def _shape(self, buffer: Buffer) -> Part:
         part = Part(buffer.part, (), buffer.dtype, (), order=buffer.order, draft=buffer.draft)
         if buffer.sections is not None:
+            shares = {"group": buffer.group, "stripe_rows": buffer.stripe_rows}
             described = msgspec.structs.replace(
-                part, sections=buffer.sections, repeat=buffer.repeat
+                part, sections=buffer.sections, repeat=buffer.repeat, **shares
             )
             with contextlib.suppress(LayoutError):
                 if described.row_bytes(self._tp_size) == buffer.row_bytes:

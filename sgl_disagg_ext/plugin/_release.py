@@ -53,6 +53,12 @@ class Release1_0:
     def state_can_be_copied(self, allocator: Any) -> bool:
         return allocator.state is None or bool(allocator.state.backs_up_state)
 
+    def spreads_the_index_by_token(self) -> bool:
+        """Under DCP, Kimi-K3.1 deals out the tokens of its sparse-attention index too."""
+        from sglang.srt.layers.dcp.layout import dsa_shards_index_k
+
+        return bool(dsa_shards_index_k())
+
     def prepare_recompute(self, req: Any) -> None:
         req.time_stats.set_retract_time()
 
@@ -72,6 +78,9 @@ class Release0_5(Release1_0):
     def dp_size(self, parallel: Any) -> int:
         """In 0.5.21, `dp_size` counts the groups of DP attention too."""
         return int(max(parallel.dp_size, parallel.attn_dp_size))
+
+    def spreads_the_index_by_token(self) -> bool:
+        return False
 
     def transfer_of(self, queue: Any, req: Any) -> tuple[int, Any]:
         """These releases have no function for the payloads. Every other state is in KV pages."""

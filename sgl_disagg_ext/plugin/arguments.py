@@ -20,6 +20,11 @@ logger = logging.getLogger(__name__)
 
 Step = Callable[[Any], None]
 
+# Several of SGLang's steps allow context parallelism only with the backends that they list. So a
+# server that has it goes by this name until its flags are resolved.
+_LISTED_NAME = "mooncake"
+_renamed: set[int] = set()
+
 
 def sglang_is_tested() -> bool:
     return TESTED_SGLANG.contains(sglang_version() or "0", prereleases=True)
@@ -59,12 +64,14 @@ def _when_chosen(server_args: Any, previous: Step) -> None:
         _install_hooks()
         if config.disaggregation_mode != "null":
             _check_launch(server_args, config)
+            if unsupported.has_context_parallelism(config):
+                _go_by(server_args, _LISTED_NAME)
+                _renamed.add(id(server_args))
     previous(server_args)
 
 
 def _replace_built_in(server_args: Any) -> None:
     from sglang.srt.arg_groups.model_override_base import resolving_view
-    from sglang.srt.arg_groups.overrides import declare_resolution
 
     config = resolving_view(server_args)
     asked = config.disaggregation_transfer_backend
@@ -72,7 +79,13 @@ def _replace_built_in(server_args: Any) -> None:
         if asked == "mooncake_tcp":
             os.environ["MC_FORCE_TCP"] = "1"
         os.environ[REPLACED] = asked
-        declare_resolution(server_args, BACKEND_NAME, disaggregation_transfer_backend=BACKEND_NAME)
+        _go_by(server_args, BACKEND_NAME)
+
+
+def _go_by(server_args: Any, name: str) -> None:
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    declare_resolution(server_args, BACKEND_NAME, disaggregation_transfer_backend=name)
 
 
 def _install_hooks() -> None:
@@ -133,6 +146,9 @@ def _inlined(ib_devices: str) -> str:
 def _when_resolved(server_args: Any, previous: Step) -> None:
     """Checks again after SGLang's last step, because some models turn features on themselves."""
     previous(server_args)
+    if id(server_args) in _renamed:
+        _renamed.remove(id(server_args))
+        _go_by(server_args, BACKEND_NAME)
     config = _config_if_chosen(server_args)
     if config is not None and config.disaggregation_mode != "null":
         from sglang.srt.arg_groups.model_override_base import model_config_of

@@ -59,12 +59,14 @@ class RoomHandle:
 
 
 def _from_every_rank(own: Failure | None) -> list[Failure | None]:
-    parallel = get_parallel()
-    if parallel.attn_tp_size == 1:
-        return [own]
-    gathered: list[Failure | None] = [None] * parallel.attn_tp_size
-    torch.distributed.all_gather_object(gathered, own, group=parallel.attn_tp_group.cpu_group)
-    return gathered
+    parallel, found = get_parallel(), [own]
+    for name in ("attn_tp", "attn_cp"):
+        if (size := getattr(parallel, f"{name}_size")) > 1:
+            gathered: list[list[Failure | None]] = [[]] * size
+            group = getattr(parallel, f"{name}_group").cpu_group
+            torch.distributed.all_gather_object(gathered, found, group=group)
+            found = [each for of_one_rank in gathered for each in of_one_rank]
+    return found
 
 
 def unusable_room(room: int) -> Failure | None:

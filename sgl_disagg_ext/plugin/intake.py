@@ -87,7 +87,7 @@ def announce_scheduler_rejection(
     original: Callable[..., None], retirer: Any, req: Any, **kwargs: Any
 ) -> None:
     parallel = get_parallel()
-    leads = parallel.attn_tp_rank == 0 and parallel.pp_rank == 0
+    leads = parallel.attn_tp_rank == parallel.attn_cp_rank == parallel.pp_rank == 0
     if leads and not hasattr(req, "mooncake_ext_opened"):
         why = req.finished_reason or req.to_finish or kwargs.get("reason")
         _announce(req, getattr(why, "message", _ABORTED))

@@ -9,11 +9,11 @@ from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import
     get_ib_devices_for_gpu,
 )
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_parallel
 
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.geometry import Shard
+from sgl_disagg_ext.plugin._groups import with_cp_ranks
 from sgl_disagg_ext.plugin.facts import ModelFacts
 from sgl_disagg_ext.plugin.placement import own_position
 from sgl_disagg_ext.plugin.pools import describe
@@ -31,19 +31,21 @@ def memory_of(scheduler: Any, kv_args: Any) -> Memory:
     if kv_args.num_draft_entries:
         draft_config = scheduler.draft_worker._draft_model_runners()[0].model_config
     aux = aux_buffers(scheduler.disagg_metadata_buffers)
+    tp_size, position, groups = with_cp_ranks(own_position(), pool)
     layout, regions = describe(
         kv_args,
         pool,
         draft_pool,
         ModelFacts.of(scheduler.model_config, draft_config),
-        get_parallel().attn_tp_size,
+        tp_size,
         {name: buffer.shape[1] for name, buffer in aux.items()},
         getattr(scheduler.req_to_token_pool, "mamba_pool", None),
+        groups,
     )
     copier: Any = copier_for(pool, kv_args.gpu_id)
     on_gpu = all(map(torch.is_tensor, aux.values()))
     rows = DeviceAuxRows(aux, copier) if on_gpu else AuxRows(aux)
-    return Memory(Shard(layout, own_position()), regions, rows, copier)
+    return Memory(Shard(layout, position), regions, rows, copier)
 
 
 def aux_buffers(metadata: Any) -> dict[str, Any]:

@@ -12,13 +12,8 @@ SPECULATIVE_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "NGRAM")
 
 # A flag, what it turns on, and whether a value of it does so.
 FLAGS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
-    ("attn_cp_size", "context parallelism", lambda size: (size or 1) > 1),
-    ("enable_prefill_cp", "context parallelism", bool),
-    ("enable_cp_tp_group_sharing", "context parallelism", bool),
-    ("enable_cp_decode_attn_tp", "context parallelism", bool),
-    ("dcp_size", "decode context parallelism", lambda size: (size or 1) > 1),
-    ("enable_dsa_cache_layer_split", "the DSA layer split", bool),
-    ("enable_kv_cache_sharding", "KV cache sharding", bool),
+    ("cp_kv_layout", "a plugin's own KV layout for context parallelism", bool),
+    ("enable_cp_decode_attn_tp", "context parallelism while decoding", bool),
     ("enable_hisparse", "HiSparse", bool),
     ("enable_unified_memory", "unified memory", bool),
     ("enable_page_major_kv_layout", "the page-major KV layout", bool),
@@ -43,6 +38,17 @@ FLAGS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
     ),
     ("device", "this device", lambda name: str(name or "cpu").split(":")[0] not in ("cpu", "cuda")),
 )
+
+# The same for flags that are served on one side only, by the side that refuses them.
+FLAGS_OF_ONE_SIDE: dict[str, tuple[tuple[str, str, Callable[[Any], bool]], ...]] = {
+    "prefill": (("dcp_size", "decode context parallelism on prefill", lambda size: size > 1),),
+    "decode": (
+        ("attn_cp_size", "prefill context parallelism on decode", lambda size: size > 1),
+        ("enable_prefill_cp", "prefill context parallelism on decode", bool),
+        ("enable_dsa_cache_layer_split", "the DSA layer split on decode", bool),
+        ("enable_kv_cache_sharding", "KV cache sharding on decode", bool),
+    ),
+}
 
 # The words that SGLang reads as true and as false.
 _ON, _OFF = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
@@ -86,12 +92,18 @@ def refusal(feature: str) -> ConfigError:
 
 def unsupported_features(config: Any, environ: Mapping[str, str]) -> Iterator[str]:
     """A flag that is None, or that this release of SGLang lacks, is off."""
-    for name, feature, is_on in FLAGS:
+    of_this_side = FLAGS_OF_ONE_SIDE.get(getattr(config, "disaggregation_mode", ""), ())
+    for name, feature, is_on in FLAGS + of_this_side:
         if (value := getattr(config, name, None)) is not None and is_on(value):
             yield f"{feature} (--{name.replace('_', '-')}{'' if value is True else f' {value}'})"
     for name, feature, is_on in VARIABLES:
         if name in environ and is_on(environ[name].lower()):
             yield f"{feature} ({name}={environ[name]})"
+
+
+def has_context_parallelism(config: Any) -> bool:
+    flags = (flag for of_one_side in FLAGS_OF_ONE_SIDE.values() for flag in of_one_side)
+    return any(is_on(getattr(config, name, None) or 0) for name, _, is_on in flags)
 
 
 def refuse_unsupported(config: Any) -> None:

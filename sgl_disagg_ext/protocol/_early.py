@@ -38,6 +38,9 @@ def early_chunks(
 ) -> list[Chunk]:
     """Chunks that cover a band, or none if it is better to wait for the offer."""
     band, positions, theirs = link.plan[index], len(located.rows), link.source.layout
+    if band.stripe.ranks > 1:
+        # Only the offer says which positions are in the stripe.
+        return []
     breaks = run_breaks(located.rows)
     their_page = theirs.page_size // theirs.streams[0].row_tokens if band.stream == KV else 1
     fewest_runs = len(breaks) + 1

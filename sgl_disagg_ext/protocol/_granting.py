@@ -137,7 +137,8 @@ class Granting:
     ) -> Arrival:
         """The only place where a grant is issued."""
         link, number = member.link, next(self.numbers)
-        band, rows = link.plan[chunk.band], located.between(chunk.start, chunk.stop)
+        band = link.plan[chunk.band]
+        rows = band.stripe.target_rows(located.between, chunk.start, chunk.stop, member.rotation)
         pieces = self.side.pools.locate(band, band.target).only(chunk.pieces)
         slot, run_rows = None if run is None else run.start, ()
         if chunk.breaks is not None:

@@ -1,13 +1,14 @@
 """Checks what a prefill rank offers against what decode expects, and cuts it into chunks."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
 from sgl_disagg_ext.layout.chunks import Chunk, PathRule, direct_chunks, packed_chunks
 from sgl_disagg_ext.layout.geometry import KV, Layout
-from sgl_disagg_ext.layout.plan import bytes_per_row
+from sgl_disagg_ext.layout.plan import Band, Indices
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import ceil_div, check_rows, run_breaks, state_rows
 from sgl_disagg_ext.protocol._facts import require_same
@@ -23,6 +24,8 @@ def accept_offer(
         raise ProtocolError("more was offered after the last offer")
     if ready.tokens is not None:
         _learn_length(member, ready.tokens, layout, targets)
+    if not member.offered:
+        member.rotation = ready.rotation
     chunks: list[Chunk] = []
     for span in ready.spans:
         chunks += _cut(member, span, _first_new_position(member, span, layout), rule)
@@ -91,23 +94,36 @@ def _first_new_position(member: PrefillMember, span: Span, layout: Layout) -> in
     return max(span.start, own.start)
 
 
-def _cut(member: PrefillMember, span: Span, start: int, rule: PathRule) -> Iterator[Chunk]:
-    if start == span.stop:
-        return
-    link, breaks = member.link, None
-    member.incoming.expected_bytes += (span.stop - start) * bytes_per_row(link.plan, span.stream)
+def _cut(member: PrefillMember, span: Span, first: int, rule: PathRule) -> Iterator[Chunk]:
+    link, jumps = member.link, cache(lambda: _jumps(member, span, first))
     for index, band in enumerate(link.plan):
-        if band.stream != span.stream or index in member.granted_early:
+        if band.stream != span.stream:
             continue
-        if breaks is None and span.breaks is not None:
-            rows = member.incoming.rows[span.stream].between(start, span.stop)
-            breaks = np.union1d(np.array(span.breaks, dtype=np.int64), run_breaks(rows) + start)
-            breaks = breaks[(breaks > start) & (breaks < span.stop)]
-        if breaks is not None and rule.prefers_direct(band, span.stop - start, len(breaks) + 1):
-            yield from direct_chunks(index, band, start, span.stop, breaks, link.chunks)
+        start, stop = (band.stripe.count_before(at, member.rotation) for at in (first, span.stop))
+        member.incoming.expected_bytes += (stop - start) * len(band) * band.length
+        if start == stop or index in member.granted_early:
+            continue
+        breaks = jumps() if band.stripe.ranks == 1 else _jumps_in_stripe(member, band, start, stop)
+        if breaks is not None and rule.prefers_direct(band, stop - start, len(breaks) + 1):
+            yield from direct_chunks(index, band, start, stop, breaks, link.chunks)
         else:
             sizes = link.slot_bytes, link.chunks.packed_bytes
-            yield from packed_chunks(index, band, start, span.stop, *sizes)
+            yield from packed_chunks(index, band, start, stop, *sizes)
+
+
+def _jumps(member: PrefillMember, span: Span, start: int) -> Indices | None:
+    """Where the rows of either side jump, if prefill has listed its own."""
+    if span.breaks is None:
+        return None
+    rows = member.incoming.rows[span.stream].between(start, span.stop)
+    breaks = np.union1d(np.array(span.breaks, dtype=np.int64), run_breaks(rows) + start)
+    return breaks[(breaks > start) & (breaks < span.stop)]
+
+
+def _jumps_in_stripe(member: PrefillMember, band: Band, start: int, stop: int) -> Indices:
+    own = member.incoming.rows[band.stream]
+    rows = band.stripe.target_rows(own.between, start, stop, member.rotation)
+    return np.union1d(band.stripe.block_edges(start, stop), run_breaks(rows) + start)
 
 
 def _check_complete(member: PrefillMember) -> None:

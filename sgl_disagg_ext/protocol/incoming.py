@@ -40,9 +40,9 @@ class PrefillLink(Link):
         self.plan = make_plan(source, own)
         self.aux = shared_aux(source.layout, own.layout) if writes_aux(source, own) else None
         # How many ranks of its server feed this rank, rounded up.
-        self.siblings = ceil_div(source.layout.tp_size, own.layout.tp_size) * (
-            source.position.pp_size // own.position.pp_size
-        )
+        by_heads = ceil_div(source.layout.tp_size, own.layout.tp_size)
+        stages = source.position.pp_size // own.position.pp_size
+        self.siblings = max(by_heads, source.layout.stripe_ranks()) * stages
         # These five are agreed when prefill welcomes the link.
         self.slot_bytes = 0
         self.checksum = False
@@ -112,6 +112,8 @@ class PrefillMember(Stateful, table=PREFILL_MEMBER):
     queue: deque[tuple[Chunk, int]] = field(default_factory=deque)
     # The bands of the plan that were granted whole, before any offer.
     granted_early: set[int] = field(default_factory=set)
+    # Its first offer says this.
+    rotation: int = 0
 
 
 @dataclass(eq=False)

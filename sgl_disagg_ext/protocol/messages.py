@@ -152,6 +152,8 @@ class Ready(Message, frozen=True):
     aux: bytes | None = None
     # Of the weights that computed it.
     facts: Facts = {}
+    # If prefill shards its KV: the rank of the group that holds the prompt's first page.
+    rotation: Count = 0
 
 
 class Grant(Message, frozen=True):

@@ -60,6 +60,7 @@ class Outgoing(Room):
         self.decode_prefix = 0
         self.prefix = 0
         self.tokens_sent = 0
+        self.rotation = 0
         self.readable: dict[str, list[RowMap]] = {}
 
     def rows(self, stream: str, start: int, stop: int) -> Indices:

@@ -117,7 +117,9 @@ class Sender(Machine[DecodeLink]):
             streams = {band.stream for band in link.plan} & fresh.keys()
             spans = tuple(self._span(member, name, fresh[name], breaks) for name in sorted(streams))
             row = None if aux is None or link.aux is None else b"".join(aux[n] for n in link.aux)
-            ready = m.Ready(member.generation, spans, total, row, dict(weights or {}))
+            ready = m.Ready(
+                member.generation, spans, total, row, dict(weights or {}), outgoing.rotation
+            )
             if spans and self._needs_no_grant(member, fresh):
                 # This is sent with the next message, so that decode wakes only once for both.
                 link.channel.put(ready)
@@ -268,6 +270,9 @@ class Sender(Machine[DecodeLink]):
             raise ProtocolError(f"KV was sent in state {outgoing.status.name}")
         if start % layout.page_size or len(indices) != ceil_div(tokens, layout.page_size):
             raise ProtocolError(f"{len(indices)} pages cannot hold {tokens} tokens after {start}")
+        if len(indices) and not outgoing.readable:
+            first_block = int(indices[0]) - start // layout.page_size
+            outgoing.rotation = first_block % layout.stripe_ranks()
         outgoing.tokens_sent += tokens
         kv = layout.streams[0]
         rows = paged_rows(kv, layout.page_size, indices, start // layout.page_size)
@@ -294,7 +299,7 @@ class Sender(Machine[DecodeLink]):
         worth_listing = any(
             self.limits.rule.prefers_direct(band, len(located.rows), len(breaks(stream)) + 1)
             for index, band in enumerate(member.link.plan)
-            if band.stream == stream and index not in granted
+            if band.stream == stream and index not in granted and band.stripe.ranks == 1
         )
         listed = tuple((breaks(stream) + located.start).tolist()) if worth_listing else None
         return m.Span(stream, located.start, located.stop, listed)

@@ -1,6 +1,7 @@
 """Turns a grant into addresses, after checking each of its numbers against the registrations."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from operator import add
 from typing import NamedTuple
@@ -80,7 +81,8 @@ def prepare_write(
     """`earlier_pieces` of the same grant go in other writes, and lie before these in its slots."""
     chunk = grant.chunk
     band = granted_band(link, chunk)
-    rows = outgoing.rows(band.stream, chunk.start, chunk.stop)
+    offered = partial(outgoing.rows, band.stream)
+    rows = band.stripe.source_rows(offered, chunk.start, chunk.stop, outgoing.rotation)
     pieces = sources.locate(band, band.source).only(chunk.pieces)
     if slot is None:
         descriptors = _direct(link, grant, band, pieces, rows, most_descriptors)
@@ -106,6 +108,8 @@ def _direct(
     if not set(firsts).issuperset(run_breaks(rows).tolist() if band.whole else range(len(rows))):
         raise ProtocolError("a run of a direct write is not contiguous on prefill")
     furthest, capacity = max(map(add, grant.rows, counts)) - 1, link.targets.capacity[band.stream]
+    if band.stripe.on_target:
+        capacity //= band.stripe.ranks
     if furthest >= capacity:
         raise ProtocolError(
             f"row {furthest} is outside the {capacity} registered rows of {band.stream}"

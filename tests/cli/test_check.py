@@ -58,8 +58,8 @@ def test_every_refusal_is_listed_with_its_remedy(check):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("--decode-context-parallel-size 2", "--dcp-size 2"),
-        ("--enable-nsa-prefill-context-parallel", "--enable-prefill-cp"),
+        ("--disaggregation-mode prefill --decode-context-parallel-size 2", "--dcp-size 2"),
+        ("--disaggregation-mode decode --enable-nsa-prefill-context-parallel", "prefill-cp"),
         ("--disaggregation-mode decode --mamba-scheduler-strategy extra_buffer", "radix cache"),
     ],
 )
@@ -74,7 +74,7 @@ def test_flags_in_a_config_file_count_and_the_command_overrides_them(check, tmp_
     text = "dcp-size: 4\r\nenable_hisparse: true\r\nuse-ray: false\r\ncuda-graph-bs: [1, 2]\r\n"
     (file := tmp_path / "server.yaml").write_text(text, encoding)
 
-    result = check(f"--config {file} --dcp-size 1", None, "--json")
+    result = check(f"--config {file} --dcp-size 1 --disaggregation-mode prefill", None, "--json")
 
     (refusal,) = json.loads(result.stdout)["refusals"]
     assert "HiSparse" in refusal["problem"]
@@ -102,8 +102,9 @@ def test_it_imports_neither_sglang_nor_torch():
 
 def refusals_of(recipe):
     model = public_data("model-configs") / CHECKPOINTS[recipe["family"]]
-    for side in (recipe["prefill"], recipe["decode"]):
-        words = ["--model-path", str(model)]
+    for role in ("prefill", "decode"):
+        side = recipe[role]
+        words = ["--model-path", str(model), "--disaggregation-mode", role]
         for flag, value in side["flags"].items():
             if value is not False:
                 words += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]

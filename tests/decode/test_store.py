@@ -53,6 +53,25 @@ def test_backups_come_back_exactly_in_any_order_and_keep_to_the_budget():
     assert store.used == 0
 
 
+@pytest.mark.parametrize("rank", range(3))
+def test_a_dcp_rank_keeps_only_its_own_tokens_and_is_charged_like_the_others(rank):
+    pool = np.random.default_rng(0).integers(1, 256, (ROWS, 32), np.uint8)
+    part = Part("latent", (0,), "uint8", (Section(1, 32),), group=3, stripe_rows=1)
+    layout = Layout({}, 3, 3, (Stream(KV, 1, (part,)),))
+    addresses = AddressMap(layout, {KV: [Region(pool.ctypes.data, pool.nbytes)]})
+    store = RetractionStore(Shard(layout, Position(tp_rank=rank)), addresses, HostCopier(), 112)
+    held = 3 if rank == 0 else 2
+    was = pool[[50, 2, 7][:held]]
+
+    backup = store.save(at([150, 151, 152, 6, 7, 8, 21]))
+    pool[:] = 0
+    store.restore(backup, at([3, 4, 5, 180, 181, 182, 0]))
+
+    assert backup.size == 112
+    assert (pool[[1, 60, 0][:held]] == was).all()
+    assert np.count_nonzero(pool) == was.size
+
+
 def test_another_length_than_was_saved_is_an_error_and_loses_nothing():
     pools = [np.ones((ROWS, width), np.uint8) for width in WIDTHS]
     store = store_over(pools, 1000)

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from itertools import chain
 from types import SimpleNamespace
 from unittest import mock
 
@@ -26,7 +27,7 @@ REFUSED_FLAGS = [
     "--attn-cp-size 2 --tp-size 2",
     "--enable-prefill-cp",
     "--enable-cp-decode-attn-tp",
-    "--dcp-size 2 --tp-size 2",
+    "--dcp-size 2 --tp-size 2 --disaggregation-mode prefill",
     "--enable-dsa-cache-layer-split",
     "--enable-kv-cache-sharding",
     "--enable-hisparse",
@@ -71,7 +72,8 @@ def launch(tmp_path):
             server_args.resolve_once()
         return resolving_view(server_args)
 
-    resolve.check = lambda flags: judge(["--model-path", str(tmp_path), *flags.split()], {})
+    line = ["--model-path", str(tmp_path), "--disaggregation-mode", "decode"]
+    resolve.check = lambda flags: judge([*line, *flags.split()], {})
     resolve.folder = tmp_path
     return resolve
 
@@ -87,7 +89,9 @@ def test_loading_the_plugin_and_checking_a_launch_do_not_import_prometheus(launc
 def test_every_refusal_has_a_case():
     tested = {flags.split()[0][2:].replace("-", "_") for flags in REFUSED_FLAGS}
 
-    assert {name for name, _, _ in unsupported.FLAGS} - tested == {"enable_cp_tp_group_sharing"}
+    rules = chain(unsupported.FLAGS, *unsupported.FLAGS_OF_ONE_SIDE.values())
+    # SGLang's parser takes no layout unless a plugin has added one.
+    assert {name for name, _, _ in rules} - tested == {"cp_kv_layout"}
     assert list(REFUSED_VARIABLES) == [name for name, _, _ in unsupported.VARIABLES]
 
 
@@ -108,10 +112,21 @@ def test_a_feature_that_a_model_turns_on_is_refused_too(launch):
     config = launch()
     settings = {name: getattr(config, name) for name, _, _ in unsupported.FLAGS}
 
-    with pytest.raises(ConfigError, match="context parallelism"):
+    with pytest.raises(ConfigError, match="unified memory"):
         unsupported.refuse_unsupported(
-            SimpleNamespace(**settings | {"enable_cp_tp_group_sharing": True})
+            SimpleNamespace(**settings | {"enable_unified_memory": True})
         )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--dcp-size 2", "--disaggregation-mode prefill --enable-prefill-cp --cp-strategy zigzag"],
+)
+def test_context_parallelism_passes_sglangs_lists_of_backends(launch, flags):
+    config = launch(f"--tp-size 2 {flags}")
+
+    assert config.disaggregation_transfer_backend == "mooncake_ext"
+    assert launch.check(flags).refusals == []
 
 
 def test_the_built_in_backend_is_left_alone(launch):

@@ -163,6 +163,50 @@ MORE_CASES = {
 }
 
 
+CP = {"attn_cp_size": 2, "enable_prefill_cp": True, "cp_strategy": "interleave"}
+SHARDED = {"enable_kv_cache_sharding": True}
+LAYER_SPLIT = CP | {"enable_dsa_cache_layer_split": True}
+DSA_MTP = changed(DSA, draft_config=latent_config(1, **SPARSE_INDEX))
+
+
+def on_prefill(shape, flags):
+    return changed(shape, prefill_flags=flags)
+
+
+def with_dcp(shape, size=2):
+    return changed(shape, decode_flags={"dcp_size": size})
+
+
+# In these, P and D count all of a server's ranks.
+PARALLEL_CASES = {
+    "cp-P4D1": (on_prefill(LLAMA, CP), (4, 1), (16, 1)),
+    "cp_splitting_state-P2D3": (
+        on_prefill(KIMI_LINEAR, CP | {"enable_cp_tp_group_sharing": True}),
+        (2, 3),
+        (16, 16),
+    ),
+    "sharded_heads-P4D1": (on_prefill(LLAMA, CP | SHARDED), (4, 1), (16, 1)),
+    "sharded_mla-P3D2": (on_prefill(MLA, SHARDED), (3, 2), (16, 64)),
+    "sharded_dsa-P2D2": (on_prefill(DSA_MTP, CP | SHARDED), (2, 2), (64, 64)),
+    "layer_split-P3D2": (on_prefill(DSA_MTP, LAYER_SPLIT | {"attn_cp_size": 3}), (3, 2), (64, 64)),
+    "dcp_heads-P1D4": (with_dcp(changed(LLAMA, draft_config=GQA_DRAFT)), (1, 4), (1, 16)),
+    "dcp_hybrid-P2D2": (with_dcp(KIMI_LINEAR), (2, 2), (16, 1)),
+    "dcp_dsa-P1D2": (with_dcp(DSA_MTP), (1, 2), (64, 64)),
+}
+MORE_PARALLEL_CASES = {
+    "cp-P2D2": (on_prefill(LLAMA, CP), (2, 2), (1, 1)),
+    "cp_window-P2D4": (on_prefill(GPT_OSS, CP), (2, 4), (16, 16)),
+    "cp_dsa-P2D1": (on_prefill(DSA_MTP, CP), (2, 1), (64, 64)),
+    "sharded_heads-P2D2": (on_prefill(LLAMA, CP | SHARDED), (2, 2), (16, 16)),
+    "layer_split-P2D2": (on_prefill(DSA, LAYER_SPLIT), (2, 2), (64, 64)),
+    "dcp_mla-P3D4": (with_dcp(MLA, 4), (3, 4), (1, 16)),
+    "cp_to_dcp-P4D2": (with_dcp(on_prefill(LLAMA, CP)), (4, 2), (16, 16)),
+    "layer_split_to_dcp-P2D2": (with_dcp(on_prefill(DSA, LAYER_SPLIT)), (2, 2), (64, 64)),
+}
+CASES |= PARALLEL_CASES
+MORE_CASES |= MORE_PARALLEL_CASES
+
+
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     with (tmp_path_factory.mktemp("rig") / "ranks.log").open("wb") as log, Rig(log) as rig:
@@ -205,6 +249,7 @@ def test_every_byte_arrives_once_and_no_other(rig, shape, tp_sizes, page_sizes):
     [
         pytest.param(DEEPSEEK_V4, (1, 2), id="P1D2"),
         pytest.param(DEEPSEEK_V4, (2, 2), id="P2D2", marks=pytest.mark.matrix),
+        pytest.param(on_prefill(DEEPSEEK_V4, CP), (4, 1), id="cp-P4D1", marks=pytest.mark.matrix),
         pytest.param(DEEPSEEK_V4_MTP, (3, 2), id="mtp-P3D2"),
         pytest.param(
             changed(DEEPSEEK_V4_MTP, flags={}, decode_flags=MTP, draft_on_prefill=False),

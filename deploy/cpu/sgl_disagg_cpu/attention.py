@@ -81,6 +81,9 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         if k is not None and v is not None:
             pool_access(self).store(layer, batch.out_cache_loc, k, v)
 
+    def _read(self, buffer: Tensor, slots: Tensor) -> Tensor:
+        return buffer[slots]
+
     def _attend(
         self, layer: Any, q: Tensor, rows: Tensor, positions: Tensor, sinks: Tensor | None
     ) -> Tensor:
@@ -96,5 +99,6 @@ class CpuAttentionBackend(TorchNativeAttnBackend):
         slots = self.req_to_token_pool.req_to_token[rows[:, None], context.minimum(last)].long()
         if window is not None and self.use_sliding_window_kv_pool:
             slots = pool_access(self).window_slots(slots.flatten()).view_as(slots).long()
-        keys, values = (buffer[slots] for buffer in pool_access(self).buffers(layer.layer_id))
+        buffers = pool_access(self).buffers(layer.layer_id)
+        keys, values = (self._read(buffer, slots) for buffer in buffers)
         return attend(q, keys, values, visible, layer.scaling, sinks).flatten(2).flatten(0, 1)

@@ -10,9 +10,15 @@ from sgl_disagg_cpu.after_import import Patch, patch_after_import
 from sgl_disagg_cpu.kernels import mamba2
 from sgl_disagg_cpu.kernels.convolution import convolve_prompts, convolve_step
 from sgl_disagg_cpu.kernels.delta_rule import DeltaRuleKernel, KdaKernel, gates
-from sgl_disagg_cpu.kernels.draft_chain import build_chain, commit_all_states, verify_chain
+from sgl_disagg_cpu.kernels.draft_chain import (
+    build_chain,
+    chain_from_mask,
+    commit_all_states,
+    verify_chain,
+)
 from sgl_disagg_cpu.kernels.elementwise import (
     add_gated,
+    copy_rows,
     sigmoid_mul,
     split_grouped_projection,
     track_states,
@@ -61,9 +67,15 @@ def _pause_while_waiting(module: Any) -> None:
 @_patches("srt.layers.attention.attention_registry")
 def _attention(module: Any) -> None:
     def create(runner: Any) -> Any:
+        from sglang.srt.runtime_context import get_parallel
+
         from sgl_disagg_cpu.attention import CpuAttentionBackend
 
-        return CpuAttentionBackend(runner)
+        if get_parallel().attn_cp_size == get_parallel().attn_dcp_size == 1:
+            return CpuAttentionBackend(runner)
+        from sgl_disagg_cpu.context_parallel import DecodeCpBackend, PrefillCpBackend
+
+        return (PrefillCpBackend if get_parallel().attn_cp_size > 1 else DecodeCpBackend)(runner)
 
     # SGLang picks the second on x86, and falls back to the first unless it has Intel's kernels.
     for name in ("torch_native", "intel_amx"):
@@ -145,6 +157,17 @@ def _draft_chain(module: Any) -> None:
     # SGLang 0.5.21 chooses these kernels elsewhere, so it cannot speculate on this platform.
     module.build_tree_kernel_efficient_func = build_chain
     module.verify_tree_greedy_func = verify_chain
+
+
+@_patches("srt.speculative.ngram_worker")
+def _ngram_chain(module: Any) -> None:
+    module.reconstruct_indices_from_tree_mask_func = chain_from_mask
+
+
+@_patches("srt.mem_cache.pool_host.mha")
+def _host_cache_copies(module: Any) -> None:
+    # SGLang binds this only on the devices that it knows.
+    module.transfer_kv_direct = copy_rows
 
 
 @_patches("srt.layers.attention.linear.kernels.kda_triton")

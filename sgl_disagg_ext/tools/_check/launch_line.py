@@ -3,13 +3,14 @@
 import argparse
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
 
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin.unsupported import FLAGS
+from sgl_disagg_ext.plugin.unsupported import FLAGS, FLAGS_OF_ONE_SIDE
 from sgl_disagg_ext.tools.workload.textfile import read_text
 
 _MAX_CONFIG_BYTES = 1 << 20
@@ -19,6 +20,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _VALUES = {
     "attn_cp_size": int,
     "config": str,
+    "cp_kv_layout": str,
     "dcp_size": int,
     "device": str,
     "disaggregation_decode_allocation_policy": str,
@@ -56,7 +58,8 @@ class _Parser(argparse.ArgumentParser):
 def parser() -> argparse.ArgumentParser:
     """Like SGLang's own, it takes the beginning of a flag for the flag."""
     built = _Parser(add_help=False)
-    for name in {*_VALUES, *_SWITCHES, *(name for name, _, _ in FLAGS)}:
+    rules = chain(FLAGS, *FLAGS_OF_ONE_SIDE.values())
+    for name in {*_VALUES, *_SWITCHES, *(name for name, _, _ in rules)}:
         spellings = f"--{name.replace('_', '-')}", *_OTHER_SPELLINGS.get(name, ())
         if name in _VALUES:
             built.add_argument(*spellings, type=_VALUES[name])

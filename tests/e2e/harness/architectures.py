@@ -59,6 +59,11 @@ ARCHITECTURES = {
         "LlamaForCausalLM",
         {**HEADS, "num_attention_heads": 12, "head_dim": 16, "num_hidden_layers": 2},
     ),
+    "qwen3_moe": Architecture(
+        "Qwen3MoeForCausalLM",
+        HEADS | EXPERTS | {"num_hidden_layers": 2},
+        lambda config: {"num_experts": config.num_experts},
+    ),
     "qwen3_5": Architecture("Qwen3_5ForCausalLM", GATED_DELTA, _attention_interval),
     "qwen3_5_moe": Architecture(
         "Qwen3_5MoeForCausalLM", GATED_DELTA | EXPERTS, _attention_interval

@@ -11,6 +11,10 @@ CHAIN = [
     *("--speculative-eagle-topk", "1"),
 ]
 MTP_FLAGS = ["--speculative-algorithm", "NEXTN", *CHAIN]
+NGRAM_FLAGS = [
+    *("--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", "4"),
+    *("--speculative-ngram-min-bfs-breadth", "1", "--speculative-ngram-max-bfs-breadth", "1"),
+]
 
 
 def standalone_flags(draft):
@@ -33,6 +37,17 @@ def eagle_flags(llama, projection=None):
     config |= {"architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}
     (path / "config.json").write_text(json.dumps(config))
     return ["--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", str(path), *CHAIN]
+
+
+def eagle3_flags(llama):
+    """The flags for an EAGLE3 head whose weights SGLang makes up."""
+    path = llama.path.with_name(f"{llama.path.name}-eagle3")
+    path.mkdir(exist_ok=True)
+    config = json.loads((llama.path / "config.json").read_text())
+    config |= {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+    (path / "config.json").write_text(json.dumps(config))
+    draft = ["--speculative-draft-model-path", path, "--speculative-draft-load-format", "dummy"]
+    return ["--speculative-algorithm", "EAGLE3", *draft, *CHAIN]
 
 
 def imitating_eagle_flags(llama):

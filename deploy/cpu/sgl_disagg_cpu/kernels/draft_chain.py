@@ -23,6 +23,13 @@ def build_chain(
     next_token[:, :-1] = steps[1:]
 
 
+def chain_from_mask(
+    mask: Tensor, seq_lens: Tensor, positions: Tensor, index: Tensor, next_token: Tensor, *_: Any
+) -> None:
+    """For n-gram drafts. The nodes of any tree are taken in order, as one chain."""
+    build_chain(mask, mask, seq_lens, mask, positions, index, next_token)
+
+
 def verify_chain(
     predicts: Tensor,
     accept_index: Tensor,

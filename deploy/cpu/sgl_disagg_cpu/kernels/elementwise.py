@@ -34,3 +34,14 @@ def split_grouped_projection(
 def add_gated(x: Tensor, gate_weight: Tensor, shared: Tensor, out: Tensor, **_: Any) -> None:
     """Adds a shared expert's output to `out`, scaled by a gate that is linear in `x`."""
     out += (x.float() @ gate_weight.float().flatten()).sigmoid()[:, None] * shared
+
+
+def copy_rows(
+    src_layers: list[Tensor],
+    dst_layers: list[Tensor],
+    src_indices: Tensor,
+    dst_indices: Tensor,
+    page_size: int,
+) -> None:
+    for source, target in zip(src_layers, dst_layers, strict=True):
+        target[dst_indices] = source[src_indices]
