@@ -50,7 +50,8 @@ class Sender(Machine[DecodeLink]):
         self.rooms: dict[Outgoing, None] = {}
         # Links on which a write has failed, until the acceptor has tested them.
         self.doubted: dict[DecodeLink, None] = {}
-        self._flushes: dict[str, DecodeLink] = {}
+        # An earlier link's id, and a link that has asked about it. Several may ask, in any order.
+        self._flushes: dict[tuple[str, DecodeLink], None] = {}
 
     def add_link(self, link: DecodeLink, connections: m.Connections = ()) -> None:
         if link.hello.link in self.links:
@@ -143,7 +144,7 @@ class Sender(Machine[DecodeLink]):
             case m.Flush(earlier):
                 if earlier in self.links:
                     self.lose_link(self.links[earlier], failure("peer_lost", "decode reconnected"))
-                self._flushes[earlier] = link
+                self._flushes[earlier, link] = None
                 self._answer_flushes()
             case m.Request() | m.Go() | m.Done() | m.Fail():
                 if (member := link.members.get(message.generation)) is not None:
@@ -311,8 +312,11 @@ class Sender(Machine[DecodeLink]):
     def _answer_flushes(self) -> None:
         if self._flushes:
             busy = {write.link.hello.link for write in self.writes}
-            for earlier in [link_id for link_id in self._flushes if link_id not in busy]:
-                self.send(self._flushes.pop(earlier), m.Flushed(earlier))
+            for earlier, asker in list(self._flushes):
+                if earlier not in busy:
+                    self.send(asker, m.Flushed(earlier))
+                if earlier not in busy or asker.closed:
+                    del self._flushes[earlier, asker]
 
     def _fail_member(self, member: DecodeMember, why: Failure) -> None:
         if member.outgoing is None:

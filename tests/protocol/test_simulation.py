@@ -73,6 +73,10 @@ def test_the_schedules_take_every_transition_of_every_table(monkeypatch):
     assert (len(tables), untaken) == (9, [])
 
 
+def test_a_flush_that_comes_late_on_a_cut_link_does_not_displace_the_next_links():
+    assert run_schedule(27756)["withheld pages"] > 0
+
+
 def test_a_seed_always_gives_the_same_schedule():
     assert run_schedules(range(20)) == run_schedules(range(20))
 

@@ -1,16 +1,35 @@
 """`python -m tests.protocol.simulation FIRST STOP` runs those seeds, and prints each that fails."""
 
+import gc
 import logging
 import sys
 
+import msgspec
+
+from sgl_disagg_ext.layout import pairing, plan
+from sgl_disagg_ext.protocol import incoming, outgoing
 from tests.protocol.simulation.checks import Violation
 from tests.protocol.simulation.schedule import run_schedule
 
 _REPORT_EVERY = 10_000
 
 
+def remember_plans():
+    """A plan follows from its two shards alone, and making them anew takes a tenth of the time."""
+    plans = {}
+
+    def remembered(*shards):
+        if (key := msgspec.msgpack.encode(shards)) not in plans:
+            plans[key] = plan.make_plan(*shards)
+        return plans[key]
+
+    pairing.make_plan = incoming.make_plan = outgoing.make_plan = remembered
+
+
 def main(first, stop):
     logging.disable(logging.WARNING)
+    remember_plans()
+    gc.set_threshold(50_000, 50, 100)
     failures = 0
     for seed in range(first, stop):
         try:
