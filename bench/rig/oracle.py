@@ -177,6 +177,9 @@ class Oracle:
                     continue
                 words = _words(tensor)
                 unit = "token" if len(words) >= self._pools.size else "page"
+                if unit == "page":
+                    # Under DCP, a draft's page is several of the pages that its kernel reads.
+                    words = words.view(len(words) * pool.page_size // self._pools.page_size, -1)
                 columns = self._head_columns(total_heads, words.shape[1], among)
                 localize = _localizer(pool, dcp_size if unit == "token" else 1)
                 yield Buffer(f"{name} {kind} {layer}", words, columns, unit, localize=localize)

@@ -125,11 +125,14 @@ def _sparse_index(pools: Pools, entries: list[Entry]) -> Described:
     # Each DCP rank keeps the index of every token.
     leaves = [leaf._replace(turn=None) if leaf.turn == "token" else leaf for leaf in pools.leaves]
     owners = [(leaf, layer) for leaf in leaves for layer in leaf.layers]
-    return pools.page_size, (
-        _buffer(leaf, "index", layer, "uint8", entry, Section(1, entry.item_bytes), 1)
-        for (leaf, layer), entry in zip(owners, entries, strict=False)
-        if entry.size and entry.item_bytes
-    )
+    buffers = []
+    for (leaf, layer), entry in zip(owners, entries, strict=False):
+        if entry.size and entry.item_bytes:
+            # Under DCP, SGLang lists several of a draft's pages as one.
+            rows = leaf.pool.page_size // pools.page_size
+            section = Section(1, entry.item_bytes // rows)
+            buffers.append(_buffer(leaf, "index", layer, "uint8", entry, section, rows))
+    return pools.page_size, buffers
 
 
 def _minimax_dense(pools: Pools, entries: list[Entry]) -> Iterable[Buffer]:

@@ -9,21 +9,12 @@ from unittest import mock
 import torch
 
 from sgl_disagg_cpu.after_import import Patch
-
-
-class _Pretending:
-    """An object with some of its members replaced."""
-
-    def __init__(self, real: Any, **members: Any) -> None:
-        vars(self).update(members, _real=real)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+from sgl_disagg_cpu.pretending import Pretending
 
 
 def _sglangs_own_pools(module: Any) -> None:
     # An outside platform would have to bring its pools, and could not have a sliding window.
-    module.current_platform = _Pretending(module.current_platform, is_out_of_tree=lambda: False)
+    module.current_platform = Pretending(module.current_platform, is_out_of_tree=lambda: False)
 
 
 def _no_nccl(module: Any) -> None:
@@ -31,7 +22,7 @@ def _no_nccl(module: Any) -> None:
 
 
 def _no_cuda_by_default(module: Any) -> None:
-    module.torch = _Pretending(torch, cuda=torch.cpu)
+    module.torch = Pretending(torch, cuda=torch.cpu)
     for_device = torch.get_device_module
     vars(torch)["get_device_module"] = lambda device="cpu": for_device(device)
 
@@ -46,7 +37,7 @@ def _allow_the_extra_buffer(module: Any) -> None:
 
     @wraps(validate)
     def as_on_a_gpu(*args: Any, **kwargs: Any) -> None:
-        gpu = _Pretending(module.get_platform(), is_cuda=True)
+        gpu = Pretending(module.get_platform(), is_cuda=True)
         with mock.patch.object(module, "get_platform", lambda: gpu):
             validate(*args, **kwargs)
 

@@ -1,6 +1,8 @@
 """The changes that the platform makes to every SGLang, by the module that it changes."""
 
 import contextlib
+import sys
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from sgl_disagg_cpu.kernels.draft_chain import (
     build_chain,
     chain_from_mask,
     commit_all_states,
+    slots_of_chain,
     verify_chain,
 )
 from sgl_disagg_cpu.kernels.elementwise import (
@@ -23,6 +26,7 @@ from sgl_disagg_cpu.kernels.elementwise import (
     split_grouped_projection,
     track_states,
 )
+from sgl_disagg_cpu.pretending import Pretending
 
 _PATCHES: dict[str, Patch] = {}
 
@@ -30,6 +34,10 @@ _PATCHES: dict[str, Patch] = {}
 def install_patches() -> None:
     # Pinning needs a CUDA driver, and SGLang does not always ask the platform first.
     _replace(torch.Tensor, pin_memory=lambda tensor: tensor.clone())
+    # This module cannot be imported without sgl_kernel.
+    ngram: Any = ModuleType("sglang.kernels.ops.speculative.reconstruct_tree")
+    ngram.reconstruct_indices_from_tree_mask_func = chain_from_mask
+    sys.modules[ngram.__name__] = ngram
     patch_after_import(_PATCHES | older_releases.patches())
 
 
@@ -160,8 +168,26 @@ def _draft_chain(module: Any) -> None:
 
 
 @_patches("srt.speculative.ngram_worker")
-def _ngram_chain(module: Any) -> None:
-    module.reconstruct_indices_from_tree_mask_func = chain_from_mask
+def _ngram_slots(module: Any) -> None:
+    _replace(module, assign_extend_cache_locs_func=slots_of_chain)
+
+
+@_patches("srt.model_executor.runner.eager_runner")
+def _no_stream_for_prefill_cp(module: Any) -> None:
+    module.torch = Pretending(torch, cuda=Pretending(torch.cuda, current_stream=lambda: None))
+
+
+@_patches("srt.lora.layers", "srt.lora.backend.torch_backend")
+def _unpinned_lora_tables(module: Any) -> None:
+    def unpinned(make: Any) -> Any:
+        return lambda *args, pin_memory=False, **named: make(*args, **named)
+
+    module.torch = Pretending(torch, tensor=unpinned(torch.tensor), zeros=unpinned(torch.zeros))
+
+
+@_patches("srt.mem_cache.pool_host.common")
+def _unpinned_host_cache(module: Any) -> None:
+    _replace(module, _cuda_host_register=lambda *_: None)
 
 
 @_patches("srt.mem_cache.pool_host.mha")
@@ -214,3 +240,5 @@ def _direct_collectives(module: Any) -> None:
         all_to_all_single=group._all_to_all_single,
         reduce_scatter_tensor=group._reduce_scatter_tensor,
     )
+    # The module asks this only to refuse DCP on the devices that it does not know.
+    _replace(module, is_cuda=lambda: True)

@@ -25,7 +25,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return True
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm in ("EAGLE", "NEXTN", "STANDALONE")
+        return algorithm in ("EAGLE", "EAGLE3", "NEXTN", "NGRAM", "STANDALONE")
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
         apply_defaults(server_args)

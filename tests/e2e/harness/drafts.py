@@ -45,6 +45,7 @@ def eagle3_flags(llama):
     path.mkdir(exist_ok=True)
     config = json.loads((llama.path / "config.json").read_text())
     config |= {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+    config["draft_vocab_size"] = None
     (path / "config.json").write_text(json.dumps(config))
     draft = ["--speculative-draft-model-path", path, "--speculative-draft-load-format", "dummy"]
     return ["--speculative-algorithm", "EAGLE3", *draft, *CHAIN]

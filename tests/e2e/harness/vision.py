@@ -24,9 +24,11 @@ def build(path):
     text = COMMON | HEADS | {"num_hidden_layers": 2, "vocab_size": len(tokenizer), "head_dim": 48}
     names = "vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"
     ids = tokenizer.convert_tokens_to_ids([START, IMAGE, END, VIDEO])
+    # SGLang reads `in_chans`, which Transformers does not write.
+    tower = {"depth": 1, "embed_dim": 64, "num_heads": 4, "hidden_size": 192, "in_chans": 3}
     config = transformers.Qwen2VLConfig(
         text_config=text | {"rope_parameters": rope},
-        vision_config={"depth": 1, "embed_dim": 64, "num_heads": 4, "hidden_size": 192},
+        vision_config=tower,
         **dict(zip(names, ids, strict=True)),
     )
     torch.manual_seed(0)

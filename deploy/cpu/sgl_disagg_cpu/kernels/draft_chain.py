@@ -30,6 +30,17 @@ def chain_from_mask(
     build_chain(mask, mask, seq_lens, mask, positions, index, next_token)
 
 
+def slots_of_chain(
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    draft_token_num: int,
+    **_: Any,
+) -> Tensor:
+    positions = start_offset[:, None] + torch.arange(draft_token_num)
+    return req_to_token[req_pool_indices[:, None], positions].flatten().long()
+
+
 def verify_chain(
     predicts: Tensor,
     accept_index: Tensor,
