@@ -65,7 +65,10 @@ def test_a_request_through_dynamo_gives_the_references_text(start, models):
             return False
         with loopback_session() as session:
             reply = session.post(f"http://{LOOPBACK}:{port}/v1/completions", json=body, timeout=60)
-        texts.extend(choice["text"] for choice in reply.json().get("choices", ()))
+        # The frontend hears of the workers a moment after they have registered.
+        if reply.status_code != 404:
+            assert reply.ok, reply.text
+            texts.extend(choice["text"] for choice in reply.json()["choices"])
         return texts
 
     wait_for(answered, timeout=START_TIMEOUT)

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from sgl_disagg_cpu.after_import import Patch
-from sgl_disagg_cpu.pretending import Pretending
+from sgl_disagg_cpu.pretending import Pretending, unpinned
 
 
 def _sglangs_own_pools(module: Any) -> None:
@@ -22,7 +22,7 @@ def _no_nccl(module: Any) -> None:
 
 
 def _no_cuda_by_default(module: Any) -> None:
-    module.torch = Pretending(torch, cuda=torch.cpu)
+    module.torch = Pretending(torch, cuda=torch.cpu, empty=unpinned(torch.empty))
     for_device = torch.get_device_module
     vars(torch)["get_device_module"] = lambda device="cpu": for_device(device)
 

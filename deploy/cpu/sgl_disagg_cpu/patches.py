@@ -26,7 +26,7 @@ from sgl_disagg_cpu.kernels.elementwise import (
     split_grouped_projection,
     track_states,
 )
-from sgl_disagg_cpu.pretending import Pretending
+from sgl_disagg_cpu.pretending import Pretending, unpinned
 
 _PATCHES: dict[str, Patch] = {}
 
@@ -179,9 +179,6 @@ def _no_stream_for_prefill_cp(module: Any) -> None:
 
 @_patches("srt.lora.layers", "srt.lora.backend.torch_backend")
 def _unpinned_lora_tables(module: Any) -> None:
-    def unpinned(make: Any) -> Any:
-        return lambda *args, pin_memory=False, **named: make(*args, **named)
-
     module.torch = Pretending(torch, tensor=unpinned(torch.tensor), zeros=unpinned(torch.zeros))
 
 

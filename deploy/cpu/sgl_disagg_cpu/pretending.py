@@ -11,3 +11,8 @@ class Pretending:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
+
+
+def unpinned(make: Any) -> Any:
+    """One of torch's functions that make a tensor, with `pin_memory` ignored."""
+    return lambda *args, pin_memory=False, **named: make(*args, **named)
