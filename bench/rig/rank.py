@@ -26,11 +26,13 @@ from bench.rig.shapes import Request, Shape
 from bench.rig.stand_in import AUX_ROW, StandIn
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import join_address
+from sgl_disagg_ext.decode.store import RetractionStore
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.plugin import manager
 from sgl_disagg_ext.protocol.writes import Descriptors
 from sgl_disagg_ext.settings import Settings
 
+_STORE_BYTES = 64 << 20
 _POLL_SECONDS = 0.0002
 _PATIENCE_SECONDS = 600
 
@@ -188,6 +190,17 @@ class Rank:
         if strays:
             wrong += self.oracle.buffers_with_strays(self._request, self._at)
         return wrong
+
+    def retract(self) -> None:
+        """Offloads the request from a decode rank, and restores it to other pages and slots."""
+        node, request = self.scheduler.kv_manager.node, self._request
+        store = RetractionStore(node.shard, node.addresses, node.copier, _STORE_BYTES)
+        backup = store.save(self.scheduler.rows_to_offload(request))
+        if backup is None:
+            raise RuntimeError("the store is too small")
+        self.clear()
+        self._at = self.scheduler.place(replace(request, seed=request.seed + 7))
+        store.restore(backup, self.scheduler.rows_to_offload(request))
 
     def bytes_counted(self, name: str, path: str | None = None) -> float:
         labels = {"path": path} if path else {}

@@ -1,6 +1,7 @@
 """As much of a scheduler as SGLang's own code needs to build a manager and index lists."""
 
 from array import array
+from functools import partial
 from types import SimpleNamespace as Namespace
 from typing import Any
 
@@ -114,6 +115,14 @@ class StandIn:
         )
         pages = kv_to_page_indices(slots, pools.allocator_page)
         return (pages, AUX_ROW, states), {"decode_prefix_len": request.prefix}
+
+    def rows_to_offload(self, request: Request) -> Any:
+        """What our retraction hook would save or restore of the request."""
+        from sgl_disagg_ext.plugin.retraction import _rows_of
+
+        self.disagg_decode_prealloc_queue = self
+        self.state_transfer_payloads = partial(DecodePreallocQueue.state_transfer_payloads, self)
+        return _rows_of(self._req(request))
 
     def name_request(self, request: Request) -> None:
         """What our hook does before SGLang makes a sender or a receiver."""

@@ -228,6 +228,12 @@ def assert_every_byte_arrives(rig, shape, tp_sizes, page_sizes, requests):
                 sent = sum(call(servers.prefill, "bytes_counted", name=path)) - before
                 # A window is sent from the start of its first page.
                 assert sent == needed or ("sliding_window" in shape.config and sent > needed)
+        servers.assign(requests[0])
+        servers.transfer("packed")
+
+        call(servers.decode, "retract")
+
+        assert servers.wrong_buffers(strays=True) == []
 
 
 @pytest.mark.parametrize(
