@@ -1,6 +1,7 @@
 """SGLang's view of one rank's backend."""
 
 import atexit
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +46,7 @@ def adopt_scheduler(scheduler: Any) -> None:
 
 def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
     adopt_scheduler(scheduler)
+    _log_where_sglang_does()
     original(scheduler)
     # Our own checksum takes the place of SGLang's.
     scheduler.kv_checksum_computer = None
@@ -52,6 +54,14 @@ def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
         # SGLang would free a failed request's pages after this time, while a write may still land.
         scheduler.disagg_decode_transfer_queue.deferred_kv_release_timeout = math.inf
         budget.confirm_mamba_pool(scheduler.req_to_token_pool)
+
+
+def _log_where_sglang_does() -> None:
+    """Dynamo sets up SGLang's logger alone, so our lines would be dropped."""
+    ours, theirs = logging.getLogger("sgl_disagg_ext"), logging.getLogger("sglang")
+    if theirs.handlers and not ours.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), theirs.propagate
+        ours.setLevel(ours.level or theirs.level)
 
 
 def close_first(original: Callable[..., None], scheduler: Any) -> None:

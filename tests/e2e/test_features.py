@@ -5,6 +5,7 @@ import pytest
 from tests.e2e.harness import assert_matches_transformers, assert_same, drafts, vision
 from tests.e2e.harness.adapters import save_adapter
 from tests.e2e.test_production import CHECKSUM, LENGTHS
+from tests.e2e.test_retraction import FORCED, retractions
 
 pytestmark = pytest.mark.matrix
 
@@ -69,3 +70,13 @@ def test_hicache_on_prefill(cluster, models):
         (answer,) = assert_matches_transformers(pair, model, [prompt])
 
     assert answer.prefill.meta["cached_tokens_details"]["host"] > 0
+
+
+def test_replay_ssm_on_decode_is_recomputed_when_retracted(cluster, models):
+    model = models("qwen3_5", mtp=True, linear_key_head_dim=64)
+    decode = {"flags": ["--enable-linear-replayssm-spec"], "env": FORCED}
+    pair = cluster.pair(model, 2, 1, flags=[*drafts.MTP_FLAGS, *CHECKSUM], decode=decode)
+
+    assert_matches_transformers(pair, model, model.prompts(5, 20, 30), 12)
+
+    assert retractions(pair.decode, "recomputed") > 0

@@ -66,7 +66,7 @@ def test_a_request_through_dynamo_gives_the_references_text(start, models):
         with loopback_session() as session:
             reply = session.post(f"http://{LOOPBACK}:{port}/v1/completions", json=body, timeout=60)
         # The frontend hears of the workers a moment after they have registered.
-        if reply.status_code != 404:
+        if reply.status_code not in (404, 503):
             assert reply.ok, reply.text
             texts.extend(choice["text"] for choice in reply.json()["choices"])
         return texts

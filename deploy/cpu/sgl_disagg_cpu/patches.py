@@ -16,6 +16,7 @@ from sgl_disagg_cpu.kernels.draft_chain import (
     build_chain,
     chain_from_mask,
     commit_all_states,
+    commit_state,
     slots_of_chain,
     verify_chain,
 )
@@ -225,6 +226,7 @@ def _grouped_projection_split(module: Any) -> None:
 @_patches("kernels.ops.mamba.mamba_state_scatter_triton")
 def _accepted_states(module: Any) -> None:
     _replace(module, scatter_mamba_states_after_mtp_verify=commit_all_states)
+    module.fused_conv_window_scatter_with_mask = commit_state
 
 
 @_patches("srt.distributed.parallel_state")

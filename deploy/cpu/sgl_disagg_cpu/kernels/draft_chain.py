@@ -59,7 +59,7 @@ def verify_chain(
     return predicts, accept_index, accept_token_num
 
 
-def _commit(
+def commit_state(
     pool: Tensor, saved: Tensor, slots: Tensor, steps: Tensor, rows: Tensor | None = None
 ) -> None:
     """Of the states `saved` as [layer, row, step, ...], keeps each request's accepted one."""
@@ -83,6 +83,6 @@ def commit_all_states(
     if not skip_ssm:
         pools.append((caches.temporal, caches.intermediate_ssm))
     for pool, saved in pools:
-        _commit(pool, saved, state_indices_tensor, last_correct_step_indices, src_indices_raw)
+        commit_state(pool, saved, state_indices_tensor, last_correct_step_indices, src_indices_raw)
         if mamba_track_indices is not None and mamba_steps_to_track is not None:
-            _commit(pool, saved, mamba_track_indices, mamba_steps_to_track, src_indices_raw)
+            commit_state(pool, saved, mamba_track_indices, mamba_steps_to_track, src_indices_raw)
