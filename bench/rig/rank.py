@@ -23,6 +23,7 @@ from bench.rig import staging
 from bench.rig.oracle import Oracle
 from bench.rig.pools import Pools
 from bench.rig.shapes import Request, Shape
+from bench.rig.spread import groups_for_sharding
 from bench.rig.stand_in import AUX_ROW, StandIn
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import join_address
@@ -70,7 +71,7 @@ class Rank:
             **shape.flags | (shape.decode_flags if role == "decode" else shape.prefill_flags),
         )
         publish(flags.install(), role="scheduler", ranks=SpawnRanks(tp_rank, None, self._gpu))
-        get_parallel().override_permanently(pp_group=None)
+        get_parallel().override_permanently(pp_group=None, **groups_for_sharding())
         # A draft on decode alone gets no KV, so the oracle does not hear of it.
         checked = shape if shape.draft_on_prefill else replace(shape, draft_config=None)
         shape = checked if role == "prefill" else shape

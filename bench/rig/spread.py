@@ -19,6 +19,20 @@ def shard_ranks(latent: bool) -> tuple[int, int]:
     return parallel.attn_tp_rank, parallel.attn_tp_size
 
 
+def groups_for_sharding() -> dict[str, Any]:
+    """The built-in backend reads its place among the sharding ranks from their process groups."""
+    parallel = get_parallel()
+    if not getattr(parallel, "enable_kv_cache_sharding", False):
+        return {}
+    return {
+        f"{name}_group": SimpleNamespace(
+            world_size=getattr(parallel, f"{name}_size"),
+            rank_in_group=getattr(parallel, f"{name}_rank"),
+        )
+        for name in ("attn_cp", "attn_tp")
+    }
+
+
 def spread_class(plain: Any, latent: bool, draft: bool) -> Callable[..., Any]:
     """The class that SGLang takes in place of `plain` under this rank's flags."""
     if get_parallel().enable_kv_cache_sharding:

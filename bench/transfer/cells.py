@@ -38,7 +38,8 @@ class Series:
 
     @property
     def built_in_cap(self) -> int | None:
-        if self.prefill_tp != self.decode_tp:
+        # Prefill's CP ranks hold whole rows, so nothing is sliced for them.
+        if self.prefill_tp != self.decode_tp and not self.shape.prefill_flags:
             return SLICING_TOKENS
         return SCATTERED_TOKENS if self.shuffled and self.page_size == 1 else None
 
