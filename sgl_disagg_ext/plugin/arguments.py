@@ -14,7 +14,7 @@ from sgl_disagg_ext.plugin import health, unsupported
 from sgl_disagg_ext.plugin._release import TESTED_SGLANG, release, sglang_version
 from sgl_disagg_ext.settings import BUILT_IN_NAMES, REPLACED, Settings, replaces_mooncake
 from sgl_disagg_ext.wire._library import load_mooncake
-from sgl_disagg_ext.wire.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.transport import TCP, TransportRequest, force_tcp
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _replace_built_in(server_args: Any) -> None:
     asked = config.disaggregation_transfer_backend
     if asked in BUILT_IN_NAMES and config.disaggregation_mode != "null" and replaces_mooncake():
         if asked == "mooncake_tcp":
-            os.environ["MC_FORCE_TCP"] = "1"
+            force_tcp()
         os.environ[REPLACED] = asked
         _go_by(server_args, BACKEND_NAME)
 

@@ -15,13 +15,13 @@ CHUNKED = ["--chunked-prefill-size", 32]
 @pytest.mark.parametrize(
     ("kv_heads", "prefill_tp", "decode_tp", "flags", "path"),
     [
-        (2, 1, 1, [*PAGED, *CHUNKED, CHECKSUM], "direct"),
-        (2, 1, 1, [], "packed"),
+        (2, 2, 2, [*PAGED, *CHUNKED, CHECKSUM], "direct"),
+        pytest.param(2, 1, 1, [], "packed", marks=pytest.mark.matrix),
         (2, 1, 2, [*PAGED, CHECKSUM], "packed"),
         (2, 2, 1, CHUNKED, "packed"),
         (2, 1, 4, [*PAGED, *CHUNKED], "packed"),
         (6, 3, 2, [*CHUNKED, CHECKSUM], "packed"),
-        (6, 3, 2, [*PAGED, CHECKSUM], "direct"),
+        pytest.param(6, 3, 2, [*PAGED, CHECKSUM], "direct", marks=pytest.mark.matrix),
     ],
     ids=lambda value: "_".join(map(str, value)) if isinstance(value, list) else None,
 )

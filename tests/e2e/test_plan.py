@@ -62,7 +62,7 @@ def assert_allocated(server, pools):
     [
         case("llama", 2, 1, "--page-size", 16),
         case("qwen3_5", 1, 2, *FEW, "--max-mamba-cache-size", 10),
-        case("gemma3", 1, 2, *FEW, "--page-size", 8),
+        case("gemma3", 1, 2, *FEW, "--page-size", 8, matrix=True),
         case("nemotron_h", 2, 1, matrix=True),
         case("kimi_linear", 1, 2, *FEW, matrix=True),
         case("deepseek_v3", 2, 2, matrix=True),

@@ -94,7 +94,7 @@ def test_pipeline_prefill(cluster, models, family, decode_tp, decode_pp):
 
 
 @pytest.mark.parametrize("family", [in_matrix("llama"), "gemma3"])
-@pytest.mark.parametrize(("prefill_page", "decode_page"), [(1, 16), (16, 1)])
+@pytest.mark.parametrize(("prefill_page", "decode_page"), [(1, 16), in_matrix(16, 1)])
 def test_unequal_page_sizes_with_decodes_prefix_cache(
     cluster, models, family, prefill_page, decode_page
 ):

@@ -38,9 +38,9 @@ def case(*values, matrix=False):
     [
         case("no_cache", 5, 4, 1, 5, 4, 1),
         case("no_cache", 3, 16, 1, 3, 3, 0, matrix=True),
-        case("no_cache", 100, 4, 1, 6, 4, 2),
+        case("no_cache", 100, 4, 1, 6, 4, 2, matrix=True),
         case("mtp", 5, 8, 1, 5, 5, 0),
-        case("cache", 14, 8, 3, 14, 4, 0),
+        case("cache", 14, 8, 3, 14, 4, 0, matrix=True),
         case("cache", 40, 4, 3, 40, 4, 2, matrix=True),
         case("extra_buffer", 27, 4, 5, 27, 4, 1),
         case("extra_buffer", 5, 4, 5, 5, 1, 0, matrix=True),

@@ -18,7 +18,7 @@ def layout(model=None, **shares):
     return Layout(model or {}, 2, 1, (Stream(KV, 1, (part,)),))
 
 
-@pytest.mark.parametrize(("ranks", "block"), itertools.product((2, 3, 8), (1, 4)))
+@pytest.mark.parametrize(("ranks", "block"), list(itertools.product((2, 3, 8), (1, 4))))
 def test_any_range_of_positions_is_dealt_out_once(ranks, block):
     draw = random.Random(ranks * block)
     for _ in range(50):
