@@ -61,7 +61,7 @@ VARIABLES: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
     ("SGLANG_USE_HND_KVCACHE", "the HND cache layout", _ON.__contains__),
 )
 
-# Models whose pool class has no entry in `pools.POOLS`: a name, and a test of the text config.
+# Models whose pool class has no entry in `POOLS`: a name, and a test of the text config.
 MODELS: tuple[tuple[str, Callable[[Mapping[str, Any]], bool]], ...] = (
     ("ERNIE 5.5", lambda model: "Ernie5_5_MoeForCausalLM" in str(model.get("architectures"))),
     ("QSA sparse attention", lambda model: model.get("indexer_n_heads") is not None),

@@ -96,6 +96,7 @@ def test_the_hooks_take_hold_in_the_installed_sglang(host):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_a_hook_point_that_another_plugin_removed_is_named(host, tmp_path):
     (tmp_path / "other.py").write_text(
         "def register():\n"

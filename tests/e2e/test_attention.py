@@ -19,7 +19,7 @@ CHUNKED = ["--chunked-prefill-size", 32]
         pytest.param(2, 1, 1, [], "packed", marks=pytest.mark.matrix),
         (2, 1, 2, [*PAGED, CHECKSUM], "packed"),
         (2, 2, 1, CHUNKED, "packed"),
-        (2, 1, 4, [*PAGED, *CHUNKED], "packed"),
+        pytest.param(2, 1, 4, [*PAGED, *CHUNKED], "packed", marks=pytest.mark.matrix),
         (6, 3, 2, [*CHUNKED, CHECKSUM], "packed"),
         pytest.param(6, 3, 2, [*PAGED, CHECKSUM], "direct", marks=pytest.mark.matrix),
     ],

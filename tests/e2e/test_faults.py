@@ -75,6 +75,7 @@ def test_a_frozen_prefill_fails_its_own_requests_and_no_others(cluster, models, 
     assert_matches_transformers(frozen, model, [prompt])
 
 
+@pytest.mark.matrix
 def test_withheld_pages_survive_idling_and_a_cache_flush(cluster, models, background):
     model = models("qwen3_5")
     env = {"SGL_DISAGG_PATH": "direct", "SGL_DISAGG_WITHHOLD_LIMIT": "0.01"}
@@ -160,6 +161,7 @@ def test_a_mismatched_pair_shows_both_values_and_lives_on(cluster, models):
     assert_matches_transformers(pair, model, model.prompts(9))
 
 
+@pytest.mark.matrix
 def test_the_built_in_backend_still_works_but_does_not_pair_with_ours(cluster, models):
     model = models("llama")
     ours, built_in = cluster.pair(model), cluster.pair(model, backend="mooncake_tcp")

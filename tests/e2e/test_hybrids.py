@@ -21,7 +21,7 @@ def case(family, prefill_tp, decode_tp, *flags, matrix=False, **config):
     ("family", "config", "prefill_tp", "decode_tp", "flags"),
     [
         case("qwen3_5", 1, 2),
-        case("qwen3_5", 4, 1),
+        case("qwen3_5", 4, 1, matrix=True),
         case("nemotron_h", 1, 2, n_groups=2),
         case("nemotron_h", 2, 1, n_groups=2, matrix=True),
         case("nemotron_h", 1, 2, n_groups=1, matrix=True),
@@ -44,6 +44,7 @@ def test_equals_transformers(cluster, models, family, config, prefill_tp, decode
     assert "copied whole" not in pair.decode.log()
 
 
+@pytest.mark.matrix
 def test_bfloat16_with_float32_state_equals_a_plain_server(cluster, models):
     # bfloat16 sums depend on the TP size, so only equal TP can equal a plain server exactly.
     model = models("qwen3_5", dtype="bfloat16")

@@ -84,6 +84,7 @@ def test_the_daemon_counts_prefills_ranks(pair, daemon):
     assert scrape.total("sgl_disagg_bootstrap_ranks", state="live") == len(RANKS)
 
 
+@pytest.mark.matrix
 def test_sglang_exports_all_that_it_does_on_its_built_in_backend(pair, cluster, models):
     """Importing prometheus_client too early would lose the metrics of a whole process."""
     model = models("llama")

@@ -15,6 +15,7 @@ def sides(pair):
     return ["--prefill", pair.prefill.url, "--decode", pair.decode.url]
 
 
+@pytest.mark.matrix
 def test_verify_flags_the_built_in_backend_on_nemotron_h_and_passes_ours(cluster, models):
     model = models("nemotron_h", n_groups=2)
     plain = cluster.start(model)

@@ -54,6 +54,7 @@ def test_load_balanced_dp_prefill_with_token_daemon_and_alias(cluster, models):
     assert [instance["whole"] for instance in daemon.instances()] == [True]
 
 
+@pytest.mark.matrix
 def test_dp_attention_on_both_sides_of_a_moe(cluster, models):
     model = models("qwen3_5_moe")
     pair = cluster.pair(model, 2, 4, flags=["--attn-dp-size", 2, *CHECKSUM])
@@ -61,6 +62,7 @@ def test_dp_attention_on_both_sides_of_a_moe(cluster, models):
     assert_matches_transformers(pair, model, model.prompts(*LENGTHS))
 
 
+@pytest.mark.matrix
 def test_two_prefills_feed_two_decodes_behind_the_router(cluster, models):
     model = models("llama")
     prefills = [cluster.start(model, "prefill", tp=tp) for tp in (1, 2)]
@@ -115,7 +117,7 @@ def test_unequal_page_sizes_with_decodes_prefix_cache(
     assert second < first / 2
 
 
-@pytest.mark.parametrize(("prefill_page", "decode_page"), [(4, 16), in_matrix(16, 1)])
+@pytest.mark.parametrize(("prefill_page", "decode_page"), [in_matrix(4, 16), in_matrix(16, 1)])
 def test_unequal_page_sizes_with_a_window(cluster, models, prefill_page, decode_page):
     model = models("gemma3")
     pair = cluster.pair(
@@ -154,6 +156,7 @@ def test_hybrid_with_prefix_caching_and_mtp(cluster, models):
     assert any(part.draft for part in pair.topology().layouts[0].streams[0].parts)
 
 
+@pytest.mark.matrix
 def test_hybrid_with_decodes_prefix_cache(cluster, models):
     model = models("qwen3_5")
     pair = cluster.pair(model, 2, 1, flags=CHECKSUM, decode={"flags": DECODE_CACHE})
@@ -163,6 +166,7 @@ def test_hybrid_with_decodes_prefix_cache(cluster, models):
     assert second < first / 2
 
 
+@pytest.mark.matrix
 def test_a_draft_with_its_own_head_count_arrives_intact(cluster, models):
     model, draft = models("llama"), models("llama", num_key_value_heads=6)
     pair = cluster.pair(model, 1, 2, flags=[*drafts.eagle_flags(draft), *CHECKSUM])

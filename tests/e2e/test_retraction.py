@@ -114,6 +114,7 @@ def test_an_explicit_backup_is_respected(cluster, models):
     assert retractions(pair.decode, "offloaded") == 0
 
 
+@pytest.mark.matrix
 def test_512_requests_share_8_mamba_slots(cluster, models):
     model = models("qwen3_5")
     pair = cluster.pair(model, decode={"flags": ["--max-mamba-cache-size", 8]})

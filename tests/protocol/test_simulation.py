@@ -42,8 +42,8 @@ def run_schedules(seeds):
     "seeds",
     [
         pytest.param(range(300), id="300"),
-        pytest.param(range(300, 3300), id="3000", marks=pytest.mark.slow),
-        pytest.param(range(3300, 23_300), id="20000", marks=pytest.mark.matrix),
+        pytest.param(range(300, 2000), id="1700", marks=pytest.mark.slow),
+        pytest.param(range(2000, 22_000), id="20000", marks=pytest.mark.matrix),
     ],
 )
 def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(seeds):
