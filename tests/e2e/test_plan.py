@@ -61,7 +61,7 @@ def assert_allocated(server, pools):
     ("family", "prefill_tp", "decode_tp", "wishes"),
     [
         case("llama", 2, 1, "--page-size", 16),
-        case("qwen3_5", 1, 2, *FEW, "--max-mamba-cache-size", 10),
+        case("qwen3_5", 1, 2, *FEW, "--max-mamba-cache-size", 10, matrix=True),
         case("gemma3", 1, 2, *FEW, "--page-size", 8, matrix=True),
         case("nemotron_h", 2, 1, matrix=True),
         case("kimi_linear", 1, 2, *FEW, matrix=True),
