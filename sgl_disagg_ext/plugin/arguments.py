@@ -13,8 +13,8 @@ from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import health, unsupported
 from sgl_disagg_ext.plugin._release import TESTED_SGLANG, release, sglang_version
 from sgl_disagg_ext.settings import BUILT_IN_NAMES, REPLACED, Settings, replaces_mooncake
-from sgl_disagg_ext.wire._library import load_mooncake
-from sgl_disagg_ext.wire.transport import TCP, TransportRequest, force_tcp
+from sgl_disagg_ext.wire._library import force_tcp, load_mooncake
+from sgl_disagg_ext.wire.transport import TCP, TransportRequest
 
 logger = logging.getLogger(__name__)
 

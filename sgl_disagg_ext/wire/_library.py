@@ -50,12 +50,17 @@ def check_environment(environ: Mapping[str, str]) -> None:
         raise ConfigError("MC_TCP_PROTO=1 reports writes before they have landed", fix="Unset it.")
 
 
+def force_tcp() -> None:
+    """Makes this process and its children use TCP, as SGLang's `mooncake_tcp` does."""
+    os.environ["MC_FORCE_TCP"] = "1"
+
+
 def prepare_environment(tcp: bool, ipv6: bool, cuda: bool) -> None:
     check_environment(os.environ)
     for name, value in (_TCP_DEFAULTS | (_GPU_DEFAULTS if cuda else {})).items():
         os.environ.setdefault(name, value)
     if tcp:
-        os.environ["MC_FORCE_TCP"] = "1"
+        force_tcp()
     if ipv6:
         os.environ["MC_USE_IPV6"] = "1"
 

@@ -47,8 +47,3 @@ class TransportRequest:
         }
         reason = next((text for text, applies in reasons.items() if applies), None)
         return cls(protocol=protocol, ib_devices=ib_devices or "", needs_fabric=reason, cuda=cuda)
-
-
-def force_tcp() -> None:
-    """Makes this process and its children use TCP, as SGLang's `mooncake_tcp` does."""
-    os.environ["MC_FORCE_TCP"] = "1"

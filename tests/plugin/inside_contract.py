@@ -29,6 +29,8 @@ UNREACHED = {
         "set_kv_buffer_tensors",
     ],
     "only for the built-in backends": [
+        "attn_cp_rank",
+        "attn_cp_size",
         "decode_pulls_last_pp_stage",
         "is_hybrid_mla_backend",
         "send_counts",
@@ -40,7 +42,7 @@ UNREACHED = {
         "prefill_info_table",
         "try_ensure_parallel_info",
     ],
-    "the feature is refused at start-up": ["attn_cp_rank", "attn_cp_size", "conclude_state"],
+    "the feature is refused at start-up": ["conclude_state"],
 }
 
 
