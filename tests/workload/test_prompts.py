@@ -43,12 +43,33 @@ def test_a_named_field_wins(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("record", "field", "content"),
+    [
+        ({"instruction": "Translate.", "input": "Hi"}, None, "Translate.\n\nHi"),
+        ({"instruction": "Translate.", "input": "Hi"}, "instruction", "Translate.\n\nHi"),
+        ({"instruction": "Translate.", "input": "Hi"}, "input", "Hi"),
+        ({"instruction": "Count.", "input": " "}, None, "Count."),
+        ({"instruction": "Count.", "input": None}, None, "Count."),
+        ({"instruction": "", "input": "Hi"}, None, "Hi"),
+        ({"instruction": "Count.", "input": [1, 2]}, None, [1, 2]),
+        ({"instruction": "Count.", "input_ids": [1, 2]}, None, [1, 2]),
+    ],
+)
+def test_an_alpaca_record_keeps_its_instruction_and_its_input(tmp_path, record, field, content):
+    path = tmp_path / "alpaca.json"
+    path.write_text(json.dumps([record | {"output": "never sent"}]))
+    assert read_prompts(path, field)[0].content == content
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (b'{"prompt": "a"}\r\n\r\n{"prompt": "b"\r\n{"prompt": "c"}', ":3: not valid JSON"),
         (b'[\n{"prompt": "a"},\n{"title": "b"}\n]', ":3: no prompt under .* has title"),
         (b'\n[{"prompt": "a"},\n', ":2: this array is never closed"),
         (b'{"prompt": "a"}\n{"prompt": " "}', ":2: the prompt is empty"),
+        (b'{"instruction": "", "input": ""}', ":1: the prompt is empty"),
+        (b'{"instruction": "a", "input": {"b": 1}}', ":1: a prompt is text or a list"),
         (b'{"input_ids": [1, -2]}', ":1: a prompt is text or a list of token ids"),
         (b'{"prompt": "\\ud83d"}', ":1: holds half of"),
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', ":2: not valid UTF-8"),

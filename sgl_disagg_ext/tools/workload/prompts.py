@@ -8,7 +8,7 @@ import msgspec
 
 from sgl_disagg_ext.tools.workload.textfile import MAX_RECORDS, InputError, json_records, read_text
 
-PROMPT_FIELDS = ("prompt", "question", "text", "input", "input_ids")
+PROMPT_FIELDS = ("prompt", "question", "text", "instruction", "input", "input_ids")
 
 Content = str | list[int]
 
@@ -63,8 +63,20 @@ def _from_record(record: Any, field: str | None, origin: str) -> Prompt:
             f"no prompt under {', '.join(wanted)}; this record has "
             f"{', '.join(list(present)[:10]) or 'no values'}. Name the field with --prompt-field"
         )
+    if name == "instruction" and not field and "input" not in present and "input_ids" in present:
+        name = "input_ids"  # The record has been tokenized.
+    value = _alpaca_prompt(present) if name == "instruction" else present[name]
     answer = present.get("answer")
-    return Prompt(_content(present[name]), origin, None if answer is None else _text(str(answer)))
+    return Prompt(_content(value), origin, None if answer is None else _text(str(answer)))
+
+
+def _alpaca_prompt(record: dict[str, Any]) -> Any:
+    """The instruction, then the input that it is about. Either may be blank."""
+    parts = (record["instruction"], record.get("input", ""))
+    for part in parts:
+        if not isinstance(part, str):
+            return part  # Token ids are a whole prompt, and the caller refuses anything else.
+    return "\n\n".join(part for part in parts if part.strip())
 
 
 def _content(value: Any) -> Content:
