@@ -114,6 +114,12 @@ def loadtest(
     ] = None,
     overwrite: options.Overwrite = False,
     json: JsonFlag = False,
+    time_unit: Annotated[
+        str | None, _setting("Trace", "The unit of its timestamps.", "ms", metavar="ms|s")
+    ] = None,
+    block_tokens: Annotated[
+        int | None, _setting("Trace", "Tokens for each of its hash_ids.", "from the file, or 512")
+    ] = None,
 ) -> None:
     """Put load on a router or a pair, measure it, and account for every request.
 

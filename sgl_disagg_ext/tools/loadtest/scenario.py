@@ -2,7 +2,7 @@
 
 import difflib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -44,6 +44,8 @@ class Scenario(msgspec.Struct, frozen=True):
     slo_tpot_ms: _Positive = 100.0
     request_timeout: _Positive = 600.0
     stall_timeout: _Positive = 60.0
+    time_unit: Literal["ms", "s"] | None = None
+    block_tokens: _Length | None = None
 
 
 # The settings that mean something for only some sources of prompts.
@@ -56,6 +58,8 @@ _SOURCES_OF = {
     "vocab_size": ("synthetic", "trace"),
     "rate": ("synthetic", "prompts"),
     "time_scale": ("trace",),
+    "time_unit": ("trace",),
+    "block_tokens": ("trace",),
     "input_scale": ("trace",),
     "output_scale": ("trace",),
     "max_input_len": ("trace",),

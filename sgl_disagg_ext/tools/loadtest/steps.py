@@ -15,6 +15,7 @@ from sgl_disagg_ext.tools.workload.driver import Request
 from sgl_disagg_ext.tools.workload.prompts import Content, Prompt, read_prompts
 from sgl_disagg_ext.tools.workload.synthetic import random_tokens, spread_lengths
 from sgl_disagg_ext.tools.workload.trace import TraceEntry, read_trace, scaled_length, trace_tokens
+from sgl_disagg_ext.tools.workload.trace_units import trace_units
 
 DEFAULT_CONCURRENCY = 16
 DEFAULT_REQUESTS = 200
@@ -38,12 +39,13 @@ def plan_steps(scenario: Scenario) -> list[Step]:
         read_prompts(Path(scenario.prompts), scenario.prompt_field) if scenario.prompts else []
     )
     has_text = any(isinstance(prompt.content, str) for prompt in prompts)
+    replayed = _trace_requests(scenario, trace) if trace else []
     rates = [] if trace else scenario.rate
     steps = []
     levels = itertools.product(rates or [0.0], scenario.concurrency or [0])
     for number, (rate, concurrency) in enumerate(levels):
         if trace:
-            name, requests = "trace", _trace_requests(scenario, trace)
+            name, requests = "trace", replayed
         else:
             name = f"{rate:g} req/s" if rate else ""
             requests = _paced_requests(scenario, prompts, rate, number)
@@ -62,15 +64,16 @@ def warmup_requests(scenario: Scenario) -> list[Request]:
 
 def _trace_requests(scenario: Scenario, trace: list[TraceEntry]) -> list[Request]:
     requests = []
-    scale = scenario.input_scale
+    scale, vocab_size, seed = scenario.input_scale, scenario.vocab_size, scenario.seed
+    block_tokens, ticks_per_second = trace_units(
+        Path(scenario.trace or ""), trace, scenario.block_tokens, scenario.time_unit
+    )
     for number, entry in enumerate(trace[: scenario.requests]):
         length = scaled_length(entry.input_length, scale)
         length = min(length, scenario.max_input_len or length)
-        tokens = partial(
-            trace_tokens, entry, number, length, scale, scenario.vocab_size, scenario.seed
-        )
+        tokens = partial(trace_tokens, entry, number, length, scale, vocab_size, seed, block_tokens)
         output_length = scaled_length(entry.output_length, scenario.output_scale)
-        due = (entry.timestamp - trace[0].timestamp) / 1000 * scenario.time_scale
+        due = (entry.timestamp - trace[0].timestamp) / ticks_per_second * scenario.time_scale
         requests.append(_request(scenario, tokens, output_length, due))
     return requests
 

@@ -14,7 +14,7 @@ BLOCK_TOKENS = 512
 
 class TraceEntry(msgspec.Struct, frozen=True):
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
-    """Milliseconds."""
+    """Milliseconds, unless the user names another unit."""
     input_length: Annotated[int, msgspec.Meta(ge=1, le=MAX_LENGTH)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_LENGTH)]
     hash_ids: list[int] | None = None
@@ -38,7 +38,13 @@ def scaled_length(length: int, scale: float) -> int:
 
 
 def trace_tokens(
-    entry: TraceEntry, number: int, length: int, scale: float, vocab_size: int, seed: int
+    entry: TraceEntry,
+    number: int,
+    length: int,
+    scale: float,
+    vocab_size: int,
+    seed: int,
+    block_tokens: int = BLOCK_TOKENS,
 ) -> list[int]:
     """A prompt of `length` tokens. Entries that share leading blocks share leading tokens.
 
@@ -47,7 +53,7 @@ def trace_tokens(
     """
     tokens: list[int] = []
     for position, block in enumerate(entry.hash_ids or (), 1):
-        end = min(length, math.ceil(position * BLOCK_TOKENS * scale))
+        end = min(length, math.ceil(position * block_tokens * scale))
         if end > len(tokens):
             tokens += random_tokens(end - len(tokens), vocab_size, seed, 0, block % 2**64)
     return tokens + random_tokens(length - len(tokens), vocab_size, seed, 1, number)
