@@ -53,6 +53,7 @@ def test_a_named_field_wins(tmp_path):
         ({"instruction": "", "input": "Hi"}, None, "Hi"),
         ({"instruction": "Count.", "input": [1, 2]}, None, [1, 2]),
         ({"instruction": "Count.", "input_ids": [1, 2]}, None, [1, 2]),
+        ({"instruction": "Count.", "input_ids": [1, 2]}, "instruction", "Count."),
     ],
 )
 def test_an_alpaca_record_keeps_its_instruction_and_its_input(tmp_path, record, field, content):

@@ -14,7 +14,7 @@ from sgl_disagg_ext.tools.workload.client import generate_body
 from sgl_disagg_ext.tools.workload.driver import Request
 from sgl_disagg_ext.tools.workload.prompts import Content, Prompt, read_prompts
 from sgl_disagg_ext.tools.workload.synthetic import random_tokens, spread_lengths
-from sgl_disagg_ext.tools.workload.trace import TraceEntry, read_trace, scaled_length, trace_tokens
+from sgl_disagg_ext.tools.workload.trace import read_trace, scaled_length, trace_tokens
 from sgl_disagg_ext.tools.workload.trace_units import trace_units
 
 DEFAULT_CONCURRENCY = 16
@@ -34,17 +34,16 @@ class Step:
 
 def plan_steps(scenario: Scenario) -> list[Step]:
     """Reads every input file, so a bad line is found before anything is sent."""
-    trace = read_trace(Path(scenario.trace)) if scenario.trace else []
+    replayed = _trace_requests(scenario, Path(scenario.trace)) if scenario.trace else []
     prompts = (
         read_prompts(Path(scenario.prompts), scenario.prompt_field) if scenario.prompts else []
     )
     has_text = any(isinstance(prompt.content, str) for prompt in prompts)
-    replayed = _trace_requests(scenario, trace) if trace else []
-    rates = [] if trace else scenario.rate
+    rates = [] if replayed else scenario.rate
     steps = []
     levels = itertools.product(rates or [0.0], scenario.concurrency or [0])
     for number, (rate, concurrency) in enumerate(levels):
-        if trace:
+        if replayed:
             name, requests = "trace", replayed
         else:
             name = f"{rate:g} req/s" if rate else ""
@@ -62,11 +61,12 @@ def warmup_requests(scenario: Scenario) -> list[Request]:
     return [_request(scenario, partial(tokens, n), 4, None) for n in range(scenario.warmup)]
 
 
-def _trace_requests(scenario: Scenario, trace: list[TraceEntry]) -> list[Request]:
+def _trace_requests(scenario: Scenario, path: Path) -> list[Request]:
+    trace = read_trace(path)
     requests = []
     scale, vocab_size, seed = scenario.input_scale, scenario.vocab_size, scenario.seed
     block_tokens, ticks_per_second = trace_units(
-        Path(scenario.trace or ""), trace, scenario.block_tokens, scenario.time_unit
+        path, trace, scenario.block_tokens, scenario.time_unit
     )
     for number, entry in enumerate(trace[: scenario.requests]):
         length = scaled_length(entry.input_length, scale)

@@ -63,15 +63,19 @@ def _from_record(record: Any, field: str | None, origin: str) -> Prompt:
             f"no prompt under {', '.join(wanted)}; this record has "
             f"{', '.join(list(present)[:10]) or 'no values'}. Name the field with --prompt-field"
         )
-    if name == "instruction" and not field and "input" not in present and "input_ids" in present:
-        name = "input_ids"  # The record has been tokenized.
-    value = _alpaca_prompt(present) if name == "instruction" else present[name]
+    value = _alpaca_prompt(present, bool(field)) if name == "instruction" else present[name]
     answer = present.get("answer")
     return Prompt(_content(value), origin, None if answer is None else _text(str(answer)))
 
 
-def _alpaca_prompt(record: dict[str, Any]) -> Any:
-    """The instruction, then the input that it is about. Either may be blank."""
+def _alpaca_prompt(record: dict[str, Any], named: bool) -> Any:
+    """The instruction, then the input that it is about. Either may be blank.
+
+    A record with `input_ids` in place of `input` has been tokenized, so the ids are its whole
+    prompt, unless the user has `named` the instruction as the field to read.
+    """
+    if not named and "input" not in record and "input_ids" in record:
+        return record["input_ids"]
     parts = (record["instruction"], record.get("input", ""))
     for part in parts:
         if not isinstance(part, str):
