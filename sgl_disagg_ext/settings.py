@@ -47,6 +47,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[str, Meta(pattern=rf"^({_OPTIONAL_FACTS})( *, *({_OPTIONAL_FACTS}))*$")] | None
     ) = None
     replace_mooncake: bool = False
+    slow_seconds: Annotated[float, Meta(ge=0, le=86400)] = 1
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ, gpu_bytes: int = 0) -> "Settings":
@@ -100,6 +101,7 @@ _EXPECTED = {
     "retraction_store_mb": "a number of MiB, 0 or more",
     "withhold_limit": "a fraction from 0 to 1",
     "write_timeout": "a number of seconds above 0, and at most 86400",
+    "slow_seconds": "a number of seconds from 0 to 86400",
     "control_ports": "a port range like 17100-17199",
     "prefill_hosts": "addresses, networks and names, like 10.0.0.0/8,*.prefill.svc",
     "unchecked": f"some of {_OPTIONAL_FACTS.replace('|', ', ')}",

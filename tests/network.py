@@ -1,4 +1,4 @@
-"""Two hosts in network namespaces of their own, joined by a router that can drop their packets."""
+"""Hosts in network namespaces of their own, joined by a router that can drop their packets."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ FORWARDING = ("ipv4/ip_forward", "ipv6/conf/all/forwarding")
 class Network:
     """The test's own thread is on the router, so it reaches both sides whatever they reach."""
 
-    def __init__(self, family):
+    def __init__(self, family, hosts=("prefill", "decode")):
         self._holders, self.namespaces, self._networks = [], {}, {}
         # It serves all later tests too, so it must not start in one of these namespaces.
         forkserver.ensure_running()
@@ -23,13 +23,24 @@ class Network:
         enter_namespace(self._new_namespace())
         self.sides = {
             role: self._attach(role, FAMILIES[family][0].format(number), FAMILIES[family][1])
-            for number, role in enumerate(("prefill", "decode"), 1)
+            for number, role in enumerate(hosts, 1)
         }
         self.forward(True)
 
     def forward(self, on):
         for setting in FORWARDING:
             Path("/proc/sys/net", setting).write_text(str(int(on)))
+
+    def limit_rate(self, source, target, megabits):
+        """Slows what the host `source` sends to `target`, over IPv4. None lifts the limit."""
+        address = self.sides[source]["host"]
+        commands = [
+            f"qdisc add dev {target} root handle 1: htb",
+            f"class add dev {target} parent 1: classid 1:1 htb rate {megabits}mbit quantum 60000",
+            f"filter add dev {target} parent 1: protocol ip u32 match ip src {address} flowid 1:1",
+        ]
+        script = f"qdisc del dev {target} root" if megabits is None else "\n".join(commands)
+        subprocess.run(["tc", "-batch", "-"], input=script, text=True, check=True)
 
     def reboot(self, role):
         """The host comes back at its address, without its connections, and nobody was told."""

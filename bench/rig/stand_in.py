@@ -14,6 +14,7 @@ from sglang.srt.disaggregation.prefill import (
 from sglang.srt.disaggregation.utils import MetadataBuffers, TransferBackend, is_mla_backend
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.common import kv_to_page_indices
+from sglang.srt.observability.trace import TraceNullContext
 from sglang.srt.runtime_context import get_server_args
 
 from bench.rig.oracle import Placement
@@ -131,6 +132,7 @@ class StandIn:
     def _req(self, request: Request, sender: Any = None, prefix: int = 0) -> Any:
         return Namespace(
             rid="rig",
+            time_stats=Namespace(trace_ctx=TraceNullContext()),
             bootstrap_host="rig",
             bootstrap_room=1,
             origin_input_ids=array("q", range(request.tokens)),

@@ -37,6 +37,41 @@ groups:
         annotations:
           summary: "Over 1% of the transfers fail on {{ $labels.role }} {{ $labels.instance }}."
 
+      - alert: SglDisaggPeerFailing
+        expr: |
+          sum by (instance, peer) (rate(sgl_disagg_peer_transfers_total{outcome="failed"}[5m]))
+          / sum by (instance, peer) (rate(sgl_disagg_peer_transfers_total{outcome!="cancelled"}[5m]))
+          > 0.1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 10% of the transfers between {{ $labels.instance }} and {{ $labels.peer }} fail."
+
+      - alert: SglDisaggPeerSlow
+        expr: |
+          sum by (instance, peer) (rate(sgl_disagg_peer_transfers_total{outcome="slow"}[5m]))
+          / sum by (instance, peer) (rate(sgl_disagg_peer_transfers_total{outcome=~"ok|slow"}[5m]))
+          > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 10% of the transfers between {{ $labels.instance }} and {{ $labels.peer }} are slow."
+
+      - alert: SglDisaggLinkSlow
+        # The speed of a link that is nearly idle says little.
+        expr: |
+          sum by (instance, rank, peer) (rate(sgl_disagg_peer_bytes_total[5m]))
+          / (sum by (instance, rank, peer) (rate(sgl_disagg_peer_busy_seconds_total[5m])) > 0.001)
+          < scalar(quantile(
+            0.5,
+            sum by (instance, rank, peer) (rate(sgl_disagg_peer_bytes_total[5m]))
+            / (sum by (instance, rank, peer) (rate(sgl_disagg_peer_busy_seconds_total[5m])) > 0.001)
+          )) / 3
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} {{ $labels.rank }} writes to {{ $labels.peer }} at under a third of the usual speed. Run sgl-disagg doctor --links."
+
       - alert: SglDisaggSidesDiffer
         expr: sum by (instance, role) (increase(sgl_disagg_failures_total{cause="mismatch"}[5m])) > 0
         labels: {severity: critical}

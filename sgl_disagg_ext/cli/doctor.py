@@ -47,18 +47,24 @@ def doctor(
         bool, option("Target", "Check only the servers, not this machine.", "--skip-machine")
     ] = False,
     json: JsonFlag = False,
+    links: Annotated[
+        bool, option("Target", "Time every link from a prefill rank to a decode rank.", "--links")
+    ] = False,
 ) -> None:
     """Check this machine and, given URLs, live servers. Each fault comes with its fix.
 
     Example: sgl-disagg doctor --prefill http://prefill-0:30000 --decode http://decode-0:30001
     """
-    from sgl_disagg_ext.tools.doctor.examination import examine_machine, examine_servers
+    from sgl_disagg_ext.cli._link_matrix import print_matrix
+    from sgl_disagg_ext.tools.doctor import examination
     from sgl_disagg_ext.tools.doctor.host import Host
     from sgl_disagg_ext.tools.doctor.system import read_settings
 
     if math.isnan(timeout):
         raise ConfigError("--timeout must be a number of seconds.")
-    target = None
+    if links and not prefill:
+        raise ConfigError("--links needs the servers", fix="Name them with --prefill and --decode.")
+    target, timed = None, None
     if url or prefill or decode or skip_machine:
         target = make_target(url, prefill, decode, api_key, bootstrap_host)
     host = Host.current()
@@ -79,18 +85,23 @@ def doctor(
                 stderr.print(printable(step), soft_wrap=True)
 
         if not skip_machine:
-            sections["This machine"] = examine_machine(host, announce)
-        if target:
-            sections["Servers"] = examine_servers(target, settings, timeout, announce)
+            sections["This machine"] = examination.examine_machine(host, announce)
+        if target and links:
+            sections["Servers"], timed = examination.examine_links(
+                target, settings, timeout, announce
+            )
+        elif target:
+            sections["Servers"] = examination.examine_servers(target, settings, timeout, announce)
 
     checks = [check for section in sections.values() for check in section]
     ok = all(check.status != "failed" for check in checks)
     if json:
-        print_json({"ok": ok, "checks": checks})
+        print_json({"ok": ok, "checks": checks} | ({} if timed is None else {"links": timed}))
     else:
         for title, section in sections.items():
             rows = [(check.name, _RESULTS[check.status], check.detail) for check in section]
             print_table(title, ("Check", "Result", "Found"), rows)
+        print_matrix(timed or [])
         _print_conclusion(checks, ok)
     if not ok:
         raise typer.Exit(1)

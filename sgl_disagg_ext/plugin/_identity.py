@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_parallel, get_serving
 
 from sgl_disagg_ext.plugin import health
 from sgl_disagg_ext.plugin._release import release
+from sgl_disagg_ext.plugin.placement import own_http_address
 from sgl_disagg_ext.protocol._facts import About
 from sgl_disagg_ext.protocol.states import MAX_DETAIL
 
@@ -34,7 +35,12 @@ class Identity:
         }
         parallel = get_parallel()
         server = parallel.dist_init_addr if parallel.nnodes > 1 else health.server_id()
-        self.about = About(server=server[-256:], model=self._stated(model), weights=self.weights)
+        self.about = About(
+            server=server[-256:],
+            address=own_http_address()[-256:],
+            model=self._stated(model),
+            weights=self.weights,
+        )
 
     def weights(self) -> dict[str, str]:
         return self._stated({"weight_version": str(get_serving().weight_version)})

@@ -7,6 +7,7 @@ from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.runtime_context import get_parallel
 
 from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.plugin._tracing import identify
 from sgl_disagg_ext.protocol.states import Failure, Room, Status, failure
 
 ABORTED = failure("aborted", "the request was aborted")
@@ -21,6 +22,8 @@ class RoomHandle:
         self.bootstrap_room = room.room
         self._room = room
         self._given_up: Failure | None = None
+        if mgr.next_request is not None:
+            identify(room, mgr.next_request, mgr.node)
 
     def poll(self) -> int:
         return Status.FAILED if self._given_up else self._room.status

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_device, get_disagg, get_parallel, get_serving
+from sglang.srt.utils.network import get_local_ip_auto
 
-from sgl_disagg_ext.addresses import connectable, join_address, split_address
+from sgl_disagg_ext.addresses import bare_host, connectable, join_address, split_address
 from sgl_disagg_ext.layout.geometry import Position
 from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.protocol.topology import Serving
@@ -42,6 +43,14 @@ def own_bootstrap_address(port: int | None = None) -> str:
     if parallel.node_rank > 0:
         host, _ = split_address(parallel.dist_init_addr)
     return join_address(host, port or get_disagg().disaggregation_bootstrap_port)
+
+
+def own_http_address() -> str:
+    """All the ranks of a server give the same one: that of its first node, as peers see it."""
+    parallel, host = get_parallel(), bare_host(get_local_ip_auto())
+    if parallel.nnodes > 1:
+        host, _ = split_address(parallel.dist_init_addr)
+    return join_address(host, get_serving().port)
 
 
 def agreed_bootstrap_address() -> str:

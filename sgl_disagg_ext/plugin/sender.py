@@ -8,6 +8,7 @@ from sglang.srt.disaggregation.base.conn import BaseKVSender, KVTransferMetric
 from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
 from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
+from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.states import failure
 from sgl_disagg_ext.transfer._offers import Computed
 
@@ -28,9 +29,9 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         req_has_disagg_prefill_dp_rank: bool = False,
         **unused: Any,
     ) -> None:
-        req = mgr.next_request
-        self._outgoing = mgr.prefill.open(bootstrap_room, req and mgr.identity.request(req))
+        req, self._outgoing = mgr.next_request, Outgoing(bootstrap_room)
         super().__init__(mgr, self._outgoing)
+        mgr.prefill.open(self._outgoing, req and mgr.identity.request(req))
         self._pages_left = 0
         self._aux_index: int | None = None
         if why := unusable_room(bootstrap_room):

@@ -12,6 +12,7 @@ from sgl_disagg_ext.addresses import split_address
 from sgl_disagg_ext.errors import DisaggError, LayoutError, ProtocolError
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol._facts import LACKS_CHECKS, require_same
+from sgl_disagg_ext.protocol._link_survey import LinkSurvey
 from sgl_disagg_ext.protocol._orphans import Orphans
 from sgl_disagg_ext.protocol.channel import FROM_DECODE, Channel, lone_frame
 from sgl_disagg_ext.protocol.limits import MAX_LINKS
@@ -38,6 +39,8 @@ class AcceptorIO(Protocol):
 
     def greet(self, link: DecodeLink, then: Callable[[m.Connections | Exception], None]) -> None:
         """Make a small test write, and report the data connections that it opened."""
+
+    def time_link(self, link: DecodeLink, then: Callable[[m.Speed | Exception], None]) -> None: ...
 
     def data_connections(self, link: DecodeLink) -> m.Connections: ...
 
@@ -79,6 +82,7 @@ class Acceptor:
 
     def __post_init__(self) -> None:
         self._orphans = Orphans(self.sender)
+        self._survey = LinkSurvey(self.sender, self.io.time_link)
 
     def complaint(self) -> str | None:
         """Why this rank is unhealthy, if it is: it has just failed to write, and serves nobody."""
@@ -155,12 +159,14 @@ class Acceptor:
 
     def _hear(self, route: bytes, channel: Channel, message: m.Message) -> None:
         link, sender = self.links.get(route), self.sender
-        if link is None and isinstance(message, m.Hello | m.Reject):
+        if link is None and isinstance(message, m.WithoutLink):
             if not hmac.compare_digest(message.token.encode(), self.token.encode()):
                 raise LayoutError("SGL_DISAGG_TOKEN differs between prefill and decode")
             if isinstance(message, m.Reject):
                 why = failure("rejected", message.failure.detail, message.side)
                 sender.lobby.reject(message.room, message.side, why, sender.now)
+            elif isinstance(message, m.Measure):
+                self._survey.answer(message, lambda x: self.io.transmit(route, lone_frame(x)))
             else:
                 self._greet(route, channel, message)
         elif link is None or not link.is_open:

@@ -35,6 +35,8 @@ class About:
 
     # The same for all the ranks of one decode server.
     server: str = ""
+    # Where that server takes requests, which names it in its peers' logs and metrics.
+    address: str = ""
     adapters: tuple[str, ...] = ()
     # These are compared when a link opens.
     model: Facts = field(default_factory=dict)

@@ -146,6 +146,7 @@ class Granting:
         arrival = link.arrivals[number] = Arrival(
             number, member, chunk, failures, slot, pieces, rows, slots=len(run or ()), early=early
         )
+        arrival.issued = self.side.now
         if chunk.direct:
             member.incoming.page_writers.add(arrival)
         terms = chunk, link.checksum, slot, run_rows, early

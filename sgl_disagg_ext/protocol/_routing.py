@@ -76,6 +76,8 @@ class Routes:
     def add(self, route: Route) -> None:
         if route.incoming.ended:
             return
+        route.incoming.peer = route.address
+        route.incoming.timeline.enter("wait_peer", self._receiver.now)
         if route.address not in self.prefills and len(self.prefills) >= MAX_PREFILLS:
             why = failure("rejected", f"{MAX_PREFILLS} prefill addresses are already in use")
             self._receiver.fail(route.incoming, why)

@@ -94,6 +94,7 @@ class Writing:
         granted.running -= 1
         granted.digests[write.grant.chunk.first_piece] = digests
         granted.note(outcome)
+        granted.write_seconds += max(0.0, self.side.now - write.began)
         if write.outgoing.started is not None:
             granted.seconds = max(0.0, self.side.now - write.outgoing.started)
         self._answer_if_complete(link, granted)
@@ -173,6 +174,9 @@ class Writing:
         if granted.unsent:
             link.grants.append(granted)
         write.granted, write.deadline = granted, self.side.now + self.side.limits.write_timeout
+        write.began = self.side.now
+        if not link.writes:
+            link.busy_since = self.side.now
         self.writes[write] = None
         link.writes.add(write)
         self._running[link.hello.epoch] += 1
@@ -214,7 +218,9 @@ class Writing:
         granted.on("answer")
         grant = granted.grant
         digests = b"".join(part for _, part in sorted(granted.digests.items()))
-        answer = m.Written(grant.write, granted.outcome, digests, granted.seconds)
+        answer = m.Written(
+            grant.write, granted.outcome, digests, granted.seconds, granted.write_seconds
+        )
         member = link.members.get(grant.generation)
         if not grant.early:
             link.unanswered -= 1

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.protocol.messages import Message, ToDecode, ToPrefill
+from sgl_disagg_ext.protocol.messages import Message, ToDecode, ToDoctor, ToPrefill
 
 PROTOCOL_VERSION = 1
 MAX_FRAME_BYTES = 32 << 20
@@ -17,6 +17,7 @@ _ENCODER = msgspec.msgpack.Encoder()
 
 FROM_DECODE = msgspec.msgpack.Decoder(tuple[int, list[ToPrefill]])
 FROM_PREFILL = msgspec.msgpack.Decoder(tuple[int, list[ToDecode]])
+FROM_PREFILL_TO_DOCTOR = msgspec.msgpack.Decoder(tuple[int, list[ToDoctor]])
 
 _UNNUMBERED = -1
 

@@ -14,6 +14,7 @@ from sgl_disagg_ext.layout.plan import Band, Indices, make_plan
 from sgl_disagg_ext.layout.regions import Pieces
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div
 from sgl_disagg_ext.protocol._machine import Link
+from sgl_disagg_ext.protocol._timeline import Step, path_name
 from sgl_disagg_ext.protocol._transitions import (
     DECODE_GRANT,
     DECODE_REQUEST,
@@ -132,7 +133,13 @@ class Arrival(Stateful, table=DECODE_GRANT):
     # How many slots it has, from `slot` on.
     slots: int = 1
     early: bool = False
+    issued: float = 0.0
 
     @property
     def band(self) -> Band:
         return self.member.link.plan[self.chunk.band]
+
+    def note(self, phase: str, start: float, end: float) -> None:
+        """Add a step of this chunk to its request's timeline."""
+        where = self.member.link.name, path_name(self.chunk.direct), self.chunk.size(self.band)
+        self.member.incoming.timeline.steps.append(Step(phase, start, end, *where))

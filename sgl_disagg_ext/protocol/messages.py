@@ -15,6 +15,7 @@ MAX_RUNS = 1 << 16
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Text = Annotated[str, Meta(max_length=MAX_DETAIL)]
 Token = Annotated[str, Meta(max_length=512)]
 Facts = Annotated[dict[Name, Text], Meta(max_length=2048)]
@@ -72,6 +73,8 @@ class Hello(Message, frozen=True, kw_only=True):
     # Facts of the model. None means that it compares no facts at all.
     facts: Facts | None = None
     adapters: Adapters = ()
+    # Where its server takes requests.
+    address: Name = ""
 
 
 class Welcome(Message, frozen=True):
@@ -178,7 +181,9 @@ class Written(Message, frozen=True):
     outcome: Outcome
     digests: bytes = b""
     # The time since the first offer. Decode cannot measure it if both come in one frame.
-    seconds: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    seconds: Seconds = 0.0
+    # How much of that time its writes took.
+    write_seconds: Seconds = 0.0
 
 
 class Done(Message, frozen=True):
@@ -211,7 +216,32 @@ class ConnectionList(Message, frozen=True):
     connections: Connections
 
 
-ToPrefill = (
-    Hello | Reject | Ping | Open | Request | Go | Grant | Done | Fail | Flush | ListConnections
-)
+class Measure(Message, frozen=True):
+    """From `doctor`, without a link: time the link to the process `epoch`, or else list them."""
+
+    token: Token
+    epoch: Name = ""
+
+
+class Linked(Struct, frozen=True):
+    epoch: Name
+    name: Name
+    server: Name
+
+
+class Links(Message, frozen=True):
+    links: tuple[Linked, ...]
+
+
+class Speed(Message, frozen=True):
+    """The time of a write of `size` bytes, and that of a tiny one."""
+
+    size: Count
+    seconds: Annotated[float, Meta(gt=0, le=1e9)]
+    latency: Seconds
+
+
+WithoutLink = Hello | Reject | Measure
+ToPrefill = WithoutLink | Ping | Open | Request | Go | Grant | Done | Fail | Flush | ListConnections
+ToDoctor = Links | Speed | Refuse
 ToDecode = Welcome | Refuse | Ping | Matched | Ready | Written | Fail | Flushed | ConnectionList

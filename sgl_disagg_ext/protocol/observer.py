@@ -7,6 +7,9 @@ class Observer:
     def moved(self, direct: bool, size: int) -> None:
         """A chunk of `size` bytes has been written, or has landed."""
 
+    def carried(self, peer: str, size: int, seconds: float) -> None:
+        """A link to the server `peer` has been busy for `seconds`, and has written `size` bytes."""
+
     def retried(self, why: Failure) -> None:
         """A chunk is being sent again."""
 

@@ -29,6 +29,8 @@ class DecodeLink(Link):
         check_pair(own.layout, hello.shard.layout)
         self.hello = hello
         self.server = hello.server or hello.epoch
+        # Release 0.1.0 does not give its server's address, so its host has to do.
+        self.peer = hello.address or hello.session.rpartition(":")[0]
         self.channel = channel
         # Where its control frames go, and the name under which Mooncake writes to it.
         self.route, self.session = route, hello.session
@@ -46,6 +48,8 @@ class DecodeLink(Link):
         # Grants that are queued or being written, apart from early ones.
         self.unanswered = 0
         self.writes: set[Any] = set()
+        # While it has writes: the time up to which they have been counted.
+        self.busy_since = 0.0
 
     @property
     def slots_held(self) -> int:
@@ -106,6 +110,7 @@ class Granted(Stateful, table=PREFILL_GRANT):
     # The digests of each part, by the part's first piece.
     digests: dict[int, bytes] = field(default_factory=dict)
     seconds: float = 0.0
+    write_seconds: float = 0.0
 
     def note(self, outcome: Outcome) -> None:
         """The worst outcome stands, and "failed" is worst: it makes decode withhold the target."""

@@ -76,6 +76,8 @@ class Receiver(Machine[PrefillLink]):
             self.send(member.link, m.Open(incoming.generation, incoming.room))
         self.rooms[incoming] = None
         incoming.on("open")
+        incoming.met_peer = True
+        incoming.timeline.enter("wait_pages", self.now)
 
     def request(
         self, incoming: Incoming, pages: ArrayLike, states: Sequence[ArrayLike | None], prefix: int
@@ -98,6 +100,7 @@ class Receiver(Machine[PrefillLink]):
         incoming.prefix, incoming.pages, incoming.states = prefix, len(indices), states
         incoming.deadline = self.now + self.limits.waiting_timeout
         incoming.on("request")
+        incoming.timeline.enter("compute", self.now)
         for member in incoming.members:
             self.send(member.link, m.Request(incoming.generation, prefix, dict(incoming.facts)))
         try:
@@ -258,6 +261,7 @@ class Receiver(Machine[PrefillLink]):
         incoming = member.incoming
         if incoming.started is None:
             incoming.started = self.now
+        incoming.timeline.offers.append(self.now)
         try:
             require_same(ready.facts, self.limits.about.weights() if ready.facts else {})
             chunks = accept_offer(member, ready, self.shard.layout, self.pools, self._rule)
@@ -265,6 +269,8 @@ class Receiver(Machine[PrefillLink]):
             why = failure("mismatch" if isinstance(error, LayoutError) else "protocol", error)
             self.fail(incoming, why, member.link.name)
             return
+        if all(other.state == "offered" for other in incoming.members):
+            incoming.timeline.enter(None, self.now)
         self._granting.enqueue(member, chunks, failures=0)
         self._finish_if_complete(incoming)
 
@@ -279,6 +285,10 @@ class Receiver(Machine[PrefillLink]):
         if arrival.early and wanted and not incoming.ended:
             trim_to_offer(arrival)
             incoming.started = min(incoming.started or self.now, self.now - written.seconds)
+        if written.outcome != "skipped" and not incoming.ended:
+            # An early grant has waited through the prefill, so only prefill can time its writes.
+            took = min(written.write_seconds or written.seconds, written.seconds)
+            arrival.note("wire", self.now - took if arrival.early else arrival.issued, self.now)
         if written.outcome == "failed":
             del link.arrivals[arrival.number]
             self.withheld.add_drained(link, arrival)

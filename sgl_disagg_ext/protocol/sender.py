@@ -78,6 +78,7 @@ class Sender(Machine[DecodeLink]):
 
     def open(self, outgoing: Outgoing) -> None:
         outgoing.deadline = self.now + self.limits.bootstrap_timeout
+        outgoing.timeline.enter("wait_peer", self.now)
         self.rooms[outgoing] = None
         self.lobby.add_outgoing(outgoing, self.now)
         self._match(outgoing.room)
@@ -111,6 +112,7 @@ class Sender(Machine[DecodeLink]):
             return
         for stream, rows in fresh.items():
             outgoing.readable.setdefault(stream, []).append(rows)
+        outgoing.timeline.offers.append(self.now)
         total = None if states is None else outgoing.tokens_sent
         breaks = cache(lambda stream: run_breaks(fresh[stream].rows))
         for member in outgoing.members:
@@ -128,6 +130,7 @@ class Sender(Machine[DecodeLink]):
                 self.send(link, ready)
         if total is not None:
             outgoing.on("last_offer")
+            outgoing.timeline.enter(None, self.now)
         for member in outgoing.members:
             self._writing.use_early_grants(member)
 
@@ -160,12 +163,14 @@ class Sender(Machine[DecodeLink]):
 
     def wrote(self, write: Write, succeeded: bool, digests: bytes = b"") -> None:
         """Mooncake has finished with every descriptor of `write`."""
+        link, size = write.link, sum(write.descriptors.lengths) if succeeded else 0
+        self.observer.carried(link.peer, size, max(0.0, self.now - link.busy_since))
+        link.busy_since = self.now
         if succeeded:
-            size = sum(write.descriptors.lengths)
             write.outgoing.bytes += size
             self.observer.moved(write.grant.chunk.direct, size)
-        elif write.link.is_open:
-            self.doubted[write.link] = None
+        elif link.is_open:
+            self.doubted[link] = None
         self._conclude(write, "done" if succeeded else "failed", digests)
 
     def skip(self, write: Write) -> None:
@@ -230,6 +235,7 @@ class Sender(Machine[DecodeLink]):
         outgoing, members = complete
         outgoing.on("match")
         outgoing.members = members
+        outgoing.peer, outgoing.met_peer = members[0].link.peer, True
         for member in members:
             member.on("match")
             member.outgoing = outgoing
@@ -258,6 +264,7 @@ class Sender(Machine[DecodeLink]):
         # Prefill needs no deadline any more: decode has one, and a lost link fails the request.
         outgoing.deadline = float("inf")
         outgoing.on("start")
+        outgoing.timeline.enter("compute", self.now)
 
     def _locate(
         self,

@@ -1,11 +1,13 @@
 """A request as SGLang sees it: its status, and why it failed."""
 
 import enum
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from sgl_disagg_ext.protocol._facts import Facts
+from sgl_disagg_ext.protocol._timeline import Step, Timeline
 from sgl_disagg_ext.protocol._transitions import PREFILL_REQUEST, Stateful
 
 MAX_DETAIL = 2000
@@ -93,6 +95,13 @@ class Room(Stateful, table=PREFILL_REQUEST):
         self.bytes = 0
         # They say which prompt it is, and are set before the state machine compares them.
         self.facts: Facts = {}
+        # The rest is only for the log, the metrics and the trace.
+        self.rid = ""
+        # The other server's address, and whether that has answered.
+        self.peer, self.met_peer = "", False
+        self.timeline = Timeline()
+        # It is given the room, its steps and the time of its end.
+        self.trace: Callable[[Room, list[Step], float], None] | None = None
 
     @property
     def ended(self) -> bool:

@@ -39,6 +39,7 @@ class Write(Stateful, table=WRITE):
     slots: int = 1
     granted: Granted = field(init=False, repr=False)
     deadline: float = float("inf")
+    began: float = 0.0
 
     def depart(self) -> bool:
         """Call this after the gather. It says whether the write should still go on the wire."""

@@ -9,6 +9,7 @@ from itertools import chain
 from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
 from sgl_disagg_ext.protocol._acceptor import Acceptor
+from sgl_disagg_ext.protocol._timeline import Step, path_name
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.writes import Descriptors, Write
@@ -60,9 +61,19 @@ class Carrier:
             return None
         descriptors = Descriptors(*map(_joined, zip(*(w.descriptors for w in group), strict=True)))
         arrived = node.engine.deliver(write.link.session, descriptors)
-        node.metrics.count("stage_seconds", "gather", gathered - began)
-        node.metrics.count("stage_seconds", "wire", time.monotonic() - gathered)
+        self._note_times(write, sum(descriptors.lengths), began, gathered, time.monotonic())
         return arrived, digests
+
+    def _note_times(
+        self, write: Write, size: int, began: float, gathered: float, end: float
+    ) -> None:
+        self.node.metrics.count("stage_seconds", "gather", gathered - began)
+        self.node.metrics.count("stage_seconds", "wire", end - gathered)
+        direct, steps = write.grant.chunk.direct, write.outgoing.timeline.steps
+        where = write.link.hello.name, path_name(direct), size
+        if not direct:
+            steps.append(Step("pack", began, gathered, *where))
+        steps.append(Step("wire", began if direct else gathered, end, *where))
 
     def _wait_until_links_are_trusted(self, write: Write) -> None:
         """This waits only after the process has been frozen, when its decode may be another."""

@@ -66,6 +66,7 @@ class DecodeIO:
             protocol=node.engine.protocol,
             data_port=node.engine.data_port,
             server=node.limits.about.server,
+            address=node.limits.about.address,
             adapters=node.engine.adapters,
             facts=dict(node.limits.about.model),
         )

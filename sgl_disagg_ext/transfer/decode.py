@@ -31,7 +31,7 @@ class DecodeRank(Reactor):
         self.node = node
         self.client = BootstrapClient(node.settings, node.limits.peer_timeout / 3, guarded=True)
         self.receiver = Receiver(
-            node.shard, node.addresses, node.staging, node.limits, node.metrics, self
+            node.shard, node.addresses, node.staging, node.limits, node.reports, self
         )
         self._connector = Connector(self.receiver, DecodeIO(self, node, self.client))
         self._on_health = on_health
@@ -94,7 +94,9 @@ class DecodeRank(Reactor):
         elif checksum:
             job = node.copier.digest(arrival.pieces, arrival.rows)
         block_until(job)
-        node.metrics.count("stage_seconds", "scatter", time.monotonic() - began)
+        ended = time.monotonic()
+        node.metrics.count("stage_seconds", "scatter", ended - began)
+        arrival.note("scatter", began, ended)
         return job.digests()
 
     def _scattered(self, arrival: Arrival, digests: bytes | Exception) -> None:
@@ -124,9 +126,11 @@ class DecodeRank(Reactor):
     def _advance(self) -> None:
         self.receiver.grant()
         self._connector.send_unsent()
+        self.node.reports.publish()
 
     def _tick(self, ping: bool) -> None:
         self._connector.tick(ping)
+        self.node.reports.tick()
         receiver = self.receiver
         self._report_health(self._connector.complaint(), self._on_health)
         self.node.metrics.set(

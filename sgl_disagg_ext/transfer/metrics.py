@@ -1,10 +1,13 @@
 """Prometheus metrics. They reach SGLang's /metrics through its multiprocess directory."""
 
 import logging
+from functools import partial
 from typing import Any, get_args
 
+from sgl_disagg_ext.protocol._timeline import path_name
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.states import Cause, Failure, Room
+from sgl_disagg_ext.transfer._peer_metrics import PeerMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +68,7 @@ class Metrics(Observer):
         self._seconds = metric(prometheus.Histogram, "transfer_seconds", text, buckets=_SECONDS)
         text = "Bytes of the requests that sgl_disagg_transfer_seconds has timed."
         self._timed_bytes = metric(prometheus.Counter, "transfer_bytes", text)
+        self.peers = PeerMetrics(role, rank, partial(metric, prometheus.Counter))
 
     def count(self, name: str, label: str, amount: float = 1) -> None:
         self._counters[name, label].inc(amount)
@@ -74,7 +78,7 @@ class Metrics(Observer):
             self._gauges[name].set(value)
 
     def moved(self, direct: bool, size: int) -> None:
-        path = "direct" if direct else "packed"
+        path = path_name(direct)
         self.count("bytes", path, size)
         self.count("chunks", path)
 

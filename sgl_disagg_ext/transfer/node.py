@@ -13,6 +13,7 @@ from sgl_disagg_ext.layout.regions import AddressMap, Regions
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
 from sgl_disagg_ext.settings import MIB, REPLACED, Settings
+from sgl_disagg_ext.transfer._reports import Reports
 from sgl_disagg_ext.transfer.aux_rows import AuxRows
 from sgl_disagg_ext.transfer.metrics import Metrics
 from sgl_disagg_ext.wire._costs import costs_of
@@ -61,6 +62,7 @@ class Node:
         about = replace(limits.pop("about", defaults.about), adapters=engine.adapters)
         self.limits = replace(defaults, about=about, **limits)
         self.metrics = Metrics(role, str(self.shard.position))
+        self.reports = Reports(role, self.metrics, settings.slow_seconds)
         self.staging = self._allocate_staging()
         regions = [*self.addresses.all_regions(), self.staging.region]
         engine.register(regions, writable=role == "decode")

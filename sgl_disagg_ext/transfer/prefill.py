@@ -13,7 +13,7 @@ from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import block_until
 from sgl_disagg_ext.protocol._acceptor import Acceptor, Departed
 from sgl_disagg_ext.protocol._facts import Facts
-from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Connections
+from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Connections, Speed
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.states import Failure, failure
@@ -21,6 +21,7 @@ from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.protocol.writes import Descriptors
 from sgl_disagg_ext.transfer._carrier import Carrier
 from sgl_disagg_ext.transfer._offers import Computed, Offers
+from sgl_disagg_ext.transfer._speed_test import measure
 from sgl_disagg_ext.transfer._workers import Workers
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.reactor import (
@@ -45,7 +46,7 @@ class PrefillRank(Reactor):
     def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
         super().__init__("sgl-disagg-prefill", node.copier.bind_thread)
         self.node, self._on_health = node, on_health
-        self.sender = Sender(node.shard, node.addresses, node.staging, node.limits, node.metrics)
+        self.sender = Sender(node.shard, node.addresses, node.staging, node.limits, node.reports)
         self._writers = Workers("sgl-disagg-writer", self._bind_thread, self.post, _KEPT_WRITERS)
         self._socket = control_socket(self.context, zmq.ROUTER, node.limits.peer_timeout)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
@@ -62,8 +63,8 @@ class PrefillRank(Reactor):
         self.listen(self._socket, partial(read_frames, self._socket, self._acceptor.read))
         self._thread.start()
 
-    def open(self, room: int, facts: Facts | None = None) -> Outgoing:
-        outgoing = Outgoing(room)
+    def open(self, room: int | Outgoing, facts: Facts | None = None) -> Outgoing:
+        outgoing = room if isinstance(room, Outgoing) else Outgoing(room)
         outgoing.facts = facts or {}
         self.post(self.sender.open, outgoing)
         return outgoing
@@ -100,6 +101,12 @@ class PrefillRank(Reactor):
             hello = link.hello
             link.session = self.node.engine.session_for(hello.session, hello.epoch, hello.link)
         self._writers.run(partial(self._write_greeting, link), then)
+
+    def time_link(self, link: DecodeLink, then: Callable[[Speed | Exception], None]) -> None:
+        def may_write() -> bool:
+            return link.is_open and time.monotonic() <= self._acceptor.links_trusted_until
+
+        self._writers.run(partial(measure, self.node, link, may_write), then)
 
     def data_connections(self, link: DecodeLink) -> Connections:
         return connections_to(link.hello.data_port)
@@ -155,9 +162,11 @@ class PrefillRank(Reactor):
     def _advance(self) -> None:
         self._carrier.start_all()
         self._acceptor.send_unsent()
+        self.node.reports.publish()
 
     def _tick(self, ping: bool) -> None:
         self._acceptor.tick(ping)
+        self.node.reports.tick()
         sender = self.sender
         self._report_health(self._acceptor.complaint(), self._on_health)
         self.node.metrics.set(

@@ -30,6 +30,23 @@ def failing(cause, each_minute, succeeding=1000):
     return failures | rank("transfer_seconds_count", f"0+{succeeding}x20")
 
 
+def with_peer(outcome, each_minute, ok=100):
+    counts = {outcome: each_minute, "ok": ok}
+    series = (
+        rank("peer_transfers_total", f"0+{n}x20", peer="p", outcome=o) for o, n in counts.items()
+    )
+    return dict(item for each in series for item in each.items())
+
+
+def links(*speeds, busy=30):
+    """One link for each speed, all busy for `busy` seconds a minute."""
+    series = {}
+    for peer, speed in enumerate(speeds):
+        series |= rank("peer_bytes_total", f"0+{speed * busy}x20", peer=peer)
+        series |= rank("peer_busy_seconds_total", f"0+{busy}x20", peer=peer)
+    return series
+
+
 def withheld(tokens, slots):
     return rank("tokens_withheld", tokens) | rank("slots_withheld", slots)
 
@@ -49,6 +66,9 @@ FAULTS = [
     ("PrefillIncomplete", partial_prefills("0 1x19")),
     ("TransfersFailing", failing("peer_lost", 20)),
     ("TransfersFailing", failing("timeout", 1, succeeding=0)),
+    ("PeerFailing", with_peer("failed", 20)),
+    ("PeerSlow", with_peer("slow", 20)),
+    ("LinkSlow", links(100, 90, 110, 25)),
     ("SidesDiffer", rank("failures_total", ONCE_JUST_NOW, cause="mismatch")),
     ("CorruptChunks", rank("retries_total", ONCE_JUST_NOW, cause="checksum")),
     ("WritesRetried", rank("retries_total", "0+1x20", cause="write_failed")),
@@ -68,6 +88,10 @@ HARMLESS = {
     "rare failures": failing("peer_lost", 5),
     "clients hang up": failing("aborted", 500),
     "clients send bad requests": failing("rejected", 500),
+    "a peer's clients hang up": with_peer("cancelled", 500),
+    "a few long prompts": with_peer("slow", 5),
+    "links differ a little": links(100, 90, 110, 50),
+    "links that are nearly idle": links(100, 90, 110, 1, busy=0.01),
     "an old mismatch": rank("failures_total", ONCE_LONG_AGO, cause="mismatch"),
     "old damage": rank("retries_total", ONCE_LONG_AGO, cause="checksum"),
     "one failed write": rank("retries_total", ONCE_JUST_NOW, cause="write_failed"),

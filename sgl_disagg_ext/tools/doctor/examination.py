@@ -11,6 +11,8 @@ from sgl_disagg_ext.protocol.topology import Topology
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.doctor import _transport as transport
 from sgl_disagg_ext.tools.doctor import software, system
+from sgl_disagg_ext.tools.doctor._dp_links import open_links
+from sgl_disagg_ext.tools.doctor._links import Link, check_links, measure_links
 from sgl_disagg_ext.tools.doctor.check import Check, skipped
 from sgl_disagg_ext.tools.doctor.compatibility import check_compatibility
 from sgl_disagg_ext.tools.doctor.host import Host
@@ -48,9 +50,27 @@ def examine_machine(host: Host, announce: Announce) -> list[Check]:
 def examine_servers(
     target: Target, settings: Settings, seconds: float, announce: Announce
 ) -> list[Check]:
-    async def run() -> list[Check]:
+    return _examine(target, settings, seconds, announce, every_link=False).checks
+
+
+def examine_links(
+    target: Target, settings: Settings, seconds: float, announce: Announce
+) -> tuple[list[Check], list[Link]]:
+    """The checks of `examine_servers`, whose requests open the links, and the links' speeds."""
+    done = _examine(target, settings, seconds, announce, every_link=True)
+    topologies = {url: found for url, found in done.topologies.items() if found is not None}
+    links = measure_links(topologies, settings.token or "", seconds, announce)
+    return [*done.checks, check_links(links)], links
+
+
+def _examine(
+    target: Target, settings: Settings, seconds: float, announce: Announce, every_link: bool
+) -> "_Examination":
+    async def run() -> _Examination:
         async with open_session(target.api_key) as session:
-            return await _Examination(target, settings, seconds, announce, session).run()
+            examination = _Examination(target, settings, seconds, announce, session, every_link)
+            await examination.run()
+            return examination
 
     return asyncio.run(run())
 
@@ -63,14 +83,15 @@ class _Examination:
         seconds: float,
         announce: Announce,
         session: aiohttp.ClientSession,
+        every_link: bool,
     ) -> None:
         self._target, self._settings, self._seconds = target, settings, seconds
-        self._announce, self._session = announce, session
-        self._checks: list[Check] = []
+        self._announce, self._session, self._every_link = announce, session, every_link
+        self.checks: list[Check] = []
         self._servers: dict[tuple[str, str], Launched] = {}
-        self._topologies: dict[str, Topology | None] = {}
+        self.topologies: dict[str, Topology | None] = {}
 
-    async def run(self) -> list[Check]:
+    async def run(self) -> None:
         target = self._target
         for role, url in target.sides:
             await self._examine_server(role, url)
@@ -78,23 +99,22 @@ class _Examination:
             await self._examine_pair(prefill, decode)
         if target.url:
             await self._send(f"Request through {target.url}", Client(target, self._session, []))
-        return self._checks
 
     async def _examine_server(self, role: str, url: str) -> None:
         self._announce(f"Asking {role} at {url}")
         check, server = await check_server(self._session, role, url, self._seconds)
-        self._checks.append(check)
+        self.checks.append(check)
         if server is None:
             return
         self._servers[role, url] = server
         if role == "prefill":
-            host = self._target.bootstrap_host or urlsplit(url).hostname or ""
+            host = self._bootstrap_host(url)
             port = server.disaggregation_bootstrap_port or _DEFAULT_BOOTSTRAP_PORT
             check, topology = check_topology(host, port, self._settings, self._seconds)
-            self._checks.append(check)
-            self._topologies[url] = topology
+            self.checks.append(check)
+            self.topologies[url] = topology
             if topology is not None:
-                self._checks.append(check_control_ports(topology, host, port))
+                self.checks.append(check_control_ports(topology, host, port))
 
     async def _examine_pair(self, prefill_url: str, decode_url: str) -> None:
         pair = Target(None, (prefill_url,), (decode_url,), None, self._target.bootstrap_host)
@@ -103,15 +123,24 @@ class _Examination:
         prefill = self._servers.get(("prefill", prefill_url))
         decode = self._servers.get(("decode", decode_url))
         if prefill is None or decode is None:
-            self._checks.append(skipped(f"Request{which}", "needs both servers"))
+            self.checks.append(skipped(f"Request{which}", "needs both servers"))
             return
-        topology = self._topologies[prefill_url]
-        self._checks.append(check_compatibility(f"Compatibility{which}", prefill, decode, topology))
-        if self._checks[-1].status == "failed":
-            self._checks.append(skipped(f"Request{which}", "needs compatible servers"))
-        else:
-            await self._send(f"Request{which}", Client(pair, self._session, [prefill, decode]))
+        topology = self.topologies[prefill_url]
+        self.checks.append(check_compatibility(f"Compatibility{which}", prefill, decode, topology))
+        if self.checks[-1].status == "failed":
+            self.checks.append(skipped(f"Request{which}", "needs compatible servers"))
+            return
+        await self._send(f"Request{which}", Client(pair, self._session, [prefill, decode]))
+        has_dp = prefill.dp_ranks * decode.dp_ranks > 1
+        if self._every_link and has_dp and self.checks[-1].status == "ok":
+            self._announce(f"Sending a request for each pairing of DP ranks: {pair}")
+            host = self._bootstrap_host(prefill_url).strip("[]")
+            if fault := await open_links(self._session, prefill, decode, host, self._seconds):
+                self.checks.append(fault)
+
+    def _bootstrap_host(self, url: str) -> str:
+        return self._target.bootstrap_host or urlsplit(url).hostname or ""
 
     async def _send(self, name: str, client: Client) -> None:
         self._announce(f"Sending a request: {client.target}")
-        self._checks.append(await check_request(name, client, self._seconds))
+        self.checks.append(await check_request(name, client, self._seconds))

@@ -19,6 +19,11 @@ class Launched(ServerInfo):
     kv_cache_dtype: str | None = None
     mamba_ssm_dtype: str | None = None
     disable_hybrid_swa_memory: bool = False
+    dp_size: int = 1
+
+    @property
+    def dp_ranks(self) -> int:
+        return max(self.dp_size, self.attn_dp_size)
 
     @property
     def attention_tp(self) -> int:

@@ -165,6 +165,9 @@ class PrefillRank(Rank):
         decode = link.route.decode
         self.world.soon(self.step, write)
 
+    def time_link(self, link, then):
+        raise NotImplementedError("no schedule runs `doctor`")
+
     def lanes_to(self, decode):
         self.lanes = [lane for lane in self.lanes if lane.open_on_prefill]
         return [

@@ -1,0 +1,92 @@
+"""Real ranks time their links for `doctor`."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from sgl_disagg_ext.bootstrap.client import BootstrapClient
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.tools.doctor._links import Link, check_links, mark_slow, measure_links
+from tests.transfer.conftest import ranks
+from tests.transfer.ranks import begin
+
+__all__ = ["ranks"]
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with mock.patch.dict(os.environ, SGLANG_HOST_IP="127.0.0.1"):
+        yield
+
+
+def measure(prefills, token=""):
+    topology = BootstrapClient(Settings(token="secret"), 30).topology(prefills[0].address)
+    return measure_links({"p": topology}, token, 60, lambda step: None)
+
+
+@pytest.fixture
+def linked(ranks):
+    prefills, decodes = ranks.pair(1, 2, token="secret")
+    transfer = begin(prefills, decodes)
+    transfer.assert_arrives()
+    prefills[0].spy.writes.clear()
+    return prefills, decodes, transfer
+
+
+def test_the_writes_reach_only_the_spare_end_of_the_staging(linked):
+    prefills, decodes, transfer = linked
+
+    links = measure(prefills, "secret")
+
+    assert [(link.decode_rank.split(" at ")[0], link.error) for link in links] == [
+        ("decode TP0", None),
+        ("decode TP1", None),
+    ]
+    stagings = [decode.rank.node.staging for decode in decodes]
+    ends = {x.spare: x.region.address + x.region.size for x in stagings}
+    targets = [target for _, _, target in prefills[0].spy.writes]
+    assert {target.start for target in targets} == ends.keys()
+    assert all(target.stop <= ends[target.start] for target in targets)
+    transfer.assert_arrives()
+
+
+def test_nothing_is_written_without_the_token(linked):
+    (link,) = measure(linked[0], "guess")
+
+    assert "SGL_DISAGG_TOKEN differs" in link.error
+    assert linked[0][0].spy.writes == []
+
+
+def test_a_link_that_cannot_write_fails_the_check_and_the_other_is_still_timed(linked):
+    prefills, decodes, _ = linked
+    spare = decodes[0].rank.node.staging.spare
+    prefills[0].spy.before_write = lambda source, target, length: target == spare
+
+    links = measure(prefills, "secret")
+
+    assert [bool(link.bytes_per_second) for link in links] == [False, True]
+    assert check_links(links).status == "failed"
+    assert "→ decode TP0" in check_links(links).detail
+
+
+@pytest.mark.parametrize(
+    ("figures", "slow"),
+    [
+        ([(10, 0.001)], []),
+        ([(10, 0.001), (3, 0.001)], [1]),
+        ([(10, 0.0001), (5, 0.004), (12, 0.0001), (11, 0.0002)], []),
+        ([(10, 0.001), (10, 0.02), (12, 0.001), (1, 0.001)], [1, 3]),
+        # One pair shares a host, and is far faster than the others.
+        ([(10, 0.001), (11, 0.001), (400, 0.0001), (9, 0.001)], []),
+    ],
+)
+def test_a_link_stands_out_by_its_speed_or_its_latency(figures, slow):
+    links = [
+        Link(prefill="p", prefill_rank="TP0", bytes_per_second=speed, latency_seconds=latency)
+        for speed, latency in figures
+    ]
+
+    mark_slow(links)
+
+    assert [number for number, link in enumerate(links) if link.slow] == slow
