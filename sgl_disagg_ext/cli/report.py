@@ -53,6 +53,8 @@ def print_runs(runs: "list[RunSummary]") -> None:
     else:
         _print_comparison(runs)
     for run in runs:
+        _print_slowest(run)
+    for run in runs:
         _print_accounts(run)
 
 
@@ -95,6 +97,32 @@ def _print_comparison(runs: "list[RunSummary]") -> None:
         )
     if differing := figures.differing_settings(runs):
         stdout.print(f"The runs had different settings: {', '.join(differing)}.\n", soft_wrap=True)
+
+
+def _print_slowest(run: "RunSummary") -> None:
+    """The ids have a table of their own, so that 80 columns do not break them in two."""
+    from sgl_disagg_ext.tools.loadtest._slowest_table import slowest_table
+
+    modes = [server.disaggregation_mode for server in run.servers]
+    several_pairs = modes.count("prefill") * modes.count("decode") > 1
+    notes: dict[str, None] = {}
+    for step in run.steps:
+        table = slowest_table(step.slowest)
+        if not table.rows:
+            continue
+        print_table(
+            f"Slowest requests of {run.label} at {step.name} (ms)",
+            ("Request", "TTFT", *table.phases.values()),
+            [(row.request, *row.times) for row in table.rows],
+        )
+        ids = [(row.index, row.prompt_tokens, row.rid, row.room) for row in table.rows]
+        print_table("", ("Request", "Tokens", "rid", "Room"), ids)
+        if several_pairs and table.has_pairs:
+            pairs = [(row.index, row.pair) for row in table.rows]
+            print_table("", ("Request", "Prefill → decode"), pairs)
+        notes |= dict.fromkeys(table.notes)
+    if notes:
+        stdout.print("\n".join(notes), end="\n\n")
 
 
 def _print_accounts(run: "RunSummary") -> None:

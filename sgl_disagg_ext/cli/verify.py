@@ -199,7 +199,12 @@ def _print_divergence(finding: "Finding") -> None:
         "",
         ("Server", "Token", "Log-probability", "Output near it"),
         [
-            (side, "–" if token is None else token, "–" if value is None else f"{value:.4f}", text)
+            (
+                side,
+                "–" if token is None else repr(token),
+                "–" if value is None else f"{value:.4f}",
+                text,
+            )
             for side, token, value, text in sides
         ],
     )

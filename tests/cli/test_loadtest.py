@@ -1,4 +1,5 @@
 import contextlib
+import re
 import signal
 import socket
 import subprocess
@@ -214,3 +215,62 @@ def test_a_cache_that_cannot_be_flushed_leaves_the_load_unsent():
     with MockServer(refuses_flush=True) as server:
         result = run_json("loadtest", server.url, *SMALL, "--flush-cache", exit_code=1)
     assert counts(result) == {"planned": 200, "unsent": 200}
+
+
+@pytest.mark.parametrize(
+    ("stages", "named", "flushes"),
+    [(2, True, (0, 1, 0)), (2, False, (0, 1, 0)), (1, True, (0, 1, 1)), (1, False, (1, 0, 0))],
+)
+def test_a_flush_never_reaches_a_pipelined_decode(stages, named, flushes):
+    with pair(pp_size=2) as (prefill, decode, sides), MockServer("router") as router:
+        decode.info |= {"pp_size": stages, "disaggregation_decode_enable_radix_cache": True}
+        router.workers = [prefill, decode]
+        flags = (*SMALL, "--requests", 1, "--flush-cache")
+        result = run("loadtest", router.url, *(sides if named else ()), *flags)
+    assert (result.exit_code, router.flushes, prefill.flushes, decode.flushes) == (0, *flushes)
+    assert ("It keeps its prefix cache" in result.stderr) == (stages > 1)
+
+
+def test_a_router_that_hides_its_servers_is_flushed_only_on_the_users_word():
+    with MockServer("router") as router:
+        command = ("loadtest", router.url, *SMALL, "--requests", 1, "--flush-cache")
+        with pytest.raises(DisaggError, match=r"/workers: HTTP 404.*--assume-no-pipeline"):
+            run(*command)
+        assert (router.flushes, router.bodies) == (0, [])
+        run_json(*command, "--assume-no-pipeline")
+    assert router.flushes == 1
+
+
+def test_a_request_without_a_token_is_the_slowest_and_has_its_ids():
+    with pair(fault={1: "hang"}.get) as (prefill, _, target):
+        flags = ("--requests", 7, "--concurrency", 1, "--request-timeout", 1, "--output", "r.jsonl")
+        slowest = run_json("loadtest", *target, *SMALL, *flags, exit_code=1)["steps"][0]["slowest"]
+    hung = prefill.bodies[1]
+    assert (len(slowest), slowest[0]["status"], slowest[0]["ttft_ms"]) == (5, "timed_out", None)
+    shown = run("report", "r.jsonl").stdout
+    assert re.search(rf"1 +– +{hung['rid']} +{hung['bootstrap_room']}", shown)
+    assert re.search(r"1 \(timed out\) +> [\d,]+ +– +– +–", shown)
+    assert "--enable-metrics" in shown
+
+
+def piece(finish_reason=None, **delta):
+    return {"id": "a", "choices": [{"delta": delta, "finish_reason": finish_reason}]}
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [
+        ({"error": {"message": "transfer failed"}}, "server error: transfer failed"),
+        (piece("abort"), "aborted: no reason given"),
+        (piece(content="b"), "the reply ended before the request finished"),
+        ("<p>", "not an OpenAI reply"),
+    ],
+)
+def test_a_chat_stream_that_goes_wrong_fails_its_request(tmp_path, last, cause):
+    (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
+    with MockServer() as server:
+        server.chat_events = [piece(role="assistant"), piece(content="a"), last]
+        flags = ("--prompts", "chat.jsonl", "--warmup", 0)
+        result = run_json("loadtest", server.url, *flags, exit_code=1)
+    (found,) = result["steps"][0]["causes"]
+    assert found.startswith(cause)

@@ -39,7 +39,7 @@ def test_a_file_cut_in_the_middle_of_a_character_opens(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":2', "format version 2.*upgrade"),
+        ('"version":1', '"version":3', "format version 3.*upgrade"),
         ("sgl-disagg-loadtest", "sgl-disagg-reference", "is a sgl-disagg-reference file"),
         ('"index":1,', '"index":1', r"r\.jsonl:3: damaged"),
         ('"index":1,', '"index":0,', "repeated record"),

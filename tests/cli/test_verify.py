@@ -105,8 +105,8 @@ def test_a_failing_reference_is_not_blamed_on_the_target(reference):
 def test_version_1_answers_open_and_a_newer_version_is_refused(reference, tmp_path):
     assert run_json("verify", reference.url, "--reference", VERSION_1)["counts"]["match"] == 2
     newer = tmp_path / "newer.jsonl"
-    newer.write_text(VERSION_1.read_text().replace('"version":1', '"version":2', 1))
-    with pytest.raises(DisaggError, match="format version 2"):
+    newer.write_text(VERSION_1.read_text().replace('"version":1', '"version":3', 1))
+    with pytest.raises(DisaggError, match="format version 3"):
         run("verify", reference.url, "--reference", newer)
 
 
@@ -137,3 +137,14 @@ def test_all_of_gsm8k_at_256_concurrency(reference):
         command = ("verify", target.url, "--reference", reference.url, "--concurrency", 256)
         result = run_json(*command, *flags)
     assert (result["counts"]["match"], target.most_in_flight) == (1319, 256)
+
+
+def test_a_chat_takes_no_template_and_needs_a_tokenizer(reference, tmp_path):
+    (tmp_path / "c.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
+    with MockServer(skip_tokenizer_init=True) as target:
+        command = ("verify", target.url, "--reference", reference.url)
+        command += ("--prompts", tmp_path / "c.jsonl")
+        with pytest.raises(DisaggError, match=r"c\.jsonl:1 is a chat"):
+            run(*command, "--template", "Q: {prompt}")
+        with pytest.raises(DisaggError, match="cannot take text"):
+            run(*command)

@@ -1,18 +1,141 @@
 """`verify` and `loadtest` against real servers, and SGLang's own benchmark against ours."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from tests.waiting import wait_for
-from tests.workload.commands import REPOSITORY, public_data, run_json
+from tests.workload.commands import REPOSITORY, public_data, run, run_json
 
 
 def sides(pair):
     return ["--prefill", pair.prefill.url, "--decode", pair.decode.url]
+
+
+USER = {"role": "user", "content": "Hi"}
+CHAT = [USER, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "And you?"}]
+ALPACA_TEXT = "Translate this to French.\n\nGood morning"
+RECORDS = [
+    {"messages": [*CHAT, {"role": "assistant", "content": "This answer is never sent."}]},
+    {"url": "/v1/chat/completions", "body": {"model": "m", "messages": [USER], "max_tokens": 3}},
+    {"url": "/v1/completions", "body": {"prompt": "Once upon a time", "max_tokens": 5}},
+    {"instruction": "Translate this to French.", "input": "Good morning"},
+]
+OUTPUT_TOKENS = [4, 3, 5, 4]
+
+
+@pytest.fixture(scope="module")
+def served(module_cluster, models, tmp_path_factory):
+    """A pair that takes text, its router, and a prompt file with each kind of record."""
+    model = models("llama", tokenizer=True)
+    pair = module_cluster.pair(model, flags=["--enable-request-time-stats-logging"])
+    router = module_cluster.router([pair.prefill], [pair.decode])
+    prompts = tmp_path_factory.mktemp("prompts") / "mixed.jsonl"
+    prompts.write_text("\n".join(map(json.dumps, RECORDS)))
+    targets = {"pair": sides(pair), "router": [router.url]}
+    return SimpleNamespace(model=model, pair=pair, targets=targets, prompts=prompts)
+
+
+def logged_request(server, rid):
+    """The room, and the milliseconds in the queue, from SGLang's own line about a request."""
+    line = rf"rid={rid}, bootstrap_room=(\d+),.* queue_duration=([\d.]+)ms"
+    wait_for(lambda: re.search(line, server.log()))
+    room, queue = re.search(line, server.log()).groups()
+    return room, float(queue)
+
+
+@pytest.mark.parametrize("target", ["pair", "router"])
+def test_each_kind_of_record_reaches_the_servers_as_it_was_meant(served, tmp_path, target):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(served.model.path)
+    chats = [
+        tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        for chat in (CHAT, [USER])
+    ]
+    lengths = [len(tokenizer.encode(text)) for text in (*chats, "Once upon a time", ALPACA_TEXT)]
+    load = ["--prompts", served.prompts, "--output-len", 4, "--output", tmp_path / "run.jsonl"]
+
+    result = run_json("loadtest", *served.targets[target], *load)
+
+    lines = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines()[1:-1])
+    requests = sorted(lines, key=lambda request: request["index"])
+    assert [request["prompt_tokens"] for request in requests] == lengths
+    assert [request["output_tokens"] for request in requests] == OUTPUT_TOKENS
+    endpoints = [request.get("endpoint") for request in requests]
+    assert endpoints == [*["/v1/chat/completions"] * 2, "/v1/completions", None]
+    assert all(logged_request(served.pair.decode, request["rid"]) for request in requests)
+    slowest = result["steps"][0]["slowest"]
+    timed = {slow["index"] for slow in slowest if slow["phases_ms"]["transfer"] is not None}
+    assert timed == ({0, 1, 3} if target == "pair" else set())
+    assert all(slow["notes"] for slow in slowest if slow["index"] not in timed)
+
+
+def test_the_slowest_requests_agree_with_both_servers_logs(served, tmp_path):
+    load = ["--requests", 12, "--concurrency", 6, "--input-len", 200, "--output-len", 3]
+    load += ["--output", tmp_path / "run.jsonl"]
+
+    (step,) = run_json("loadtest", *served.targets["pair"], *load)["steps"]
+
+    assert step["slowest"][0]["ttft_ms"] == step["ttft_ms"]["max"]
+    shown = run("report", tmp_path / "run.jsonl").stdout, (tmp_path / "run.html").read_text()
+    for slow in step["slowest"]:
+        phases = slow["phases_ms"]
+        for server, queue in ((served.pair.prefill, "queue"), (served.pair.decode, "decode_queue")):
+            expected = slow["room"], pytest.approx(phases[queue], abs=0.1)
+            assert logged_request(server, slow["rid"]) == expected
+        assert 0 < phases["handshake"] + phases["queue"] + phases["prefill"] < slow["ttft_ms"]
+        assert 0 < phases["transfer"] < slow["ttft_ms"]
+        assert all(slow["rid"] in text and slow["room"] in text for text in shown)
+
+
+def test_behind_a_router_the_report_says_what_it_cannot_split(served, tmp_path):
+    load = ["--requests", 2, "--input-len", 32, "--output-len", 3, "--output", tmp_path / "r.jsonl"]
+
+    (step,) = run_json("loadtest", *served.targets["router"], *load)["steps"]
+
+    for slow in step["slowest"]:
+        assert (slow["room"], slow["phases_ms"]["transfer"]) == (None, None)
+        assert 0 < slow["phases_ms"]["wait_for_kv"] < slow["ttft_ms"]
+    assert "not reported one by one" in run("report", tmp_path / "r.jsonl").stdout
+
+
+@pytest.mark.matrix
+def test_verify_compares_chats_and_completions(served, cluster, models, tmp_path):
+    plain = cluster.start(served.model)
+    other = cluster.start(models("llama", tokenizer=True, seed=1))
+    saved = tmp_path / "saved.jsonl"
+    options = ["--prompts", served.prompts, "--max-new-tokens", 4, "--ignore-eos"]
+    run_json("verify", "--reference", plain.wait().url, *options, "--save", saved)
+
+    for target in served.targets.values():
+        result = run_json("verify", *target, "--reference", saved, *options)
+        assert (result["counts"]["match"], result["tokens_compared"]) == (4, sum(OUTPUT_TOKENS))
+    flagged = run("verify", other.wait().url, "--reference", saved)
+    assert "FAIL: 4 corrupt" in flagged.stdout
+    assert "user: And you?" in flagged.stdout
+
+
+@pytest.mark.matrix
+def test_flush_cache_empties_prefill_and_spares_a_pipelined_decode(cluster, models, tmp_path):
+    pair = cluster.pair(models("llama"), flags=["--pp-size", 2])
+    router = cluster.router([pair.prefill], [pair.decode])
+    load = ["--requests", 4, "--input-len", 64, "--output-len", 3, "--stall-timeout", 30]
+    load += ["--output", tmp_path / "run.jsonl", "--overwrite"]
+
+    def cached_tokens(*arguments):
+        return run_json("loadtest", *arguments, *load)["steps"][0]["cached_tokens"]
+
+    assert cached_tokens(*sides(pair)) == 0
+    assert cached_tokens(*sides(pair), "--flush-cache") == 0
+    assert cached_tokens(router.url, "--flush-cache") == 0
+    assert cached_tokens(router.url) > 0
+    assert "flush_cache" not in pair.decode.log()
 
 
 @pytest.mark.matrix

@@ -40,6 +40,8 @@ class MockServer:
         self.queues = Counter()
         self.in_flight = self.most_in_flight = self.flushes = 0
         self.hold_until_in_flight = 0
+        self.workers = None  # The servers behind it, if it stands in for a router.
+        self.chat_events = []
         self._published = 0.0
 
     def __enter__(self):
@@ -75,11 +77,27 @@ class MockServer:
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/flush_cache", self._flush)
         app.router.add_post("/generate", self._generate)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_get("/workers", self._workers)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=1024).start()
 
+    async def _workers(self, request):
+        if self.workers is None:
+            raise web.HTTPNotFound
+        listed = [{"url": server.url, "worker_type": server.mode} for server in self.workers]
+        return web.json_response({"workers": listed})
+
+    async def _chat(self, request):
+        """Streams `chat_events`, whatever was asked."""
+        self.bodies.append(await request.json())
+        events = "".join(f"data: {json.dumps(event)}\n\n" for event in self.chat_events)
+        return web.Response(text=events + "data: [DONE]\n\n", content_type="text/event-stream")
+
     async def _server_info(self, request):
+        if self.mode == "router":
+            raise web.HTTPNotFound
         if self.frozen:
             await asyncio.Future()
         info = {

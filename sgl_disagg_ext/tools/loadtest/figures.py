@@ -35,7 +35,13 @@ def _field(path: str, factor: float = 1.0) -> Callable[[StepSummary], float | No
 
 
 def _cached_percent(step: StepSummary) -> float | None:
-    return 100 * step.cached_tokens / step.input_tokens if step.input_tokens else None
+    if not step.input_tokens or (step.openai_requests and not step.cached_tokens):
+        return None
+    return 100 * step.cached_tokens / step.input_tokens
+
+
+def _retractions(step: StepSummary) -> float | None:
+    return None if step.openai_requests else step.retractions
 
 
 _UNREPORTED = "not reported"
@@ -61,8 +67,8 @@ FIGURES = (
     Figure("Transfer, mean (ms)", _field("transfer.mean_ms"), None, _UNREPORTED),
     Figure("Transfer, % of TTFT", _field("transfer.share_of_ttft", 100), None, _UNREPORTED),
     Figure("Transferred (MiB)", _field("transfer.bytes", 2**-20), None, _UNREPORTED),
-    Figure("Prompt tokens cached (%)", _cached_percent),
-    Figure("Retractions", _field("retractions")),
+    Figure("Prompt tokens cached (%)", _cached_percent, None, _UNREPORTED),
+    Figure("Retractions", _retractions, None, _UNREPORTED),
     Figure("Send lag p99 (ms)", _field("send_lag_ms.p99")),
     Figure("Duration (s)", _field("seconds")),
 )

@@ -6,6 +6,7 @@ from importlib.resources import files
 import jinja2
 
 from sgl_disagg_ext.tools.loadtest import chart, figures
+from sgl_disagg_ext.tools.loadtest._slowest_table import slowest_table
 from sgl_disagg_ext.tools.loadtest.plots import step_charts, sweep_charts
 from sgl_disagg_ext.tools.loadtest.results import Run
 from sgl_disagg_ext.tools.loadtest.summary import summarize
@@ -29,6 +30,11 @@ def render_report(runs: Sequence[Run]) -> str:
                 "headline": [figures.compare(figure, steps) for figure in _HEADLINE],
                 "rows": [figures.compare(figure, steps) for figure in figures.FIGURES],
                 "charts": step_charts(requests),
+                "slowest": {
+                    index: slowest_table(step.slowest)
+                    for index, step in enumerate(steps)
+                    if step and step.slowest
+                },
             }
         )
     environment = jinja2.Environment(

@@ -6,15 +6,18 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from sgl_disagg_ext.tools.loadtest._phases import Phases
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
 from sgl_disagg_ext.tools.loadtest.transfer import Transfer
+from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH
 from sgl_disagg_ext.tools.workload.client import ServerInfo
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 from sgl_disagg_ext.tools.workload.driver import Ending, Status
 from sgl_disagg_ext.tools.workload.store import Format, read_records
 from sgl_disagg_ext.tools.workload.textfile import InputError
 
-RESULTS_FORMAT = Format("sgl-disagg-loadtest", 1)
+# Version 2 only added fields, so a file of version 1 is read with their defaults.
+RESULTS_FORMAT = Format("sgl-disagg-loadtest", 2)
 
 
 class PlannedStep(msgspec.Struct):
@@ -30,6 +33,7 @@ class RunHeader(msgspec.Struct):
     servers: list[ServerInfo]
     scenario: Scenario
     steps: Annotated[list[PlannedStep], msgspec.Meta(min_length=1)]
+    version: int = RESULTS_FORMAT.version
 
 
 class RequestRecord(msgspec.Struct, tag="request", omit_defaults=True):
@@ -50,6 +54,12 @@ class RequestRecord(msgspec.Struct, tag="request", omit_defaults=True):
     retractions: int = 0
     rid: str | None = None
     cause: str | None = None
+    endpoint: str = GENERATE_PATH
+    room: str | None = None
+    """Text, because many readers of JSON would round a number of 63 bits."""
+    prefill_url: str | None = None
+    decode_url: str | None = None
+    phases: Phases | None = None
 
     @property
     def ttft_ms(self) -> float | None:

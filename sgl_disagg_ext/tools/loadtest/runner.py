@@ -10,6 +10,8 @@ from rich.console import Console
 
 from sgl_disagg_ext import __version__
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.loadtest._flush import choose_flushed, flush_caches
+from sgl_disagg_ext.tools.loadtest._phases import split_ttft
 from sgl_disagg_ext.tools.loadtest.results import (
     RESULTS_FORMAT,
     PlannedStep,
@@ -24,13 +26,10 @@ from sgl_disagg_ext.tools.loadtest.steps import Step, plan_steps, warmup_request
 from sgl_disagg_ext.tools.loadtest.transfer import scrape, transfer_between
 from sgl_disagg_ext.tools.workload.client import Client, connect
 from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Limits, interrupt_event
-from sgl_disagg_ext.tools.workload.http import fetch
 from sgl_disagg_ext.tools.workload.progress import show_progress
-from sgl_disagg_ext.tools.workload.reply import MetaInfo, RequestFailed
+from sgl_disagg_ext.tools.workload.reply import MetaInfo
 from sgl_disagg_ext.tools.workload.store import RecordWriter
 from sgl_disagg_ext.tools.workload.target import Target
-
-_FLUSH_SECONDS = 30
 
 
 async def run_loadtest(
@@ -41,7 +40,10 @@ async def run_loadtest(
     async with connect(target) as client:
         if steps[0].has_text:
             client.require_tokenizer()
-        await _warm_up(client, scenario, console)
+        flushed = []
+        if scenario.flush_cache:
+            flushed = await choose_flushed(client, scenario.assume_no_pipeline, console)
+        await _warm_up(client, scenario, steps[0].has_chat, console)
         header = RunHeader(
             label=label,
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -61,41 +63,26 @@ async def run_loadtest(
             going = True
             for number, step in enumerate(steps):
                 end = StepEnd(number, "skipped", 0.0, len(step.requests))
-                if going and scenario.flush_cache:
-                    going = await _flush_caches(client, console)
-                if going:
+                if going and await flush_caches(client, flushed, console):
                     end = await _run_step(client, scenario, number, step, keep, interrupt, console)
                 keep(end)
                 going = end.ending == "completed" and end.diagnosis is None
     return assemble_run(header, records)
 
 
-async def _warm_up(client: Client, scenario: Scenario, console: Console) -> None:
+async def _warm_up(client: Client, scenario: Scenario, chat: bool, console: Console) -> None:
     """The first request also pays for the handshake between the sides, and for compilation."""
     if not scenario.warmup:
         return
     attempts: list[Attempt] = []
     limits = Limits(scenario.warmup, scenario.request_timeout, scenario.stall_timeout)
     with show_progress(console, "warm-up", scenario.warmup) as on_tick:
-        driver = Driver(client, warmup_requests(scenario), limits, attempts.append, on_tick)
+        driver = Driver(client, warmup_requests(scenario, chat), limits, attempts.append, on_tick)
         outcome = await driver.run(asyncio.Event())
     if cause := next((attempt.cause for attempt in attempts if attempt.cause), None):
         if found := outcome.diagnosis:
             cause += f". Stuck side: {found.side}: {found.reason}"
         raise DisaggError(f"the warm-up failed, so no load was sent: {cause}")
-
-
-async def _flush_caches(client: Client, console: Console) -> bool:
-    """A failure is reported, not raised: the steps before it still need their report."""
-    for url in [url for _, url in client.target.sides] or [str(client.target.url)]:
-        try:
-            # The server waits this long to become idle, which a flush needs.
-            flush_url = f"{url}/flush_cache?timeout={_FLUSH_SECONDS}"
-            await fetch(client.session, flush_url, _FLUSH_SECONDS + 5, "POST")
-        except RequestFailed as error:
-            console.print(f"--flush-cache failed on {url}: {str(error)!r}", soft_wrap=True)
-            return False
-    return True
 
 
 async def _run_step(
@@ -122,6 +109,7 @@ async def _run_step(
 
 def _record(step: int, attempt: Attempt, due: float | None) -> RequestRecord:
     meta = attempt.reply.meta_info if attempt.reply else MetaInfo()
+    route = attempt.route
     return RequestRecord(
         step=step,
         index=attempt.index,
@@ -134,8 +122,13 @@ def _record(step: int, attempt: Attempt, due: float | None) -> RequestRecord:
         longest_pause=attempt.longest_pause,
         prompt_tokens=meta.prompt_tokens,
         cached_tokens=meta.cached_tokens or 0,
-        output_tokens=attempt.tokens,
+        output_tokens=meta.completion_tokens if attempt.status == "done" else attempt.tokens,
         retractions=meta.num_retractions or 0,
-        rid=meta.id,
+        rid=route.rid or meta.id,
         cause=attempt.cause,
+        endpoint=attempt.endpoint,
+        room=None if route.room is None else str(route.room),
+        prefill_url=route.prefill_url,
+        decode_url=route.decode_url,
+        phases=split_ttft(attempt),
     )

@@ -1,6 +1,7 @@
 """Turns a scenario into steps: lists of requests, each at one level of load."""
 
 import itertools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from sgl_disagg_ext.tools.loadtest.scenario import MAX_CONCURRENCY, Scenario
+from sgl_disagg_ext.tools.workload._openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.client import generate_body
 from sgl_disagg_ext.tools.workload.driver import Request
 from sgl_disagg_ext.tools.workload.prompts import Content, Prompt, read_prompts
 from sgl_disagg_ext.tools.workload.synthetic import random_tokens, spread_lengths
 from sgl_disagg_ext.tools.workload.trace import read_trace, scaled_length, trace_tokens
 from sgl_disagg_ext.tools.workload.trace_units import trace_units
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_CONCURRENCY = 16
 DEFAULT_REQUESTS = 200
@@ -30,6 +34,7 @@ class Step:
     concurrency: int
     requests: list[Request]
     has_text: bool
+    has_chat: bool = False
 
 
 def plan_steps(scenario: Scenario) -> list[Step]:
@@ -38,7 +43,15 @@ def plan_steps(scenario: Scenario) -> list[Step]:
     prompts = (
         read_prompts(Path(scenario.prompts), scenario.prompt_field) if scenario.prompts else []
     )
-    has_text = any(isinstance(prompt.content, str) for prompt in prompts)
+    has_text = any(prompt.needs_tokenizer for prompt in prompts)
+    openai = [prompt.content for prompt in prompts if isinstance(prompt.content, OpenAiRequest)]
+    has_chat = any(request.is_chat for request in openai)
+    if limited := sum(request.limits_output for request in openai):
+        logger.warning(
+            "%d of %d prompts set their own max_tokens, which --output-len does not change.",
+            limited,
+            len(prompts),
+        )
     rates = [] if replayed else scenario.rate
     steps = []
     levels = itertools.product(rates or [0.0], scenario.concurrency or [0])
@@ -51,14 +64,20 @@ def plan_steps(scenario: Scenario) -> list[Step]:
         if concurrency or not name:
             concurrency = concurrency or DEFAULT_CONCURRENCY
             name = f"{name}, at most {concurrency}" if name else f"concurrency {concurrency}"
-        steps.append(Step(name, concurrency or MAX_CONCURRENCY, requests, has_text))
+        steps.append(Step(name, concurrency or MAX_CONCURRENCY, requests, has_text, has_chat))
     return steps
 
 
-def warmup_requests(scenario: Scenario) -> list[Request]:
-    """Short prompts that share nothing with the measured ones."""
-    tokens = partial(random_tokens, 16, scenario.vocab_size, scenario.seed, _WARMUP)
-    return [_request(scenario, partial(tokens, n), 4, None) for n in range(scenario.warmup)]
+def warmup_requests(scenario: Scenario, chat: bool = False) -> list[Request]:
+    """Short prompts that share nothing with the measured ones, except a chat's template."""
+
+    def content(number: int) -> Content | OpenAiRequest:
+        tokens = random_tokens(16, scenario.vocab_size, scenario.seed, _WARMUP, number)
+        if chat:
+            return OpenAiRequest({"messages": [{"role": "user", "content": str(tokens[:4])}]})
+        return tokens
+
+    return [_request(scenario, partial(content, n), 4, None) for n in range(scenario.warmup)]
 
 
 def _trace_requests(scenario: Scenario, path: Path) -> list[Request]:
@@ -88,7 +107,7 @@ def _paced_requests(
     gaps = np.random.default_rng([seed, _ARRIVAL]).exponential(size=count)
     arrivals = (np.cumsum(gaps) - gaps[0]).tolist()
 
-    def content(index: int) -> Content:
+    def content(index: int) -> Content | OpenAiRequest:
         if prompts:
             return prompts[index % len(prompts)].content
         length, vocab_size = input_lengths[index], scenario.vocab_size
@@ -105,10 +124,17 @@ def _paced_requests(
 
 
 def _request(
-    scenario: Scenario, content: Callable[[], Content], output_length: int, due: float | None
+    scenario: Scenario,
+    content: Callable[[], Content | OpenAiRequest],
+    output_length: int,
+    due: float | None,
 ) -> Request:
     def body() -> dict[str, Any]:
+        prompt = content()
+        if isinstance(prompt, OpenAiRequest):
+            streamed = {"stream": True, "stream_options": {"include_usage": True}}
+            return prompt.with_defaults(output_length, ignore_eos=scenario.ignore_eos) | streamed
         sampling = {"max_new_tokens": output_length, "ignore_eos": scenario.ignore_eos}
-        return generate_body(content(), sampling, stream=True)
+        return generate_body(prompt, sampling, stream=True)
 
     return Request(body, due)

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 import msgspec
 import numpy as np
 
+from sgl_disagg_ext.tools.loadtest._slowest import SlowRequest, slowest_requests
 from sgl_disagg_ext.tools.loadtest.results import RequestRecord, Run, StepResults
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
 from sgl_disagg_ext.tools.loadtest.transfer import Transfer
+from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH
 from sgl_disagg_ext.tools.workload.causes import count_causes
 from sgl_disagg_ext.tools.workload.client import ServerInfo
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
@@ -67,6 +69,9 @@ class StepSummary(msgspec.Struct):
     retractions: int
     transfer: TransferSummary | None
     diagnosis: Diagnosis | None
+    slowest: list[SlowRequest] = []
+    openai_requests: int = 0
+    """Their replies state no retractions, and cached tokens only under --enable-cache-report."""
 
 
 class RunSummary(msgspec.Struct):
@@ -82,7 +87,7 @@ class RunSummary(msgspec.Struct):
 
 def summarize(run: Run) -> RunSummary:
     header = run.header
-    steps = [_summarize_step(step, header.scenario) for step in run.steps]
+    steps = [_summarize_step(step, header.scenario, header.version) for step in run.steps]
     columns = zip(*(msgspec.structs.astuple(step.counts) for step in steps), strict=True)
     counts = Counts(*map(sum, columns))
     return RunSummary(
@@ -97,7 +102,7 @@ def summarize(run: Run) -> RunSummary:
     )
 
 
-def _summarize_step(step: StepResults, scenario: Scenario) -> StepSummary:
+def _summarize_step(step: StepResults, scenario: Scenario, version: int) -> StepSummary:
     requests, end = step.requests, step.end
     done = [request for request in requests if request.status == "done"]
     seconds = end.seconds if end else max((request.ended for request in requests), default=0.0)
@@ -128,6 +133,8 @@ def _summarize_step(step: StepResults, scenario: Scenario) -> StepSummary:
         retractions=sum(request.retractions for request in requests),
         transfer=_summarize_transfer(end.transfer, ttft) if end and end.transfer else None,
         diagnosis=end.diagnosis if end else None,
+        slowest=slowest_requests(requests, version),
+        openai_requests=sum(request.endpoint != GENERATE_PATH for request in requests),
     )
 
 

@@ -7,20 +7,21 @@ import msgspec
 
 from sgl_disagg_ext.tools.workload.client import ServerInfo
 from sgl_disagg_ext.tools.workload.prompts import Prompt
-from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed
+from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed, Token
 from sgl_disagg_ext.tools.workload.store import Format, read_records
 from sgl_disagg_ext.tools.workload.textfile import InputError
 
-ANSWERS_FORMAT = Format("sgl-disagg-reference", 1)
+# Version 2 added OpenAI requests and their tokens, so a file of version 1 is read as it is.
+ANSWERS_FORMAT = Format("sgl-disagg-reference", 2)
 
 
 class Choice(msgspec.Struct, array_like=True, gc=False):
     """One generated token."""
 
-    token: int
+    token: Token
     logprob: float | None
     """None where the server computed NaN or an infinity."""
-    top: list[tuple[int, float]]
+    top: list[tuple[Token, float]]
     """The likeliest tokens at this position, with their log-probabilities."""
 
 
@@ -68,14 +69,18 @@ class SavedAnswers:
                     f"save it again, or pass --limit {len(self.entries)}",
                 )
             return self.entries[:wanted]
-        outputs = {repr(entry.prompt.content): entry.output for entry in self.entries}
+        outputs = {_identity(entry.prompt): entry.output for entry in self.entries}
         selected = []
         for index, prompt in enumerate(prompts):
-            output = outputs.get(repr(prompt.content))
+            output = outputs.get(_identity(prompt))
             if output is None:
                 raise InputError(self.path, f"has no answer to the prompt at {prompt.origin}")
             selected.append(SavedAnswer(index, prompt, output))
         return selected
+
+
+def _identity(prompt: Prompt) -> bytes:
+    return msgspec.json.encode(prompt.content, order="deterministic")
 
 
 def read_answers(path: Path) -> SavedAnswers:

@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from sgl_disagg_ext.tools.verify.answers import Answer, Sampling, answer_from
+from sgl_disagg_ext.tools.workload._openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.client import Client, generate_body
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Ending, Limits, Request, Status
@@ -65,6 +66,8 @@ async def collect(
 
 
 def _body(prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
+    if isinstance(prompt.content, OpenAiRequest):
+        return _openai_body(prompt.content, sampling)
     params: dict[str, Any] = {
         "max_new_tokens": sampling.max_new_tokens,
         "ignore_eos": sampling.ignore_eos,
@@ -73,3 +76,14 @@ def _body(prompt: Prompt, sampling: Sampling) -> dict[str, Any]:
         params["stop"] = sampling.stop
     # Not streamed: each event would repeat all the log-probabilities before it.
     return generate_body(prompt.content, params, return_logprob=True, top_logprobs_num=TOP_LOGPROBS)
+
+
+def _openai_body(request: OpenAiRequest, sampling: Sampling) -> dict[str, Any]:
+    """The request keeps its own settings, except those that would spoil the comparison."""
+    stop = {"stop": sampling.stop} if sampling.stop else {}
+    body = request.with_defaults(sampling.max_new_tokens, ignore_eos=sampling.ignore_eos, **stop)
+    body["temperature"] = 0
+    if request.is_chat:
+        # Only `meta_info` counts retractions. A router drops the option that asks for it.
+        return body | {"logprobs": True, "top_logprobs": TOP_LOGPROBS, "return_meta_info": True}
+    return body | {"logprobs": TOP_LOGPROBS, "echo": False}

@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from sgl_disagg_ext.tools.verify.answers import Answer, Choice
+from sgl_disagg_ext.tools.workload.reply import Token
 
 FLOAT32_TOLERANCE = 0.01
 HALF_PRECISION_TOLERANCE = 0.3
@@ -24,9 +25,9 @@ class Divergence(msgspec.Struct):
     position: int
     """Among the output tokens, from 0."""
     reason: str
-    reference_token: int | None
+    reference_token: Token | None
     reference_logprob: float | None
-    target_token: int | None
+    target_token: Token | None
     target_logprob: float | None
 
 
@@ -75,13 +76,13 @@ def compare(reference: Answer, target: Answer, tolerance: float) -> Comparison:
     return Comparison("match", shared, largest, None)
 
 
-def _at(answer: Answer, position: int) -> tuple[int | None, float | None]:
+def _at(answer: Answer, position: int) -> tuple[Token | None, float | None]:
     if position >= len(answer.choices):
         return None, None
     return answer.choices[position].token, answer.choices[position].logprob
 
 
-def _lead(choice: Choice, rival: int) -> float:
+def _lead(choice: Choice, rival: Token) -> float:
     """How far the chosen token is from `rival`; a lower bound if `rival` is not listed."""
     top = dict(choice.top)
     if not top or choice.logprob is None:

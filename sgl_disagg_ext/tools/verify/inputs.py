@@ -7,6 +7,7 @@ import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.verify.answers import Sampling, SavedAnswers, read_answers
+from sgl_disagg_ext.tools.workload._openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.prompts import Prompt, read_prompts
 from sgl_disagg_ext.tools.workload.synthetic import random_tokens
 
@@ -27,6 +28,10 @@ def file_prompts(path: Path, field: str | None, template: str | None) -> list[Pr
         raise DisaggError("--template must hold {prompt}, where each prompt goes")
     wrapped = []
     for prompt in prompts:
+        if isinstance(prompt.content, OpenAiRequest):
+            raise DisaggError(
+                f"--template needs text, and {prompt.origin} is a chat or a batch line"
+            )
         if not isinstance(prompt.content, str):
             raise DisaggError(f"--template needs text, and {prompt.origin} has token ids")
         content = unescape(template).replace("{prompt}", prompt.content)

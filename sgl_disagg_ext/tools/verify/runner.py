@@ -117,5 +117,5 @@ class Verification:
         return Reference(server, [got.answers[index] for index in range(len(self.prompts))])
 
     def _check_tokenizer(self, client: Client) -> None:
-        if self.sampling.stop or any(isinstance(prompt.content, str) for prompt in self.prompts):
+        if self.sampling.stop or any(prompt.needs_tokenizer for prompt in self.prompts):
             client.require_tokenizer()

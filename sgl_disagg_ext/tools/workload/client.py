@@ -11,6 +11,8 @@ import aiohttp
 import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.workload._openai_request import CHAT_PATH, endpoint_of
+from sgl_disagg_ext.tools.workload._route import Route
 from sgl_disagg_ext.tools.workload.http import HttpError, fetch, open_session, post_generate
 from sgl_disagg_ext.tools.workload.prompts import Content
 from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed
@@ -60,13 +62,25 @@ class Client:
                     "use prompts with input_ids, or synthetic ones"
                 )
 
-    async def generate(self, body: dict[str, Any], on_reply: Callable[[Reply], None]) -> Reply:
+    async def generate(
+        self, body: dict[str, Any], on_reply: Callable[[Reply], None], route: Route | None = None
+    ) -> Reply:
+        """`route` is filled in if the request goes straight to a pair."""
         if self.target.url:
+            # A router's retry would repeat a rid of ours, and SGLang refuses one that it holds.
             return await post_generate(self.session, self.target.url, body, on_reply)
         prefill_url, decode_url = self._next_pair()
-        body = body | self._bootstrap_fields(prefill_url)
+        # Left to themselves, the two servers would each make up a rid of their own.
+        body = {"rid": secrets.token_hex(16)} | body | self._bootstrap_fields(prefill_url)
+        route = route or Route()
+        route.rid, route.room = body["rid"], body["bootstrap_room"]
+        route.prefill_url, route.decode_url = prefill_url, decode_url
+
+        def on_prefill_reply(reply: Reply) -> None:
+            route.prefill_reply = reply
+
         prefill = asyncio.create_task(
-            post_generate(self.session, prefill_url, body, lambda reply: None)
+            post_generate(self.session, prefill_url, _for_prefill(body), on_prefill_reply)
         )
         decode = asyncio.create_task(post_generate(self.session, decode_url, body, on_reply))
         try:
@@ -91,6 +105,13 @@ class Client:
             "bootstrap_port": info.disaggregation_bootstrap_port,
             "bootstrap_room": 1 + secrets.randbelow(2**63 - 1),
         }
+
+
+def _for_prefill(body: dict[str, Any]) -> dict[str, Any]:
+    """The chat endpoint gives its timings only when asked, and not in a stream."""
+    if endpoint_of(body) != CHAT_PATH:
+        return body
+    return body | {"stream": False, "stream_options": None, "return_meta_info": True}
 
 
 async def _join(prefill: "asyncio.Task[Reply]", decode: "asyncio.Task[Reply]") -> Reply:

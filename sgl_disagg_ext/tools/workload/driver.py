@@ -6,9 +6,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
+from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH, endpoint_of
+from sgl_disagg_ext.tools.workload._route import Route
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis, Tally, diagnose_stall, find_dead_side
 from sgl_disagg_ext.tools.workload.probe import probe_servers
@@ -49,6 +52,10 @@ class Attempt:
     reply: Reply | None = None
     status: Status = "done"
     cause: str | None = None
+    endpoint: str = GENERATE_PATH
+    route: Route = field(default_factory=Route)
+    first_reply: Reply | None = None
+    """The event that brought the first token."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +158,7 @@ class Driver:
             if interrupt.is_set():
                 return
             body = request.body()
-            attempt = Attempt(index, self._now())
+            attempt = Attempt(index, self._now(), endpoint=endpoint_of(body))
             task = asyncio.create_task(self._send(attempt, body))
             task.add_done_callback(self._note_crash)
             self._in_flight[index] = attempt, task
@@ -160,7 +167,7 @@ class Driver:
     async def _send(self, attempt: Attempt, body: dict[str, Any]) -> None:
         timeout = self._limits.request_timeout
         try:
-            sending = self._client.generate(body, lambda reply: self._note_reply(attempt, reply))
+            sending = self._client.generate(body, partial(self._note_reply, attempt), attempt.route)
             await asyncio.wait_for(sending, timeout)
         except asyncio.TimeoutError:
             missing = "not finished" if attempt.tokens else "no first token"
@@ -176,7 +183,7 @@ class Driver:
             return
         now = self._now()
         if attempt.last_token is None:
-            attempt.first_token = now
+            attempt.first_token, attempt.first_reply = now, reply
         else:
             attempt.longest_pause = max(attempt.longest_pause, now - attempt.last_token)
         attempt.last_token = now

@@ -10,6 +10,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from sgl_disagg_ext.tools.workload._openai_reply import OpenAiReplyReader
+from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH, endpoint_of
 from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed, error_message, parse_reply
 
 MAX_REPLY_BYTES = 64 * 2**20
@@ -52,12 +54,17 @@ async def post_generate(
     body: dict[str, Any],
     on_reply: Callable[[Reply], None],
 ) -> Reply:
-    """The final reply. `on_reply` sees it too, and each stream event before it."""
+    """The final reply. `on_reply` sees it too, and each stream event before it.
+
+    A body with `messages` or a `prompt` goes to the chat or the completions endpoint.
+    """
     last = None
+    path = endpoint_of(body)
+    parse = parse_reply if path == GENERATE_PATH else OpenAiReplyReader().read
     encoded = msgspec.json.encode(body)
-    async with _exchange(session, "POST", f"{url}/generate", encoded, None) as response:
+    async with _exchange(session, "POST", url + path, encoded, None) as response:
         async for payload in _payloads(response, body.get("stream", False)):
-            last = parse_reply(payload)
+            last = parse(payload)
             on_reply(last)
     if last is None or last.meta_info.finish_reason is None:
         raise RequestFailed("the reply ended before the request finished")

@@ -37,7 +37,11 @@ BootstrapHost = Annotated[
 ]
 PromptFile = Annotated[
     Path | None,
-    option("Workload", "JSONL, a JSON array, or text with one prompt a line.", metavar="FILE"),
+    option(
+        "Workload",
+        "Prompts, chats or OpenAI batch lines in JSON; or text with one prompt a line.",
+        metavar="FILE",
+    ),
 ]
 PromptField = Annotated[
     str | None, option("Workload", "The field that holds the prompt, if it has an unusual name.")

@@ -1,14 +1,22 @@
 """Prompt files: JSONL, a JSON array, or plain text with one prompt a line."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
+from sgl_disagg_ext.tools.workload._openai_records import (
+    batch_requests,
+    chat_request,
+    given_fields,
+    is_conversation,
+)
+from sgl_disagg_ext.tools.workload._openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.textfile import MAX_RECORDS, InputError, json_records, read_text
 
-PROMPT_FIELDS = ("prompt", "question", "text", "instruction", "input", "input_ids")
+PROMPT_FIELDS = ("prompt", "question", "text", "instruction", "input", "input_ids", "messages")
 
 Content = str | list[int]
 
@@ -18,10 +26,14 @@ _STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 
 
 class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
-    content: Content
+    content: Content | OpenAiRequest
     origin: str
     """Where a person finds it again, such as `questions.jsonl:12`."""
     answer: str | None = None
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return not isinstance(self.content, list)
 
 
 def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
@@ -34,7 +46,7 @@ def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
         prompts = []
         for line, record in json_records(path, text):
             try:
-                prompts.append(_from_record(record, field, f"{path.name}:{line}"))
+                prompts += _from_record(record, field, f"{path.name}:{line}")
             except ValueError as error:
                 raise InputError(path, str(error), line) from None
     else:
@@ -52,20 +64,34 @@ def _from_lines(path: Path, text: str) -> list[Prompt]:
     return [Prompt(line, f"{path.name}:{number}") for number, line in enumerate(lines, 1) if line]
 
 
-def _from_record(record: Any, field: str | None, origin: str) -> Prompt:
+def _from_record(record: Any, field: str | None, origin: str) -> list[Prompt]:
     if not isinstance(record, dict):
-        return Prompt(_content(record), origin)
-    present = {key.strip().lower(): value for key, value in record.items() if value is not None}
+        value = chat_request(record, {}) if is_conversation(record) else record
+        return [Prompt(_checked(value), origin)]
+    present = given_fields(record)
+    answer = _text(str(present["answer"])) if "answer" in present else None
+    return [Prompt(_checked(value), origin, answer) for value in _prompts_of(present, field)]
+
+
+def _prompts_of(record: dict[str, Any], field: str | None) -> list[Any]:
     wanted = (field.strip().lower(),) if field else PROMPT_FIELDS
-    name = next((name for name in wanted if name in present), None)
+    name = next((name for name in wanted if name in record), None)
+    if name in (None, "body") and isinstance(record.get("body"), dict):
+        return batch_requests(record)
+    if name is None and "role" in record and "content" in record:
+        raise ValueError('this is a single message; write each chat as {"messages": [...]}')
     if name is None:
         raise ValueError(
             f"no prompt under {', '.join(wanted)}; this record has "
-            f"{', '.join(list(present)[:10]) or 'no values'}. Name the field with --prompt-field"
+            f"{', '.join(list(record)[:10]) or 'no values'}. Name the field with --prompt-field"
         )
-    value = _alpaca_prompt(present, bool(field)) if name == "instruction" else present[name]
-    answer = present.get("answer")
-    return Prompt(_content(value), origin, None if answer is None else _text(str(answer)))
+    if name == "instruction":
+        return [_alpaca_prompt(record, named=bool(field))]
+    value = record[name]
+    # Text under `messages` is a plain prompt only if the user has named that field.
+    if is_conversation(value) or (name == "messages" and not field):
+        return [chat_request(value, record)]
+    return [value]
 
 
 def _alpaca_prompt(record: dict[str, Any], named: bool) -> Any:
@@ -81,6 +107,15 @@ def _alpaca_prompt(record: dict[str, Any], named: bool) -> Any:
         if not isinstance(part, str):
             return part  # Token ids are a whole prompt, and the caller refuses anything else.
     return "\n\n".join(part for part in parts if part.strip())
+
+
+def _checked(value: Any) -> Content | OpenAiRequest:
+    if not isinstance(value, OpenAiRequest):
+        return _content(value)
+    if not value.is_chat:
+        _content(value.body["prompt"])
+    _text(json.dumps(value.body, ensure_ascii=False))
+    return value
 
 
 def _content(value: Any) -> Content:

@@ -6,8 +6,10 @@ import msgspec
 
 from sgl_disagg_ext import BACKEND_NAME
 
-# Log-probability, token id, token text. The server writes NaN and infinities as null.
-Logprob = tuple[float | None, int, str | None]
+# A token's id, or its text where it came from an OpenAI endpoint, which gives no ids.
+Token = int | str
+# Log-probability, token, token text. The server writes NaN and infinities as null.
+Logprob = tuple[float | None, Token, str | None]
 
 _MAX_CAUSE_CHARACTERS = 400
 # SGLang passes a failed transfer on as text, in which the backend's name is followed by the cause.
@@ -43,6 +45,13 @@ class MetaInfo(msgspec.Struct):
     num_retractions: int | None = None
     output_token_logprobs: list[Logprob] | None = None
     output_top_logprobs: list[list[Logprob] | None] | None = None
+    # The rest come only under --enable-metrics. All but `queue_time` are wall-clock times, and
+    # the last two are only in a request's final reply.
+    queue_time: float | None = None
+    forward_entry_time: float | None = None
+    prefill_finished_time: float | None = None
+    request_received_ts: float | None = None
+    request_finished_ts: float | None = None
 
 
 class Reply(msgspec.Struct):
@@ -63,6 +72,11 @@ def parse_reply(payload: bytes) -> Reply:
         raise RequestFailed(f"not an SGLang reply ({error}): {payload[:200]!r}") from None
     if reply.error is not None:
         raise RequestFailed(f"server error: {error_message(payload)}")
+    return checked_reply(reply)
+
+
+def checked_reply(reply: Reply) -> Reply:
+    """`reply`, unless it says that the request was aborted."""
     reason = reply.meta_info.finish_reason
     if reason and reason.type == "abort":
         raise RequestFailed(

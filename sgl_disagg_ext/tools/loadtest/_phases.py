@@ -1,0 +1,72 @@
+"""Splits a request's time to the first token, from the timestamps in the servers' replies."""
+
+import msgspec
+
+from sgl_disagg_ext.tools.workload.driver import Attempt
+from sgl_disagg_ext.tools.workload.reply import MetaInfo
+
+
+class Phases(msgspec.Struct, omit_defaults=True):
+    """Seconds, in the order in which they pass. A phase that no server reported is None."""
+
+    handshake: float | None = None
+    """From prefill's receipt until its queue. Most of it is the wait for decode to make room."""
+    queue: float | None = None
+    prefill: float | None = None
+    transfer: float | None = None
+    wait_for_kv: float | None = None
+    """The four phases above as one, when only decode's reply was seen."""
+    decode_queue: float | None = None
+
+
+def split_ttft(attempt: Attempt) -> Phases | None:
+    """None if no server reported any phase."""
+    # A retraction adds to the queue time of later events, and only the last has the receipt.
+    first = attempt.first_reply.meta_info if attempt.first_reply else MetaInfo()
+    received = attempt.reply.meta_info.request_received_ts if attempt.reply else None
+    if first.prefill_finished_time:
+        return _prefill_phases(first)  # Only a plain server both prefills and streams.
+    prefill = attempt.route.prefill_reply.meta_info if attempt.route.prefill_reply else MetaInfo()
+    kv_arrived = _joined_queue(first)
+    if prefill.prefill_finished_time:
+        phases = _prefill_phases(prefill)
+        phases.handshake = _between(prefill.request_received_ts, _joined_queue(prefill))
+        phases.transfer = _transfer(attempt, prefill, kv_arrived)
+    else:
+        phases = Phases(wait_for_kv=_between(received, kv_arrived))
+    if kv_arrived:
+        phases.decode_queue = first.queue_time
+    return None if phases == Phases() else phases
+
+
+def _prefill_phases(meta: MetaInfo) -> Phases:
+    prefill = _between(meta.forward_entry_time, meta.prefill_finished_time)
+    return Phases(queue=meta.queue_time, prefill=prefill)
+
+
+def _transfer(attempt: Attempt, prefill: MetaInfo, kv_arrived: float | None) -> float | None:
+    """From the end of prefill until the earliest sign that the cache had arrived.
+
+    Each sign comes late: a server looks at its transfers only between batches, and the client
+    sees only the first token. Decode's sign needs the two hosts' clocks to agree, so it can
+    shorten prefill's figure but never stands alone.
+    """
+    computed = prefill.prefill_finished_time
+    by_prefill = _between(computed, prefill.request_finished_ts)
+    if by_prefill is None:
+        return None
+    bounds = [by_prefill, _between(computed, kv_arrived)]
+    before = _between(prefill.request_received_ts, computed)
+    if attempt.first_token is not None and before is not None:
+        bounds.append(attempt.first_token - attempt.sent - before)
+    return min(bound for bound in bounds if bound is not None and bound >= 0)
+
+
+def _joined_queue(meta: MetaInfo) -> float | None:
+    if not meta.forward_entry_time or meta.queue_time is None:
+        return None
+    return meta.forward_entry_time - meta.queue_time
+
+
+def _between(start: float | None, end: float | None) -> float | None:
+    return end - start if start and end and end >= start else None
