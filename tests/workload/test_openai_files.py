@@ -74,6 +74,7 @@ def test_each_prompt_of_a_completion_is_a_request(write):
         ({"messages": "Hi"}, "messages must be a list"),
         ({"messages": [ANSWER]}, "only the assistant's messages"),
         ({"messages": [USER, {"from": "gpt", "value": "a"}]}, "message 2 needs a role"),
+        ({"messages": [{"role": "human", "content": "a"}]}, "message 1 has the role 'human'"),
         ({"messages": [{"role": "user"}]}, "message 1 needs text"),
         ({"messages": [{"role": "user", "content": "\ud83d"}]}, "surrogate"),
         ([USER], "a single message"),

@@ -25,6 +25,8 @@ _CHAT_SETTINGS = frozenset(
 _TRANSPORT_FIELDS = frozenset(
     {"stream", "stream_options", "rid", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
 )
+# OpenAI's roles, and then the two that SGLang adds.
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "root", "latest_reminder")
 _COUNTS = ("max_tokens", "max_completion_tokens", "n")
 
 _Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
@@ -43,8 +45,8 @@ def chat_request(conversation: Any, record: dict[str, Any]) -> OpenAiRequest:
     """A training example ends with the answer that the model should give, which is left out."""
     messages = _messages(conversation)
     while messages and messages[-1]["role"] == "assistant":
-        if record.get("continue_final_message"):
-            break
+        if record.get("continue_final_message") or messages[-1].get("prefix"):
+            break  # The model is asked to continue this message.
         messages.pop()
     if not messages:
         raise ValueError("the conversation has only the assistant's messages")
@@ -88,6 +90,8 @@ def _message(number: int, value: Any) -> dict[str, Any]:
     if not isinstance(role, str) or not role.strip():
         raise ValueError(f"message {number} needs a role and a content: {str(value)[:60]}")
     role = role.strip().lower()
+    if role not in _ROLES:
+        raise ValueError(f"message {number} has the role {role[:30]!r}; use {', '.join(_ROLES)}")
     # An assistant's message may be a tool call alone.
     content = message.get("content", "" if role == "assistant" else None)
     if not isinstance(content, str | list):
