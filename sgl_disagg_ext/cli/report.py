@@ -105,7 +105,7 @@ def _print_slowest(run: "RunSummary") -> None:
 
     modes = [server.disaggregation_mode for server in run.servers]
     several_pairs = modes.count("prefill") * modes.count("decode") > 1
-    notes: dict[str, None] = {}
+    said: set[str] = set()
     for step in run.steps:
         table = slowest_table(step.slowest)
         if not table.rows:
@@ -120,9 +120,10 @@ def _print_slowest(run: "RunSummary") -> None:
         if several_pairs and table.has_pairs:
             pairs = [(row.index, row.pair) for row in table.rows]
             print_table("", ("Request", "Prefill → decode"), pairs)
-        notes |= dict.fromkeys(table.notes)
-    if notes:
-        stdout.print("\n".join(notes), end="\n\n")
+        for note in table.notes:
+            if note not in said:
+                stdout.print(note, end="\n\n")
+        said.update(table.notes)
 
 
 def _print_accounts(run: "RunSummary") -> None:

@@ -70,6 +70,7 @@ def test_each_kind_of_record_reaches_the_servers_as_it_was_meant(served, tmp_pat
     endpoints = [request.get("endpoint") for request in requests]
     assert endpoints == [*["/v1/chat/completions"] * 2, "/v1/completions", None]
     assert all(logged_request(served.pair.decode, request["rid"]) for request in requests)
+    assert result["steps"][0]["unreported"] == ["retractions", "cached_tokens"]
     slowest = result["steps"][0]["slowest"]
     timed = {slow["index"] for slow in slowest if slow["phases_ms"]["transfer"] is not None}
     assert timed == ({0, 1, 3} if target == "pair" else set())
@@ -86,11 +87,13 @@ def test_the_slowest_requests_agree_with_both_servers_logs(served, tmp_path):
     shown = run("report", tmp_path / "run.jsonl").stdout, (tmp_path / "run.html").read_text()
     for slow in step["slowest"]:
         phases = slow["phases_ms"]
-        for server, queue in ((served.pair.prefill, "queue"), (served.pair.decode, "decode_queue")):
-            expected = slow["room"], pytest.approx(phases[queue], abs=0.1)
-            assert logged_request(server, slow["rid"]) == expected
-        assert 0 < phases["handshake"] + phases["queue"] + phases["prefill"] < slow["ttft_ms"]
-        assert 0 < phases["transfer"] < slow["ttft_ms"]
+        prefill_room, prefill_queue = logged_request(served.pair.prefill, slow["rid"])
+        decode_room, decode_queue = logged_request(served.pair.decode, slow["rid"])
+        assert slow["room"] == prefill_room == decode_room
+        assert phases["queue"] > prefill_queue
+        assert phases["decode_queue"] == pytest.approx(decode_queue, abs=0.1)
+        parts = [phases[name] for name in ("queue", "prefill", "transfer", "first_step")]
+        assert min(parts) > 0 and sum(parts) < slow["ttft_ms"]
         assert all(slow["rid"] in text and slow["room"] in text for text in shown)
 
 

@@ -20,14 +20,14 @@ def attempt(prefill_done=1015, decode_clock=0, behind_router=False):
     )
     first = MetaInfo(queue_time=5, forward_entry_time=1019 + decode_clock)
     # A later retraction has added to the queue time.
-    last = msgspec.structs.replace(first, queue_time=50, request_received_ts=1000 + decode_clock)
+    last = MetaInfo(queue_time=50, request_received_ts=1000 + decode_clock, first_token_latency=20)
     route = Route() if behind_router else Route(prefill_reply=Reply(prefill))
     return Attempt(0, 0, first_token=20, reply=Reply(last), first_reply=Reply(first), route=route)
 
 
 def test_a_pair_reports_every_phase():
     phases = msgspec.to_builtins(split_ttft(attempt()))
-    assert phases == {"handshake": 1, "queue": 2, "prefill": 7, "transfer": 4, "decode_queue": 5}
+    assert phases == {"queue": 3, "prefill": 7, "transfer": 4, "decode_queue": 5, "first_step": 1}
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_the_transfer_ends_at_the_earliest_sound_sign(prefill_done, decode_clock
 
 def test_decode_alone_reports_its_wait_and_its_queue():
     phases = split_ttft(attempt(decode_clock=3600, behind_router=True))
-    assert msgspec.to_builtins(phases) == {"wait_for_kv": 14, "decode_queue": 5}
+    assert msgspec.to_builtins(phases) == {"wait_for_kv": 14, "decode_queue": 5, "first_step": 1}
 
 
 def test_replies_without_timings_give_no_phases():

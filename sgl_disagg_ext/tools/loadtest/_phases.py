@@ -3,45 +3,53 @@
 import msgspec
 
 from sgl_disagg_ext.tools.workload.driver import Attempt
-from sgl_disagg_ext.tools.workload.reply import MetaInfo
+from sgl_disagg_ext.tools.workload.reply import MetaInfo, Reply
 
 
 class Phases(msgspec.Struct, omit_defaults=True):
     """Seconds, in the order in which they pass. A phase that no server reported is None."""
 
-    handshake: float | None = None
-    """From prefill's receipt until its queue. Most of it is the wait for decode to make room."""
     queue: float | None = None
+    """From the receipt to the first batch. SGLang's own `queue_time` is only the end of this."""
     prefill: float | None = None
     transfer: float | None = None
     wait_for_kv: float | None = None
-    """The four phases above as one, when only decode's reply was seen."""
+    """The three phases above as one, when only decode's reply was seen."""
     decode_queue: float | None = None
+    first_step: float | None = None
+    """From decode's first batch with the request until its first output."""
 
 
 def split_ttft(attempt: Attempt) -> Phases | None:
     """None if no server reported any phase."""
     # A retraction adds to the queue time of later events, and only the last has the receipt.
-    first = attempt.first_reply.meta_info if attempt.first_reply else MetaInfo()
-    received = attempt.reply.meta_info.request_received_ts if attempt.reply else None
+    first, last = _meta(attempt.first_reply), _meta(attempt.reply)
     if first.prefill_finished_time:
-        return _prefill_phases(first)  # Only a plain server both prefills and streams.
-    prefill = attempt.route.prefill_reply.meta_info if attempt.route.prefill_reply else MetaInfo()
+        return _prefill_phases(last)  # Only a plain server both prefills and streams.
+    prefill = _meta(attempt.route.prefill_reply)
     kv_arrived = _joined_queue(first)
     if prefill.prefill_finished_time:
         phases = _prefill_phases(prefill)
-        phases.handshake = _between(prefill.request_received_ts, _joined_queue(prefill))
         phases.transfer = _transfer(attempt, prefill, kv_arrived)
     else:
-        phases = Phases(wait_for_kv=_between(received, kv_arrived))
+        phases = Phases(wait_for_kv=_between(last.request_received_ts, kv_arrived))
     if kv_arrived:
         phases.decode_queue = first.queue_time
+    if last.request_received_ts and last.first_token_latency:
+        first_output = last.request_received_ts + last.first_token_latency
+        phases.first_step = _between(first.forward_entry_time, first_output)
     return None if phases == Phases() else phases
 
 
+def _meta(reply: Reply | None) -> MetaInfo:
+    return reply.meta_info if reply else MetaInfo()
+
+
 def _prefill_phases(meta: MetaInfo) -> Phases:
-    prefill = _between(meta.forward_entry_time, meta.prefill_finished_time)
-    return Phases(queue=meta.queue_time, prefill=prefill)
+    return Phases(
+        queue=_between(meta.request_received_ts, meta.forward_entry_time),
+        prefill=_between(meta.forward_entry_time, meta.prefill_finished_time),
+    )
 
 
 def _transfer(attempt: Attempt, prefill: MetaInfo, kv_arrived: float | None) -> float | None:

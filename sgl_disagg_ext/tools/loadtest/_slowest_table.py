@@ -6,12 +6,12 @@ from sgl_disagg_ext.tools.loadtest._slowest import SlowRequest
 from sgl_disagg_ext.tools.loadtest.figures import format_number
 
 _PHASE_LABELS = {
-    "handshake": "Handshake",
     "queue": "Queue",
     "prefill": "Prefill",
     "transfer": "Transfer",
     "wait_for_kv": "Wait for KV",
     "decode_queue": "Decode queue",
+    "first_step": "First step",
     "other": "Other",
 }
 # A reader looks for these, so they keep their columns when they are not reported.
@@ -55,8 +55,20 @@ def slowest_table(requests: list[SlowRequest]) -> SlowestTable:
         phases=phases,
         rows=[_row(request, list(phases), longest or 1.0) for request in requests],
         has_pairs=any(request.prefill_url for request in requests),
-        notes=list(dict.fromkeys(note for request in requests for note in request.notes)),
+        notes=_notes(requests),
     )
+
+
+def _notes(requests: list[SlowRequest]) -> list[str]:
+    """Each note once, with the requests that it is about unless those are all of them."""
+    about: dict[str, list[str]] = {}
+    for request in requests:
+        for note in request.notes:
+            about.setdefault(note, []).append(str(request.index))
+    return [
+        note if len(indexes) == len(requests) else f"Request {', '.join(indexes)}: {note}"
+        for note, indexes in about.items()
+    ]
 
 
 def _row(request: SlowRequest, phases: list[str], longest_ms: float) -> SlowRow:

@@ -35,13 +35,13 @@ def _field(path: str, factor: float = 1.0) -> Callable[[StepSummary], float | No
 
 
 def _cached_percent(step: StepSummary) -> float | None:
-    if not step.input_tokens or (step.openai_requests and not step.cached_tokens):
+    if not step.input_tokens or "cached_tokens" in step.unreported:
         return None
     return 100 * step.cached_tokens / step.input_tokens
 
 
 def _retractions(step: StepSummary) -> float | None:
-    return None if step.openai_requests else step.retractions
+    return None if "retractions" in step.unreported else step.retractions
 
 
 _UNREPORTED = "not reported"

@@ -70,8 +70,8 @@ class StepSummary(msgspec.Struct):
     transfer: TransferSummary | None
     diagnosis: Diagnosis | None
     slowest: list[SlowRequest] = []
-    openai_requests: int = 0
-    """Their replies state no retractions, and cached tokens only under --enable-cache-report."""
+    unreported: list[str] = []
+    """The totals above that leave out some requests, because their replies did not state them."""
 
 
 class RunSummary(msgspec.Struct):
@@ -134,8 +134,16 @@ def _summarize_step(step: StepResults, scenario: Scenario, version: int) -> Step
         transfer=_summarize_transfer(end.transfer, ttft) if end and end.transfer else None,
         diagnosis=end.diagnosis if end else None,
         slowest=slowest_requests(requests, version),
-        openai_requests=sum(request.endpoint != GENERATE_PATH for request in requests),
+        unreported=_unreported(requests),
     )
+
+
+def _unreported(requests: list[RequestRecord]) -> list[str]:
+    """OpenAI streams state no retractions, and cached tokens only under --enable-cache-report."""
+    cached = [request.cached_tokens for request in requests if request.endpoint != GENERATE_PATH]
+    if not cached:
+        return []
+    return ["retractions"] if any(cached) else ["retractions", "cached_tokens"]
 
 
 def _count(step: StepResults) -> Counts:

@@ -45,13 +45,14 @@ class MetaInfo(msgspec.Struct):
     num_retractions: int | None = None
     output_token_logprobs: list[Logprob] | None = None
     output_top_logprobs: list[list[Logprob] | None] | None = None
-    # The rest come only under --enable-metrics. All but `queue_time` are wall-clock times, and
-    # the last two are only in a request's final reply.
+    # The rest come only under --enable-metrics. `queue_time` and `first_token_latency` are seconds,
+    # and the others are wall-clock times. The last three are only in a request's final reply.
     queue_time: float | None = None
     forward_entry_time: float | None = None
     prefill_finished_time: float | None = None
     request_received_ts: float | None = None
     request_finished_ts: float | None = None
+    first_token_latency: float | None = None
 
 
 class Reply(msgspec.Struct):
