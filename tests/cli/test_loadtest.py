@@ -253,6 +253,13 @@ def test_a_request_without_a_token_is_the_slowest_and_has_its_ids():
     assert "--enable-metrics" in shown
 
 
+def test_a_plain_server_without_metrics_is_not_taken_for_a_router():
+    with MockServer() as server:
+        (step,) = run_json("loadtest", server.url, *SMALL, "--requests", 1)["steps"]
+    no_metrics, no_room = step["slowest"][0]["notes"]
+    assert "--enable-metrics" in no_metrics and "one server did all the work" in no_room
+
+
 def piece(finish_reason=None, **delta):
     return {"id": "a", "choices": [{"delta": delta, "finish_reason": finish_reason}]}
 

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,8 @@ from tests.workload.commands import REPOSITORY, run, run_json
 from tests.workload.mock_sglang import MockServer
 
 VERSION_1 = REPOSITORY / "tests/loadtest/results-v1.jsonl"
+# Written by `loadtest` of commit 9283264, through a router to a real pair.
+RELEASED = REPOSITORY / "tests/loadtest/results-0.1.0.jsonl"
 MARKUP = '<img src="x">'
 
 
@@ -21,6 +24,31 @@ def test_version_1_results_give_the_figures_worked_out_from_their_lines():
     assert step["transfer"]["share_of_ttft"] == pytest.approx(0.25)
     assert step["transfer"]["bytes_per_second"] == pytest.approx(20_000)
     assert step["diagnosis"]["side"] == "decode"
+
+
+def test_the_first_releases_results_open_and_list_their_slowest_requests(tmp_path):
+    records = [json.loads(line) for line in RELEASED.read_text().splitlines()]
+    requests = [r for r in records if r.get("type") == "request" and r["step"] == 1]
+    requests.sort(key=lambda request: request["sent"] - request["first_token"])
+
+    (summary,) = run_json("report", RELEASED)["runs"]
+    shown = run("report", RELEASED, "--html", tmp_path / "r.html").stdout
+
+    assert (summary["counts"]["planned"], summary["counts"]["done"]) == (12, 12)
+    slowest = summary["steps"][1]["slowest"]
+    assert [slow["rid"] for slow in slowest] == [request["rid"] for request in requests[:5]]
+    assert {ms for slow in slowest for ms in slow["phases_ms"].values()} == {None}
+    for text in (shown, (tmp_path / "r.html").read_text(encoding="utf-8")):
+        assert requests[0]["rid"] in text
+        assert "transfer and the room are not reported" in text
+
+
+def test_a_slow_requests_ids_stay_text(tmp_path):
+    path, rid = tmp_path / "r.jsonl", json.dumps(f"{MARKUP}[red]\x1b")
+    path.write_bytes(VERSION_1.read_bytes().replace(b'"rid":"b"', f'"rid":{rid}'.encode()))
+    assert rf"{MARKUP}[red]\x1b" in run("report", path, "--html", tmp_path / "r.html").stdout
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "<code>&lt;img" in page and "<img" not in page
 
 
 def test_a_file_cut_in_the_middle_of_a_character_opens(tmp_path):

@@ -5,7 +5,7 @@ import heapq
 import msgspec
 
 from sgl_disagg_ext.tools.loadtest._phases import Phases
-from sgl_disagg_ext.tools.loadtest.results import RequestRecord
+from sgl_disagg_ext.tools.loadtest.results import RequestRecord, RunHeader
 from sgl_disagg_ext.tools.workload._openai_request import CHAT_PATH, GENERATE_PATH
 from sgl_disagg_ext.tools.workload.driver import Status
 
@@ -53,8 +53,8 @@ class SlowRequest(msgspec.Struct):
     """Why a phase or an id is missing."""
 
 
-def slowest_requests(requests: list[RequestRecord], version: int) -> list[SlowRequest]:
-    """The slowest comes first. `version` is that of the results file."""
+def slowest_requests(requests: list[RequestRecord], header: RunHeader) -> list[SlowRequest]:
+    """The slowest comes first."""
     return [
         SlowRequest(
             index=request.index,
@@ -67,7 +67,7 @@ def slowest_requests(requests: list[RequestRecord], version: int) -> list[SlowRe
             ttft_ms=request.ttft_ms,
             waited_ms=_waited_ms(request),
             phases_ms=_phases_ms(request),
-            notes=_notes(request) if version >= _FIRST_VERSION_WITH_PHASES else [_OLD_FILE],
+            notes=_notes(request, header),
         )
         for request in heapq.nlargest(_LISTED, requests, key=_waited_ms)
     ]
@@ -85,10 +85,10 @@ def _phases_ms(request: RequestRecord) -> dict[str, float | None]:
     return phases | {"other": other}
 
 
-def _notes(request: RequestRecord) -> list[str]:
+def _notes(request: RequestRecord, header: RunHeader) -> list[str]:
+    if header.version < _FIRST_VERSION_WITH_PHASES:
+        return [_OLD_FILE]
     phases = request.phases or Phases()
-    if phases.prefill is not None and request.room is None:
-        return [_PLAIN_SERVER]
     # A chat has timings only in prefill's reply, which a router does not pass on.
     timed_endpoints = (GENERATE_PATH, CHAT_PATH) if request.room else (GENERATE_PATH,)
     if request.status != "done":
@@ -101,4 +101,8 @@ def _notes(request: RequestRecord) -> list[str]:
         notes = [_ONLY_DECODE]
     else:
         notes = [_NO_METRICS]
+    # A router may also stand in front of plain servers, whose replies then show it.
+    prefilled_itself = phases.prefill is not None and request.room is None
+    if prefilled_itself or any(server.disaggregation_mode == "null" for server in header.servers):
+        return [*notes, _PLAIN_SERVER]
     return notes if request.room else [*notes, _NO_ROOM]

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from sgl_disagg_ext.tools.loadtest._slowest import SlowRequest, slowest_requests
-from sgl_disagg_ext.tools.loadtest.results import RequestRecord, Run, StepResults
+from sgl_disagg_ext.tools.loadtest.results import RequestRecord, Run, RunHeader, StepResults
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
 from sgl_disagg_ext.tools.loadtest.transfer import Transfer
 from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH
@@ -87,7 +87,7 @@ class RunSummary(msgspec.Struct):
 
 def summarize(run: Run) -> RunSummary:
     header = run.header
-    steps = [_summarize_step(step, header.scenario, header.version) for step in run.steps]
+    steps = [_summarize_step(step, header) for step in run.steps]
     columns = zip(*(msgspec.structs.astuple(step.counts) for step in steps), strict=True)
     counts = Counts(*map(sum, columns))
     return RunSummary(
@@ -102,12 +102,12 @@ def summarize(run: Run) -> RunSummary:
     )
 
 
-def _summarize_step(step: StepResults, scenario: Scenario, version: int) -> StepSummary:
+def _summarize_step(step: StepResults, header: RunHeader) -> StepSummary:
     requests, end = step.requests, step.end
     done = [request for request in requests if request.status == "done"]
     seconds = end.seconds if end else max((request.ended for request in requests), default=0.0)
     per_second = 1 / seconds if seconds > 0 else 0.0
-    within_slo = sum(_meets_slo(request, scenario) for request in done)
+    within_slo = sum(_meets_slo(request, header.scenario) for request in done)
     input_tokens = sum(request.prompt_tokens for request in done)
     output_tokens = sum(request.output_tokens for request in done)
     ttft = _spread(request.ttft_ms for request in done)
@@ -133,7 +133,7 @@ def _summarize_step(step: StepResults, scenario: Scenario, version: int) -> Step
         retractions=sum(request.retractions for request in requests),
         transfer=_summarize_transfer(end.transfer, ttft) if end and end.transfer else None,
         diagnosis=end.diagnosis if end else None,
-        slowest=slowest_requests(requests, version),
+        slowest=slowest_requests(requests, header),
         unreported=_unreported(requests),
     )
 
