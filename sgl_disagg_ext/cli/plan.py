@@ -1,7 +1,9 @@
 """`sgl-disagg plan`: a deployment's transfers, pools and flags, before any GPU is taken."""
 
 import math
+import os
 import re
+import shlex
 from collections.abc import Callable
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated
@@ -23,13 +25,33 @@ from sgl_disagg_ext.tools.planning.wishes import GIB, MAX_TP, Server, Wishes
 from sgl_disagg_ext.tools.workload.options import option
 
 if TYPE_CHECKING:
+    from sgl_disagg_ext.tools.planning._lines import Lines
     from sgl_disagg_ext.tools.planning.planner import DeploymentPlan, ServerPlan
     from sgl_disagg_ext.tools.planning.routes import Route, Transfer
 
 _MAX_ROUTES_SHOWN = 32
 _HOST = re.compile(r"\w[\w.-]{0,254}|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?", re.ASCII)
-_STREAMS = {"kv": "KV", "swa": "window KV", "dsa": "DSA index", "mamba": "Mamba state"}
-_PARTS = {"latent": "MLA latent", "index": "DSA index", "conv": "convolution", "temporal": "state"}
+_STREAMS = {
+    "kv": "KV",
+    "swa": "window KV",
+    "dsa": "DSA index",
+    "mamba": "Mamba state",
+    "block_scale": "KV scales",
+    "block_scale_swa": "window KV scales",
+    "c128_state": "ratio-128 state",
+    "c4_state": "ratio-4 state",
+}
+# Any other part goes by the name of its stream.
+_PARTS = {
+    ("kv", "latent"): "MLA latent",
+    ("kv", "scale"): "KV scales",
+    ("kv", "index"): "sparse index",
+    ("kv", "c4"): "ratio-4 KV",
+    ("kv", "c4_index"): "ratio-4 index",
+    ("kv", "c128"): "ratio-128 KV",
+    **{("mamba", f"conv{number or ''}"): "convolution" for number in range(6)},
+    ("mamba", "temporal"): "state",
+}
 
 
 class Dtype(str, Enum):
@@ -42,6 +64,9 @@ class KvDtype(str, Enum):
     BFLOAT16 = "bfloat16"
     FP8_E4M3 = "fp8_e4m3"
     FP8_E5M2 = "fp8_e5m2"
+    MXFP8 = "mxfp8"
+    NVFP4 = "nvfp4"
+    FP4_MX_BLOCK16 = "fp4_mx_block16"
 
 
 Tp = Annotated[int, option("Servers", "Its GPUs.", min=1, max=MAX_TP)]
@@ -52,7 +77,9 @@ Limit = Annotated[int | None, option("As in SGLang", "A limit for decode.", min=
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a config.json.")],
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face name, a folder or a config.json.")
+    ] = None,
     prefill_tp: Tp = 1,
     decode_tp: Tp = 1,
     prefill_attn_dp: AttnDp = 1,
@@ -85,7 +112,12 @@ def plan(
         Dtype | None, option("As in SGLang", "bfloat16, float16 or float32.", metavar="T")
     ] = None,
     kv_cache_dtype: Annotated[
-        KvDtype | None, option("As in SGLang", "bfloat16, fp8_e4m3 or fp8_e5m2.", metavar="T")
+        KvDtype | None,
+        option(
+            "As in SGLang",
+            "bfloat16, fp8_e4m3, fp8_e5m2, mxfp8, nvfp4 or fp4_mx_block16.",
+            metavar="T",
+        ),
     ] = None,
     mamba_ssm_dtype: Annotated[
         Dtype | None, option("As in SGLang", "bfloat16, float16 or float32.", metavar="T")
@@ -98,11 +130,22 @@ def plan(
     max_mamba_cache_size: Limit = None,
     max_total_tokens: Limit = None,
     json: JsonFlag = False,
+    line: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="After --, SGLang's flags for both servers, or each server's launch line with "
+            "-- between them."
+        ),
+    ] = None,
+    context: typer.Context = None,  # type: ignore[assignment]
 ) -> None:
     """Show a pair's transfers, pools, concurrency and launch commands. Needs no GPU or weights.
 
     Example: sgl-disagg plan Qwen/Qwen3-32B --prefill-tp 2 --decode-tp 4 --gpu-memory 80
+
+    Example: sgl-disagg plan -- --model-path Qwen/Qwen3.5-27B --tp 2 --speculative-algorithm NEXTN
     """
+    from sgl_disagg_ext.tools.planning._lines import read_lines, with_lines
     from sgl_disagg_ext.tools.planning.planner import plan_deployment
     from sgl_disagg_ext.tools.planning.source import find_model
 
@@ -133,14 +176,26 @@ def plan(
         max_mamba_cache_size=max_mamba_cache_size,
         max_total_tokens=max_total_tokens,
     )
+    lines = read_lines([] if model is None else [model, *(line or ())], os.environ)
+    wishes = with_lines(wishes, lines, _chosen_options(context))
+    if not os.path.exists(lines.model):
+        revision = revision or lines.shared("revision")
     with stderr.status("Reading the model's config") as progress:
-        source = find_model(model, revision)
+        source = find_model(lines.model, revision)
         progress.update("Planning")
         result = plan_deployment(source, wishes)
     if json:
         print_json(result)
     else:
         _print_plan(result)
+        _print_commands(result, lines)
+
+
+def _chosen_options(context: typer.Context | None) -> set[str]:
+    if context is None:
+        return set()
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
 def _check_sizes(**sizes: float | None) -> None:
@@ -154,23 +209,39 @@ def _check_sizes(**sizes: float | None) -> None:
 def _print_plan(result: "DeploymentPlan") -> None:
     storage, weights = result.storage, result.weights
     state = f", state in {storage.state_dtype}" if storage.state_dtype else ""
+    formats = " + ".join(weights.formats)
+    draft = sum(weights.draft_parts.values())
     stdout.print(result.architecture, style="bold")
     for line in (
         *result.description,
         f"KV in {storage.kv_dtype}{state}, page size {storage.page_size}",
-        f"~{format_bytes(weights.total_bytes)} of weights, from {weights.source}",
+        f"~{format_bytes(weights.total_bytes)} of weights in {formats}, from {weights.source}",
+        *[f"~{format_bytes(draft)} more for the draft"] * (draft > 0),
     ):
-        stdout.print(f"  {line}")
+        stdout.print(f"  {printable(line)}")
     stdout.print()
     _print_transfer(result.transfer, result.input_len)
     _print_pools(result)
     for warning in result.warnings:
         stdout.print(f"Warning: {warning}\n", style="yellow")
-    commands = {
-        "Prefill": result.prefill.launch.command,
-        "Decode": result.decode.launch.command,
-        "Router": result.router_command,
-    }
+    for unknown in result.unknowns:
+        stdout.print(f"Not known: {printable(unknown)}\n")
+
+
+def _print_commands(result: "DeploymentPlan", lines: "Lines") -> None:
+    commands = {}
+    for role, launch in (("prefill", result.prefill.launch), ("decode", result.decode.launch)):
+        if not lines.is_whole(role):
+            borrowed = f", from {lines.named[0]}'s flags" if len(lines.named) == 1 else ""
+            commands[role.title() + borrowed * (role not in lines.named)] = launch.command
+            continue
+        variables = " ".join(f"{name}={value}" for name, value in launch.environment.items())
+        setting = f", and set {variables}" if variables else ""
+        commands[f"{role.title()}: end your line with these{setting}"] = shlex.join(
+            launch.pool_flags
+        )
+    if not any(map(lines.is_whole, lines.named)):
+        commands["Router"] = result.router_command
     for name, command in commands.items():
         stdout.print(f"# {name}", style="bold")
         stdout.print(printable(command), soft_wrap=True)
@@ -185,7 +256,7 @@ def _print_transfer(transfer: "Transfer", tokens: int) -> None:
     print_table(f"Transfer of a {tokens:,}-token prompt", columns, rows)
     if hidden := len(transfer.routes) - len(rows):
         stdout.print(f"{hidden} more pairs of ranks are listed by --json.")
-    sizes = transfer.bytes_by_stream
+    sizes = {name: size for name, size in transfer.bytes_by_stream.items() if size}
     parts = ", ".join(f"{_STREAMS[name]} {format_bytes(size)}" for name, size in sizes.items())
     total = format_bytes(transfer.bytes_per_request)
     stdout.print(f"A request sends {total}{f': {parts}' if len(sizes) > 1 else ''}.\n")
@@ -194,15 +265,32 @@ def _print_transfer(transfer: "Transfer", tokens: int) -> None:
 def _contents(route: "Route") -> str:
     lines = []
     for share in route.shares:
-        line = _PARTS.get(share.part) or _STREAMS[share.stream]
+        part = share.part.removeprefix("draft_")
+        line = _PARTS.get((share.stream, part)) or _STREAMS[share.stream]
+        if share.part.startswith("draft_"):
+            line = f"the draft's {line}"
         if share.heads:
             first, last = share.heads
             line += f" head {first}" if first == last else f" heads {first}–{last}"
         if share.layers < share.of_layers:
             line += f", in {share.layers} of {share.of_layers} layers"
+        if share.token_ranks > 1:
+            line += f", 1 token in {share.token_ranks}"
         lines.append(line)
     # K and V read alike.
     return "\n".join(dict.fromkeys(lines))
+
+
+def _gpus(server: "ServerPlan") -> str:
+    sizes = {
+        "in {} DP groups": server.attn_dp * server.dp,
+        "PP {}": server.pp,
+        "EP {}": server.ep,
+        "CP {}": server.attn_cp,
+        "DCP {}": server.dcp,
+    }
+    parts = (text.format(size) for text, size in sizes.items() if size > 1)
+    return ", ".join([str(server.tp * server.pp * server.dp), *parts])
 
 
 def _print_pools(result: "DeploymentPlan") -> None:
@@ -210,13 +298,14 @@ def _print_pools(result: "DeploymentPlan") -> None:
         return f"~{count:,} {unit}, {format_bytes(size)}" if count else ""
 
     cells: dict[str, Callable[[ServerPlan], object]] = {
-        "GPUs": lambda s: s.tp if s.attn_dp == 1 else f"{s.tp}, in {s.attn_dp} DP groups",
+        "GPUs": _gpus,
         "Static memory": lambda s: format_bytes(s.static_bytes),
         "Weights": lambda s: f"~{format_bytes(s.weight_bytes)}",
         "Staging": lambda s: format_bytes(s.staging_bytes),
         "KV pool": lambda s: pool(s.pools.kv_tokens, "tokens", s.pools.kv_bytes),
         "Window pool": lambda s: pool(s.pools.window_tokens, "tokens", s.pools.window_bytes),
         "Mamba pool": lambda s: pool(s.pools.mamba_slots, "slots", s.pools.mamba_bytes),
+        "Other state": lambda s: f"~{format_bytes(size)}" if (size := s.pools.other_bytes) else "",
         "Requests at once": lambda s: f"~{s.concurrency:,}",
         "Limited by": lambda s: s.pools.limited_by,
     }
@@ -224,7 +313,7 @@ def _print_pools(result: "DeploymentPlan") -> None:
     print_table(
         f"Memory of each GPU, for {result.input_len:,} tokens in and {result.output_len:,} out",
         ("", "Prefill", "Decode"),
-        [row for row in rows if row[1]],
+        [row for row in rows if any(row[1:])],
     )
     stdout.print(
         "~ marks an estimate: it rests on the weights' size and on the GPU being otherwise empty. "

@@ -8,33 +8,31 @@ from typer.testing import CliRunner
 
 from sgl_disagg_ext.cli.main import app
 from sgl_disagg_ext.errors import DisaggError
-from tests.planning.configs import LLAMA, QWEN_NEXT
+from tests.planning.configs import DEEPSEEK_V4, EAGLE3, LLAMA, QWEN, Checkpoint
 
 
 def run(*arguments):
     return CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
 
 
-def saved(folder, config):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+def planned(*arguments):
+    return json.loads(run("--json", *arguments).stdout)
 
 
 def test_the_tables_show_routes_pools_limit_and_warnings(tmp_path):
-    result = run(saved(tmp_path, QWEN_NEXT), "--prefill-tp", 4, "--decode-tp", 4)
+    result = run(QWEN.save(tmp_path), "--prefill-tp", 4, "--decode-tp", 4)
 
     text = " ".join(result.stdout.split())
     assert result.exit_code == 0
     assert "3 3 KV head 1" in text
     assert "state heads 24–31" in text
-    assert "A request sends 265.7 MiB: KV 192.0 MiB, Mamba state 73.7 MiB." in text
-    for words in ("Mamba pool ~", "Limited by Mamba state KV cache", "estimate", "DeepEP"):
+    assert "A request sends 221.4 MiB: KV 160.0 MiB, Mamba state 61.4 MiB." in text
+    for words in ("Mamba pool ~", "Limited by Mamba state KV cache", "estimate", "2 decode ranks"):
         assert words in text
 
 
 def test_a_pasted_command_keeps_an_awkward_path_whole(tmp_path):
-    folder = saved(tmp_path / "it's $(my) [bold]model; ok", LLAMA)
+    folder = LLAMA.save(tmp_path / "it's $(my) [bold]model; ok")
 
     lines = run(folder, "--decode-host", "::1", "--kv-cache-dtype", "fp8_e4m3").stdout.splitlines()
 
@@ -55,7 +53,7 @@ def test_json_needs_neither_torch_nor_sglang(tmp_path):
         "import sys; sys.modules.update(dict.fromkeys(['torch', 'sglang', 'transformers', "
         "'mooncake', 'huggingface_hub'])); from sgl_disagg_ext.cli.main import main; main()"
     )
-    arguments = ["plan", saved(tmp_path, LLAMA), "--input-len", "8", "--json"]
+    arguments = ["plan", LLAMA.save(tmp_path), "--input-len", "8", "--json"]
 
     output = subprocess.check_output([sys.executable, "-c", program, *arguments], timeout=60)
 
@@ -76,4 +74,53 @@ def test_json_needs_neither_torch_nor_sglang(tmp_path):
 )
 def test_mistakes_are_named(tmp_path, arguments, message):
     with pytest.raises(DisaggError, match=message):
-        run(saved(tmp_path, LLAMA), *arguments)
+        run(LLAMA.save(tmp_path), *arguments)
+
+
+def test_a_4_bit_checkpoint_with_an_fp8_cache_fits_and_sends_half(tmp_path):
+    folder = Checkpoint("nvidia--Qwen3-235B-A22B-NVFP4").save(tmp_path)
+
+    plan = planned(folder, "--prefill-tp", 4, "--decode-tp", 4, "--input-len", 1)
+
+    assert plan["weights"]["formats"] == ["NVFP4", "bfloat16"]
+    assert plan["transfer"]["bytes_per_request"] == 94 * 2 * 4 * 128
+
+
+def test_two_launch_lines_give_the_flags_to_add_to_each(tmp_path):
+    common = f"python -m dynamo.sglang --model-path {DEEPSEEK_V4.save(tmp_path)} --port 1"
+    prefill = f"{common} --disaggregation-mode prefill --tp 4 --mem-fraction-static 0.9"
+    decode = f"{common} --disaggregation-mode decode --tp 8 --dp 8 --enable-dp-attention --ep 8"
+
+    text = run("--", *prefill.split(), "--", *decode.split()).stdout
+
+    assert "GPUs 4 8, in 8 DP groups, EP 8" in " ".join(text.split())
+    *_, first, to_prefill, second, to_decode = text.splitlines()
+    assert first.startswith("# Prefill: end your line") and second.startswith("# Decode: end")
+    assert "--mem-fraction-static 0.9 " in to_prefill and "--mem-fraction-static 0.85" in to_decode
+    assert "--tp-size" not in to_prefill + to_decode
+
+
+def test_an_option_prevails_over_a_line_even_at_its_default(tmp_path):
+    line = ["--model-path", LLAMA.save(tmp_path), "--tp", 4, "--page-size", 16]
+
+    plan = planned("--decode-tp", 1, "--page-size", 32, "--", *line)
+
+    assert (plan["prefill"]["tp"], plan["decode"]["tp"], plan["storage"]["page_size"]) == (4, 1, 32)
+
+
+def test_a_local_config_can_stand_for_a_lines_model(tmp_path):
+    plan = planned(LLAMA.save(tmp_path), "--", "sglang", "serve", "--model-path", "/models/llama")
+
+    assert "--model-path /models/llama " in plan["decode"]["launch"]["command"]
+
+
+def test_an_eagle_draft_adds_its_layer_and_its_weights(tmp_path):
+    model, draft = LLAMA.save(tmp_path / "model"), EAGLE3.save(tmp_path / "draft")
+    line = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", draft]
+
+    plain, drafted = (planned(model, "--input-len", 1, "--", *flags) for flags in ([], line))
+
+    assert drafted["transfer"]["bytes_per_request"] == 33 * 2 * 8 * 128 * 2
+    layer, inputs, head = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336, 3 * 4096**2, 32000 * 4096
+    more = drafted["decode"]["weight_bytes"] - plain["decode"]["weight_bytes"]
+    assert more == 2 * (layer + inputs + head)

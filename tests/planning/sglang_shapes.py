@@ -1,4 +1,4 @@
-"""Saves a config for each architecture, and reports what SGLang and Transformers make of it.
+"""Saves Transformers' default configs, and reports what SGLang and Transformers make of them.
 
 A program, because importing SGLang's CPU platform changes torch for the whole process.
 """
@@ -10,19 +10,21 @@ from pathlib import Path
 
 from sgl_disagg_ext.tools.planning.architectures import ARCHITECTURES
 from tests.e2e.harness import architectures as small
-from tests.planning import configs
 
 TP_SIZES = (1, 2)
-# Transformers has no classes of these names, so they are spelled out.
-WRITTEN_OUT = {
-    "DeepseekV32ForCausalLM": configs.DEEPSEEK_DSA | {"model_type": "deepseek_v32"},
-    "KimiK25ForConditionalGeneration": {
-        "architectures": ["KimiK25ForConditionalGeneration"],
-        "model_type": "kimi_k25",
-        "text_config": configs.DEEPSEEK | {"model_type": "deepseek_v3"},
-    },
-    "Gemma3ForConditionalGeneration": configs.GEMMA | {"model_type": "gemma3"},
-}
+# `test_against_pools.py` has the families of these, most of which Transformers lacks.
+_ELSEWHERE = (
+    "DeciLM",
+    "DeepseekV32",
+    "DeepseekV4",
+    "Gemma4",
+    "Inkling",
+    "KimiK",
+    "Llama4",
+    "MiMo",
+    "MiniMaxM3",
+)
+NAMES = [name for name in ARCHITECTURES if not name.startswith(_ELSEWHERE)]
 # Where Transformers' defaults are not a working model, or would leave a rule untried.
 CHANGES = {
     "Glm4MoeForCausalLM": {"head_dim": 128},
@@ -44,9 +46,6 @@ def save(name, folder):
     import transformers
 
     folder.mkdir()
-    if name in WRITTEN_OUT:
-        (folder / "config.json").write_text(json.dumps(WRITTEN_OUT[name]))
-        return None
     model_class = getattr(transformers, name)
     config = model_class.config_class(architectures=[name], **CHANGES.get(name, {}))
     if name.startswith(("Qwen3_5", "Qwen3Next")):
@@ -89,9 +88,9 @@ def shapes(folder):
 
 def main(directory):
     # SGLang replaces some of Transformers' config classes as it loads.
-    report = {name: {"parameters": save(name, directory / name)} for name in ARCHITECTURES}
+    report = {name: {"parameters": save(name, directory / name)} for name in NAMES}
     import_module("sglang.launch_server")
-    for name in ARCHITECTURES:
+    for name in NAMES:
         report[name] |= shapes(directory / name)
     (directory / "report.json").write_text(json.dumps(report))
 

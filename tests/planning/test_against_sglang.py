@@ -1,4 +1,4 @@
-"""Every architecture that `plan` claims, against SGLang's reading of the same config.json."""
+"""Transformers' default config of each architecture, as `plan` and as SGLang read it."""
 
 import json
 import os
@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from sgl_disagg_ext.tools.planning.architectures import ARCHITECTURES, read_model, text_config
+from sgl_disagg_ext.tools.planning.architectures import read_model, text_config
 from sgl_disagg_ext.tools.planning.layouts import make_layout
 from sgl_disagg_ext.tools.planning.source import find_model
 from sgl_disagg_ext.tools.planning.storage import choose_storage
 from sgl_disagg_ext.tools.planning.weights import count_parameters
 from sgl_disagg_ext.tools.planning.wishes import Server, Wishes
+from tests.planning.sglang_shapes import NAMES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def directory(tmp_path_factory):
     return directory
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", NAMES)
 def test_layers_and_bytes_equal_sglangs(directory, name):
     expected = json.loads((directory / "report.json").read_text())[name]
     whole = find_model(str(directory / name)).config

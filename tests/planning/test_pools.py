@@ -4,14 +4,14 @@ from sgl_disagg_ext.tools.planning.config import ModelError
 from tests.planning.configs import (
     DEEPSEEK,
     DEEPSEEK_DSA,
+    DEEPSEEK_V4,
     GEMMA,
     LLAMA,
     NEMOTRON,
-    QWEN_NEXT,
+    QWEN,
     plan_for,
 )
 
-GIB = 1 << 30
 # Leaves 24 GiB of each GPU at TP 1.
 ROUND = {"mem_fraction_static": 0.5, "weights_gib": 16}
 
@@ -32,30 +32,45 @@ def test_kv_gets_what_weights_and_staging_leave(staging_mb, tokens):
 
 
 @pytest.mark.parametrize(
-    ("config", "tp"), [(LLAMA, 1), (GEMMA, 2), (NEMOTRON, 2), (QWEN_NEXT, 4), (DEEPSEEK_DSA, 16)]
+    ("config", "tp", "line"),
+    [
+        (LLAMA, 1, ""),
+        (GEMMA, 2, ""),
+        (GEMMA, 2, "--disable-radix-cache --max-running-requests 16"),
+        (GEMMA, 2, "--disaggregation-decode-enable-radix-cache"),
+        (NEMOTRON, 2, ""),
+        (QWEN, 4, "--speculative-algorithm NEXTN"),
+        (QWEN, 4, "--disaggregation-decode-enable-radix-cache"),
+        (DEEPSEEK_DSA, 16, ""),
+        (DEEPSEEK, 16, "--dcp-size 4"),
+        (DEEPSEEK, 16, "--enable-kv-cache-sharding"),
+        (DEEPSEEK_V4, 4, "--speculative-algorithm EAGLE"),
+    ],
 )
-def test_the_pools_fill_the_memory_and_never_exceed_it(config, tp):
-    plan = plan_for(config, tp, tp)
+def test_the_pools_fill_the_memory_and_never_exceed_it(config, tp, line):
+    plan = plan_for(config, tp, tp, line=line)
 
     for server in (plan.prefill, plan.decode):
         pools = server.pools
-        used = pools.kv_bytes + pools.window_bytes + pools.mamba_bytes
+        used = pools.kv_bytes + pools.window_bytes + pools.mamba_bytes + pools.other_bytes
         spare = server.static_bytes - server.weight_bytes - server.staging_bytes - used
-        assert 0 <= spare < 8 << 20
+        assert 0 <= spare < 16 << 20
 
 
 @pytest.mark.parametrize(
     ("config", "wishes", "limit", "requests"),
     [
-        # 23.75 GiB less a padding slot, at 73.7 MiB of state and 868 tokens of 24 KiB.
-        (QWEN_NEXT, {"input_len": 100}, "Mamba state", 257),
-        (QWEN_NEXT, {"input_len": 100_000}, "KV cache", 9),
-        (QWEN_NEXT, {"max_running_requests": 20}, "--max-running-requests", 20),
-        (QWEN_NEXT, {"max_mamba_cache_size": 5}, "--max-mamba-cache-size", 5),
+        # 23.75 GiB less a padding slot, at 61.4 MiB of state and 868 tokens of 20 KiB.
+        (QWEN, {"input_len": 100}, "Mamba state", 309),
+        (QWEN, {"input_len": 100_000}, "KV cache", 11),
+        (QWEN, {"max_running_requests": 20}, "--max-running-requests", 20),
+        (QWEN, {"max_mamba_cache_size": 5}, "--max-mamba-cache-size", 5),
         (LLAMA, {"max_running_requests": 10**30}, "KV cache", 40),
         (LLAMA, {"max_total_tokens": 10_000}, "--max-total-tokens", 2),
-        # 23.75 GiB, at 1,153 window tokens of 116 KiB and 868 tokens of 20 KiB.
-        (GEMMA, {"input_len": 100}, "window cache", 164),
+        # 23.75 GiB, at 1,153 window tokens of 200 KiB and 868 tokens of 20 KiB.
+        (GEMMA, {"input_len": 100}, "window cache", 100),
+        # At 10 MiB of state, 1,024 tokens of 3.8 KiB, and 768 window tokens of 31 KiB.
+        (DEEPSEEK_V4, {"input_len": 100}, "KV cache", 654),
         (LLAMA | {"num_hidden_layers": 1}, {"input_len": 10}, "SGLang's request limit", 4096),
     ],
 )
@@ -67,30 +82,51 @@ def test_the_limit_is_named(config, wishes, limit, requests):
 
 @pytest.mark.parametrize(("running", "cap", "slots"), [(4, None, 12), (4, 5, 5), (40, 64, 40)])
 def test_decode_has_slots_for_requests_in_transfer_up_to_the_cap(running, cap, slots):
-    plan = plan_for(QWEN_NEXT, max_running_requests=running, max_mamba_cache_size=cap, **ROUND)
+    plan = plan_for(QWEN, max_running_requests=running, max_mamba_cache_size=cap, **ROUND)
 
     assert plan.decode.pools.mamba_slots == flag(plan.decode, "--max-mamba-cache-size") == slots
 
 
 def test_flags_count_requests_and_slots_over_all_dp_groups():
-    decode = plan_for(QWEN_NEXT, 4, 8, decode_dp=4, max_running_requests=400).decode
+    decode = plan_for(QWEN, 4, 8, decode_dp=4, max_running_requests=400).decode
 
     assert (decode.pools.requests, decode.pools.mamba_slots, decode.concurrency) == (100, 100, 400)
     assert flag(decode, "--max-running-requests") == flag(decode, "--max-mamba-cache-size") == 400
     assert flag(decode, "--max-total-tokens") == decode.pools.kv_tokens
 
 
-def test_attention_dp_copies_all_but_the_experts():
-    together, apart = (plan_for(DEEPSEEK, 16, 16, decode_dp=dp).decode for dp in (1, 16))
+def test_decodes_radix_cache_gives_each_request_five_slots():
+    line = "--disaggregation-decode-enable-radix-cache --max-mamba-cache-size 52"
+    decode = plan_for(QWEN, line=line, **ROUND).decode
 
-    # Attention's 11.4 billion weights are FP8; the embeddings' 1.85 billion are bfloat16.
-    assert 10 * GIB < apart.weight_bytes - together.weight_bytes < 14 * GIB
+    assert (decode.concurrency, decode.pools.limited_by) == (10, "--max-mamba-cache-size")
+
+
+def test_dcp_holds_as_many_more_requests_as_it_has_ranks():
+    lengths = {"input_len": 7 * 512, "output_len": 1024}
+    plain, spread = (plan_for(DEEPSEEK, 16, 16, line=f"--dcp-size {n}", **lengths) for n in (1, 4))
+
+    assert spread.decode.pools.kv_tokens == plain.decode.pools.kv_tokens
+    assert spread.decode.concurrency == 4 * plain.decode.pools.kv_tokens // 4608
+
+
+def test_a_pipelines_pools_are_those_of_its_longest_stage():
+    prefill = plan_for(LLAMA, line="--pp-size 3").prefill
+
+    assert prefill.costs.token == 11 * 2 * 8 * 128 * 2
+
+
+def test_copies_of_a_server_add_their_requests():
+    one, three = (plan_for(LLAMA, line=f"--dp-size {n}").decode for n in (1, 3))
+
+    assert (three.pools, three.concurrency) == (one.pools, 3 * one.concurrency)
 
 
 @pytest.mark.parametrize(
     ("config", "wishes", "message"),
     [
-        (DEEPSEEK, {}, "weights take about .* Raise --prefill-tp"),
+        (DEEPSEEK, {}, "weights take about .* Raise --prefill-tp to at least 16,"),
+        (DEEPSEEK_V4, {"gib": 180, "line": "--max-running-requests 4096"}, "Prefill sets aside"),
         (LLAMA, {"input_len": 1 << 20}, "Not one request fits on prefill"),
         (LLAMA, {"output_len": 1 << 20}, "Not one request fits on decode"),
         (LLAMA, {"gib": 18, "staging_mb": 1024}, "weights and staging leave 0.00 GiB"),

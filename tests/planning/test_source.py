@@ -6,9 +6,10 @@ import pytest
 
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.planning.source import find_model
-from tests.planning.configs import LLAMA
 
-TEXT = json.dumps(LLAMA | {"time_step_limit": [0, float("inf")]}, indent=2)
+# Finding a model does not look into its fields. Mamba's configs have a bare Infinity.
+TEXT = json.dumps({"hidden_size": 4096, "time_step_limit": [0, float("inf")]}, indent=2)
+QUANT = {"quantization": {"quant_algo": "FP8"}}
 
 
 @pytest.fixture
@@ -97,6 +98,38 @@ def test_a_name_is_fetched_at_its_revision(hub):
 
     assert (source.model_path, source.checkpoint_bytes) == ("org/model", 4096)
     assert source.config.values["hidden_size"] == 4096
+
+
+@pytest.mark.parametrize("listed", [["hf_quant_config.json"], None], ids=["listed", "no_listing"])
+def test_a_names_quantization_file_is_fetched_too(hub, listed):
+    hub["/org/model/resolve/main/config.json"] = TEXT
+    assert find_model("org/model").quant_file is None
+
+    hub["/org/model/resolve/main/hf_quant_config.json"] = json.dumps(QUANT)
+    if listed:
+        files = [{"rfilename": name} for name in listed]
+        hub["/api/models/org/model?blobs=true"] = json.dumps({"siblings": files})
+    assert find_model("org/model").quant_file.values == QUANT
+
+
+def test_a_quantization_file_that_the_hub_fails_to_give_is_not_taken_for_none(hub):
+    hub["/org/model/resolve/main/config.json"] = TEXT
+    hub["/org/model/resolve/main/hf_quant_config.json"] = 503
+
+    with pytest.raises(DisaggError, match="HTTP 503"):
+        find_model("org/model")
+
+
+def test_a_quantization_file_belongs_to_the_config_json_beside_it(tmp_path):
+    for name in ("config.json", "other.json"):
+        (tmp_path / name).write_text(TEXT)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(QUANT))
+
+    assert find_model(str(tmp_path)).quant_file.values == QUANT
+    assert find_model(str(tmp_path / "other.json")).quant_file is None
+    (tmp_path / "hf_quant_config.json").write_text("{")
+    with pytest.raises(DisaggError, match=r"hf_quant_config\.json:1: not valid JSON"):
+        find_model(str(tmp_path))
 
 
 def test_a_gated_model_needs_the_token(hub, monkeypatch, tmp_path):

@@ -1,12 +1,16 @@
+from collections import Counter
+
 import pytest
 
 from tests.planning.configs import (
     DEEPSEEK,
     DEEPSEEK_DSA,
+    DEEPSEEK_V4,
     GEMMA,
+    GPT_OSS,
     LLAMA,
     NEMOTRON,
-    QWEN_NEXT,
+    QWEN,
     plan_for,
 )
 
@@ -61,23 +65,23 @@ def test_a_dsa_index_moves_in_whole_pages(kv_dtype, row):
 def test_window_layers_send_their_tail(tokens, page_size, window_rows):
     plan = plan_for(GEMMA, 1, 2, input_len=tokens, page_size=page_size)
 
-    row = 2 * 4 * 256 * 2
-    assert plan.transfer.bytes_by_stream == {"kv": tokens * 5 * row, "swa": window_rows * 29 * row}
+    full, window = 5 * 2 * 2 * 512 * 2, 25 * 2 * 8 * 256 * 2
+    assert plan.transfer.bytes_by_stream == {"kv": tokens * full, "swa": window_rows * window}
 
 
 def test_window_layers_are_whole_without_the_window_pool():
-    plan = plan_for(GEMMA, input_len=5000, disable_hybrid_swa_memory=True)
+    plan = plan_for(GPT_OSS, input_len=5000, disable_hybrid_swa_memory=True)
 
-    assert plan.transfer.bytes_by_stream == {"kv": 5000 * 34 * 2 * 4 * 256 * 2}
+    assert plan.transfer.bytes_by_stream == {"kv": 5000 * 24 * 2 * 8 * 64 * 2}
     assert "--disable-hybrid-swa-memory" in plan.decode.launch.sizing_flags
 
 
 @pytest.mark.parametrize(("state_dtype", "size"), [(None, 4), ("bfloat16", 2)])
 def test_a_delta_net_state_is_sent_once_while_kv_heads_are_replicated(state_dtype, size):
-    plan = plan_for(QWEN_NEXT, 4, 8, input_len=10, mamba_ssm_dtype=state_dtype)
+    plan = plan_for(QWEN, 4, 8, input_len=10, mamba_ssm_dtype=state_dtype)
 
-    state = 36 * (32 * 128 * 128 * size + (2048 + 2048 + 4096) * 3 * 2)
-    assert plan.transfer.bytes_by_stream == {"kv": 10 * 12 * 2 * 256 * 2 * 8, "mamba": state}
+    state = 30 * (32 * 128 * 128 * size + (2048 + 2048 + 4096) * 3 * 2)
+    assert plan.transfer.bytes_by_stream == {"kv": 10 * 10 * 2 * 256 * 2 * 8, "mamba": state}
     assert heads_by_route(plan, "temporal")[3, 7] == (28, 31)
 
 
@@ -85,5 +89,59 @@ def test_a_delta_net_state_is_sent_once_while_kv_heads_are_replicated(state_dtyp
 def test_a_single_mamba2_group_goes_to_every_rank(groups, groups_sent):
     plan = plan_for(NEMOTRON | {"n_groups": groups}, 2, 4)
 
-    convolution = (128 * 64 + 2 * groups_sent * 128) * 3 * 2
-    assert plan.transfer.bytes_by_stream["mamba"] == 4 * (128 * 64 * 128 * 4 + convolution)
+    convolution = (64 * 64 + 2 * groups_sent * 128) * 3 * 2
+    assert plan.transfer.bytes_by_stream["mamba"] == 23 * (64 * 64 * 128 * 4 + convolution)
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(1024, 0), (1025, 20 * 128 * 2 * 512 * 4)])
+def test_deepseek_v4_sends_a_state_only_for_tokens_that_are_not_yet_compressed(tokens, size):
+    plan = plan_for(DEEPSEEK_V4, gib=200, input_len=tokens)
+
+    assert plan.transfer.bytes_by_stream["c128_state"] == size
+
+
+def sent_by_rank(plan, side):
+    sizes = Counter()
+    for route in plan.transfer.routes:
+        sizes[getattr(route, f"{side}_rank")] += route.bytes
+    return [sizes[rank] for rank in sorted(sizes)]
+
+
+def test_dcp_ranks_take_turns_to_receive_a_token():
+    plan = plan_for(DEEPSEEK, 1, 4, line="--dcp-size 4", input_len=10, weights_gib=1)
+
+    assert sent_by_rank(plan, "decode") == [tokens * 61 * 1152 for tokens in (3, 3, 2, 2)]
+
+
+def test_sharded_ranks_take_turns_to_send_a_page():
+    line = "--enable-kv-cache-sharding --page-size 64"
+    plan = plan_for(DEEPSEEK, 2, 1, line=line, input_len=150, weights_gib=1)
+
+    assert sent_by_rank(plan, "prefill") == [tokens * 61 * 1152 for tokens in (86, 64)]
+
+
+def test_a_pipelines_last_stages_have_its_spare_layers_and_its_draft():
+    lines = "--disaggregation-mode prefill --pp-size 2 {0} -- --disaggregation-mode decode {0}"
+    line = lines.format("--speculative-algorithm EAGLE")
+    plan = plan_for(DEEPSEEK, line=line, input_len=1, weights_gib=1)
+
+    assert sent_by_rank(plan, "prefill") == [30 * 1152, 32 * 1152]
+
+
+def test_the_ranks_of_a_layer_split_each_send_their_layers():
+    line = "--enable-prefill-cp --enable-dsa-cache-layer-split"
+    plan = plan_for(DEEPSEEK_DSA, 2, 1, line=line, input_len=64, weights_gib=1)
+
+    assert sent_by_rank(plan, "prefill") == [layers * 64 * (1152 + 132) for layers in (31, 30)]
+
+
+def test_cp_ranks_hold_the_same_heads_and_share_out_the_sending():
+    plan = plan_for(LLAMA, 4, 2, line="--enable-prefill-cp --attn-cp-size 2", input_len=1)
+
+    assert heads_by_route(plan, "k") == {
+        (0, 0): (0, 3),
+        (1, 0): (0, 3),
+        (2, 1): (4, 7),
+        (3, 1): (4, 7),
+    }
+    assert sent_by_rank(plan, "prefill") == [16 * 2 * 4 * 128 * 2] * 4

@@ -2,10 +2,10 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
@@ -50,32 +50,43 @@ _OTHER_SPELLINGS = {
 }
 
 
+class Flag(NamedTuple):
+    """A flag that a caller reads beside those of the rules. One with no type is a switch."""
+
+    type: Callable[[str], Any] | None = None
+    other_spellings: tuple[str, ...] = ()
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"The launch line cannot be read: {message}")
 
 
-def parser() -> argparse.ArgumentParser:
+def parser(more: Mapping[str, Flag] | None = None) -> argparse.ArgumentParser:
     """Like SGLang's own, it takes the beginning of a flag for the flag."""
     built = _Parser(add_help=False)
     rules = chain(FLAGS, *FLAGS_OF_ONE_SIDE.values())
-    for name in {*_VALUES, *_SWITCHES, *(name for name, _, _ in rules)}:
-        spellings = f"--{name.replace('_', '-')}", *_OTHER_SPELLINGS.get(name, ())
-        if name in _VALUES:
-            built.add_argument(*spellings, type=_VALUES[name])
+    names = sorted({*_VALUES, *_SWITCHES, *(name for name, _, _ in rules)})
+    flags = {name: Flag(_VALUES.get(name), _OTHER_SPELLINGS.get(name, ())) for name in names}
+    for name, flag in {**flags, **(more or {})}.items():
+        spellings = f"--{name.replace('_', '-')}", *flag.other_spellings
+        if flag.type:
+            built.add_argument(*spellings, type=flag.type)
         else:
             built.add_argument(*spellings, action="store_true")
     return built
 
 
-def read(words: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
+def read(
+    words: Sequence[str], more: Mapping[str, Flag] | None = None
+) -> tuple[argparse.Namespace, dict[str, str]]:
     """The flags, and the variables that are assigned before the first flag."""
     first_flag = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
     assignments = filter(None, map(_ASSIGNMENT.fullmatch, words[:first_flag]))
     given = list(words[first_flag:])
-    flags, _ = parser().parse_known_args(given)
+    flags, _ = parser(more).parse_known_args(given)
     if flags.config:
-        flags, _ = parser().parse_known_args([*_words_in(Path(flags.config)), *given])
+        flags, _ = parser(more).parse_known_args([*_words_in(Path(flags.config)), *given])
     return flags, {match[1]: match[2] for match in assignments}
 
 

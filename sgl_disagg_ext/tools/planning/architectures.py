@@ -1,6 +1,7 @@
 """The architectures that `plan` knows. Any other is refused: its fields may mean something else."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sgl_disagg_ext.tools.planning import families
@@ -32,11 +33,13 @@ _FAMILIES = {
         "Glm4MoeForCausalLM",
         "GraniteForCausalLM",
         "GraniteMoeForCausalLM",
+        "MiMoForCausalLM",
         "MistralForCausalLM",
         "Mistral3ForConditionalGeneration",
         "MixtralForCausalLM",
         "Qwen2ForCausalLM",
         "Qwen2MoeForCausalLM",
+        "Qwen2VLForConditionalGeneration",
         "Qwen2_5_VLForConditionalGeneration",
         "Qwen3MoeForCausalLM",
         "Qwen3VLMoeForConditionalGeneration",
@@ -51,6 +54,21 @@ _FAMILIES = {
     ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"): Family(
         families.sliding_window, _GEMMA3
     ),
+    ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"): Family(
+        families.gemma4, _GEMMA | {"global_head_dim": 512}
+    ),
+    ("Llama4ForConditionalGeneration",): Family(
+        families.llama4, {"head_dim": 128, "attention_chunk_size": 8192}
+    ),
+    ("MiMoV2FlashForCausalLM", "MiMoV2ForCausalLM"): Family(families.mimo_v2),
+    ("InklingForConditionalGeneration",): Family(
+        families.inkling, {"sliding_window_size": 512, "sconv_kernel_size": 4}
+    ),
+    ("MiniMaxM3SparseForCausalLM", "MiniMaxM3SparseForConditionalGeneration"): Family(
+        families.minimax_m3
+    ),
+    ("DeciLMForCausalLM",): Family(families.nemotron_nas),
+    ("DeepseekV4ForCausalLM",): Family(families.deepseek_v4),
     ("GptOssForCausalLM",): Family(
         families.sliding_window, {"head_dim": 64, "sliding_window_pattern": 2}
     ),
@@ -69,12 +87,20 @@ _FAMILIES = {
         "Qwen3_5MoeForCausalLM",
         "Qwen3_5MoeForConditionalGeneration",
     ): Family(families.gated_delta_net, {"head_dim": 256}),
-    ("KimiLinearForCausalLM",): Family(families.kimi_linear, {"num_key_value_heads": None}),
+    ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "KimiK3LinearForCausalLM"): Family(
+        families.kimi_linear, {"num_key_value_heads": None}
+    ),
     ("NemotronHForCausalLM",): Family(families.nemotron_h, {"head_dim": 128, "mamba_d_conv": 4}),
     ("FalconH1ForCausalLM",): Family(families.falcon_h1),
     ("GraniteMoeHybridForCausalLM",): Family(families.granite_hybrid),
 }
 ARCHITECTURES = {name: family for names, family in _FAMILIES.items() for name in names}
+
+# Published configs have these names, for which SGLang has no model. It has the second of each.
+_NOT_IN_SGLANG = {
+    "MiniMaxM3ForCausalLM": "MiniMaxM3SparseForConditionalGeneration",
+    "Step3p7FlashForCausalLM": "Step3p7ForConditionalGeneration",
+}
 
 
 def text_config(config: Config) -> Config:
@@ -82,9 +108,12 @@ def text_config(config: Config) -> Config:
     defaults = ARCHITECTURES[_architecture(config)].defaults
     if not config.has("text_config"):
         return config.with_defaults(defaults)
-    outer = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+    outer = ("dtype", "torch_dtype", "compression_config", "tie_word_embeddings")
     inherited = {name: config.values[name] for name in outer if config.has(name)}
-    return config.section("text_config").with_defaults({**defaults, **inherited})
+    text = config.section("text_config").with_defaults({**defaults, **inherited})
+    if not config.has(name := "quantization_config"):
+        return text
+    return replace(text, values={**text.values, name: config.values[name]})
 
 
 def read_model(config: Config) -> Model:
@@ -99,6 +128,11 @@ def _architecture(config: Config) -> str:
     names = config.items("architectures", str)
     if not names:
         raise config.error("architectures is missing; is this a model's config.json?")
+    if names[0] in _NOT_IN_SGLANG:
+        raise config.error(
+            f"SGLang cannot serve this config, as it has no model named {names[0]}. "
+            f"Its name for this family is {_NOT_IN_SGLANG[names[0]]}."
+        )
     if names[0] not in ARCHITECTURES:
         raise config.error(
             f"plan does not know the architecture {names[0]!r:.80}, and does not guess its caches. "

@@ -12,6 +12,7 @@ MAX_CONFIG_BYTES = 16 << 20
 MAX_HEADS = 4096
 MAX_HEAD_DIM = 2048
 _MAX_NUMBER = 1 << 30
+_PLURALS: dict[type, str] = {str: "strings", dict: "objects"}
 
 
 class ModelError(DisaggError):
@@ -33,7 +34,7 @@ class Config:
         except (RecursionError, ValueError):
             raise ModelError(f"{origin}: nested too deeply, or a number is too long") from None
         if not isinstance(values, dict):
-            raise ModelError(f"{origin}: not a model's config.json, which is one JSON object")
+            raise ModelError(f"{origin}: not a model's config, which is one JSON object")
         return cls(origin, values)
 
     def error(self, problem: str) -> ModelError:
@@ -74,9 +75,16 @@ class Config:
         """A list of `kind`; an empty one if it is absent."""
         values = self.values.get(name) or []
         if not isinstance(values, list) or any(type(value) is not kind for value in values):
-            raise self._invalid(name, f"a list of {'strings' if kind is str else 'whole numbers'}")
+            raise self._invalid(name, f"a list of {_PLURALS.get(kind, 'whole numbers')}")
         if len(values) > MAX_LAYERS:
             raise self.error(f"{name} has more than the limit of {MAX_LAYERS} entries")
+        return values
+
+    def names(self, name: str) -> list[str]:
+        """A list of strings of any length, such as a checkpoint's modules."""
+        values = self.values.get(name) or []
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise self._invalid(name, "a list of strings")
         return values
 
     def _invalid(self, name: str, expected: str) -> ModelError:

@@ -1,4 +1,4 @@
-"""Two small reads from the Hugging Face Hub, under the variables that its own client honours.
+"""A few small reads from the Hugging Face Hub, under the variables that its own client honours.
 
 That client is not used because `plan` must run where only this package is installed.
 """
@@ -21,6 +21,10 @@ class Unreachable(ModelError):
     """The Hub gave no verdict on the model, so a cached copy may stand in."""
 
 
+class _Absent(ModelError):
+    """The Hub has no such file."""
+
+
 class _File(msgspec.Struct):
     rfilename: str
     size: int | None = None
@@ -36,7 +40,18 @@ class _Listing(msgspec.Struct):
 
 
 def fetch_config(name: str, revision: str) -> str:
-    content = _get(name, f"{name}/resolve/{quote(revision, safe='')}/config.json")
+    return _fetch_text(name, revision, "config.json")
+
+
+def fetch_if_present(name: str, revision: str, file: str) -> str | None:
+    try:
+        return _fetch_text(name, revision, file)
+    except _Absent:
+        return None
+
+
+def _fetch_text(name: str, revision: str, file: str) -> str:
+    content = _get(name, f"{name}/resolve/{quote(revision, safe='')}/{file}")
     return content.decode("utf-8-sig", errors="replace")
 
 
@@ -82,7 +97,7 @@ def _get(name: str, path: str) -> bytes:
 
 def _check_status(name: str, status: int) -> None:
     if status in (401, 403, 404):
-        raise ModelError(
+        raise _Absent(
             f"{name} is not a local path, and the Hub gives no config.json for it (HTTP {status}). "
             f"Check the name and revision, set HF_TOKEN if it is gated or private, {_OTHERWISE}."
         )

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from sgl_disagg_ext.tools.planning._quantization import Quantization
 from sgl_disagg_ext.tools.planning.config import Config
 from sgl_disagg_ext.tools.planning.launching import GPUS_PER_NODE, fits_one_node
-from sgl_disagg_ext.tools.planning.model import Heads, Model
+from sgl_disagg_ext.tools.planning.model import Compressed, Heads, Latent, Model
 from sgl_disagg_ext.tools.planning.pools import Pools
 from sgl_disagg_ext.tools.planning.storage import Storage
 from sgl_disagg_ext.tools.planning.wishes import Wishes
@@ -16,11 +17,18 @@ _NEMOTRON_DEFAULT_GROUPS = 8
 
 
 def find_traps(
-    model: Model, config: Config, storage: Storage, wishes: Wishes, decode: Pools
+    model: Model,
+    config: Config,
+    storage: Storage,
+    wishes: Wishes,
+    decode: Pools,
+    quantization: Quantization | None = None,
 ) -> list[str]:
     return [
         *_expert_traps(model, config, wishes, decode),
         *_cache_traps(model, storage, wishes),
+        *_request_traps(wishes, decode),
+        *_quantization_traps(quantization or Quantization(), wishes),
         *_config_traps(model, config, wishes),
         *_placement_traps(wishes),
     ]
@@ -30,15 +38,18 @@ def _expert_traps(model: Model, config: Config, wishes: Wishes, decode: Pools) -
     mlp = model.feed_forward
     if not mlp.experts:
         return
-    if mlp.experts_per_token > _DEEPEP_OLD_TOP_K:
+    may_use_deepep = wishes.decode.moe_a2a_backend in (None, "deepep")
+    if may_use_deepep and mlp.experts_per_token > _DEEPEP_OLD_TOP_K:
         fix = "Update DeepEP" if mlp.experts_per_token <= _DEEPEP_TOP_K else "Raise its kNumMaxTopK"
         yield (
             f"The model picks {mlp.experts_per_token} experts a token. DeepEP's low-latency kernel "
             f"stops at {_DEEPEP_OLD_TOP_K} in older builds and {_DEEPEP_TOP_K} in newer ones. "
             f"{fix} before using --moe-a2a-backend deepep, or pass --deepep-mode normal."
         )
+    speculation = wishes.decode.speculation
     batch = decode.requests // wishes.decode.attention_tp
-    if wishes.decode.attn_dp > 1 and batch > _DEEPEP_TOKENS_PER_RANK:
+    batch *= speculation.num_draft_tokens if speculation else 1
+    if may_use_deepep and wishes.decode.attn_dp > 1 and batch > _DEEPEP_TOKENS_PER_RANK:
         yield (
             f"Each decode rank has up to {batch:,} tokens a step, and DeepEP's low-latency buffer "
             f"holds {_DEEPEP_TOKENS_PER_RANK}. With DeepEP, lower --max-running-requests or raise "
@@ -46,7 +57,7 @@ def _expert_traps(model: Model, config: Config, wishes: Wishes, decode: Pools) -
         )
     block = max(config.section("quantization_config").items("weight_block_size", int), default=0)
     for server in (wishes.prefill, wishes.decode):
-        if block > 0 and (width := mlp.expert_width // server.tp) % block:
+        if block > 0 and (width := mlp.expert_width * server.ep // server.tp) % block:
             yield (
                 f"At TP {server.tp}, {server.role} cuts each expert to {width} channels, which "
                 f"splits its FP8 blocks of {block}. Add --ep-size to its flags to keep them whole."
@@ -56,8 +67,8 @@ def _expert_traps(model: Model, config: Config, wishes: Wishes, decode: Pools) -
 def _cache_traps(model: Model, storage: Storage, wishes: Wishes) -> Iterator[str]:
     attention = model.attention
     units = attention.kv_heads if isinstance(attention, Heads) else 1
-    if (copies := wishes.decode.attention_tp // units) > 1:
-        what = "KV head" if isinstance(attention, Heads) else "MLA latent"
+    if (copies := wishes.decode.attention_tp // wishes.decode.dcp // units) > 1:
+        what = {Heads: "KV head", Latent: "MLA latent", Compressed: "page"}[type(attention)]
         yield (
             f"Each {what} is sent to {copies} decode ranks and stored on all of them. "
             f"--decode-attn-dp {copies * wishes.decode.attn_dp} keeps one copy."
@@ -68,16 +79,54 @@ def _cache_traps(model: Model, storage: Storage, wishes: Wishes) -> Iterator[str
             "whole. There, plan with --disable-hybrid-swa-memory, or give both servers "
             "--attention-backend triton."
         )
-    if model.index_layers and storage.kv_flag == "fp8_e4m3":
+    has_no_backend = wishes.decode.tuning.dsa_backend in (None, "tilelang")
+    if model.index_layers and storage.kv_flag == "fp8_e4m3" and has_no_backend:
         yield (
-            "These figures are for FlashMLA's FP8 rows. The trtllm DSA backend stores shorter "
-            "ones, so --dsa-prefill-backend and --dsa-decode-backend must use the same kind."
+            "These figures are for FlashMLA's FP8 rows. The trtllm DSA backend, Blackwell's "
+            "default, stores shorter ones. Give --dsa-prefill-backend and --dsa-decode-backend "
+            "after --, and use the same kind on both sides."
+        )
+
+
+def _request_traps(wishes: Wishes, decode: Pools) -> Iterator[str]:
+    fitting = decode.requests * wishes.decode.attn_dp
+    sized_by_requests = decode.mamba_slots or decode.other_bytes or decode.window_tokens
+    is_cut = decode.limited_by != "--max-running-requests"
+    if sized_by_requests and wishes.max_running_requests and is_cut:
+        yield (
+            f"Decode's --max-running-requests is {wishes.max_running_requests:,}, but only "
+            f"{fitting:,} typical requests fit. SGLang sets memory aside for each, so lower it."
+        )
+    drafts = [s.speculation and s.speculation.has_draft for s in (wishes.prefill, wishes.decode)]
+    if drafts[1] and not drafts[0]:
+        yield (
+            "Only decode has a draft. It starts without the prompt's KV, so fewer of its tokens "
+            "are accepted. Give prefill the same --speculative flags."
+        )
+
+
+def _quantization_traps(quantization: Quantization, wishes: Wishes) -> Iterator[str]:
+    if quantization.overlooked_fp8_kv and not wishes.kv_cache_dtype:
+        yield (
+            "hf_quant_config.json asks for an FP8 cache, but SGLang reads config.json instead, and "
+            "finds none there. Pass --kv-cache-dtype fp8_e4m3 to have one."
         )
 
 
 def _config_traps(model: Model, config: Config, wishes: Wishes) -> Iterator[str]:
+    if config.word("model_type") == "deepseek_ref":
+        yield (
+            'SGLang 1.0 cannot read a config whose model_type is "deepseek_ref". '
+            'Set "model_type": "deepseek_v4" in config.json.'
+        )
     context = config.number("max_position_embeddings", "model_max_length", default=0)
-    if 0 < context < (length := wishes.input_len + wishes.output_len):
+    length, given = wishes.input_len + wishes.output_len, wishes.decode.tuning.context_length
+    if given and given < length:
+        yield (
+            f"A typical request has {length:,} tokens, and --context-length is {given:,}. "
+            "Give your own lengths with --input-len and --output-len."
+        )
+    elif not given and 0 < context < length:
         yield (
             f"A typical request has {length:,} tokens, and the config gives the model {context:,} "
             "positions. Unless RoPE scaling extends them, SGLang will refuse such a request."
@@ -101,11 +150,11 @@ def _config_traps(model: Model, config: Config, wishes: Wishes) -> Iterator[str]
 def _placement_traps(wishes: Wishes) -> Iterator[str]:
     if wishes.prefill.host == wishes.decode.host and not fits_one_node(wishes):
         yield (
-            f"The two servers take {wishes.prefill.tp + wishes.decode.tp} GPUs, more than a node "
-            f"of {GPUS_PER_NODE} has. Name their hosts with --prefill-host and --decode-host."
+            f"The two servers take {wishes.prefill.gpus + wishes.decode.gpus} GPUs, more than a "
+            f"node of {GPUS_PER_NODE} has. Name their hosts with --prefill-host and --decode-host."
         )
     for server in (wishes.prefill, wishes.decode):
-        if server.tp > GPUS_PER_NODE:
+        if server.gpus > GPUS_PER_NODE:
             yield (
                 f"On nodes of {GPUS_PER_NODE} GPUs, run {server.role}'s command on each of its "
                 "nodes, adding --nnodes, --node-rank and --dist-init-addr."
