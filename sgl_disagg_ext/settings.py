@@ -48,6 +48,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ) = None
     replace_mooncake: bool = False
     slow_seconds: Annotated[float, Meta(ge=0, le=86400)] = 1
+    layerwise: bool = False
+    layer_step_kb: Annotated[int, Meta(ge=1, le=1 << 22)] | None = None
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ, gpu_bytes: int = 0) -> "Settings":
@@ -95,6 +97,8 @@ def replaces_mooncake(environ: Mapping[str, str] = os.environ) -> bool:
 
 _EXPECTED = {
     "replace_mooncake": "1 or 0",
+    "layerwise": "1 or 0",
+    "layer_step_kb": "a whole number of KiB from 1 to 4194304",
     "transport": "auto, tcp or rdma",
     "path": "auto, packed or direct",
     "staging_mb": "a whole number of MiB from 8 to 16384",

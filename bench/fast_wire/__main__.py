@@ -10,6 +10,7 @@ import typer
 
 from bench.command import check_writable, run
 from bench.fast_wire import calibration
+from bench.fast_wire.overlap import report_overlap
 from bench.fast_wire.profiles import GPU_BYTES, PROFILE_VARIABLE, PROFILES
 from bench.floors.cases import CASES
 from bench.floors.measure import BUILT_IN, Result, measure
@@ -36,6 +37,9 @@ def main(
     calibrate: Annotated[
         bool, typer.Option("--calibrate", help="Run release 0.1.0, and compare with an H200.")
     ] = False,
+    layerwise: Annotated[
+        bool, typer.Option("--layerwise", help="Time SGL_DISAGG_LAYERWISE; on 400g by default.")
+    ] = False,
 ) -> None:
     """Time both backends' own threads over a model of NVLink and of 400G RDMA. Needs no GPU.
 
@@ -46,6 +50,10 @@ def main(
     names = ["nvlink"] if calibrate else [profile] if profile else list(PROFILES)
     staging_mb = Settings.from_env(gpu_bytes=GPU_BYTES).staging_mb
     staging = {"SGL_DISAGG_STAGING_MB": str(staging_mb)}
+    if layerwise:
+        stdout.print(_NOTICE)
+        report_overlap(profile or "400g", cases, rounds, staging, _checked_transfer)
+        return
     with tempfile.TemporaryDirectory() as folder:
         checkout = rig_checkout(Path(folder)) if calibrate else REPOSITORY
         results = _measure_all(checkout, names, cases, rounds, {} if calibrate else staging)

@@ -65,5 +65,7 @@ CUDA_CALLS = {
 KERNEL_BYTES_PER_SECOND = 1640e9
 # From a launch to the kernel's start, on a GPU that other processes use too.
 KERNEL_LATENCY_SECONDS = 700 * MICROSECOND
+# The scheduler's time, with the GIL, to launch one layer of a forward pass. This is assumed.
+LAYER_LAUNCH_SECONDS = 100 * MICROSECOND
 # From an event's firing to the return of a thread that sleeps on it.
 WAKE_SECONDS = 50 * MICROSECOND

@@ -129,6 +129,12 @@ class StandIn:
         """What our hook does before SGLang makes a sender or a receiver."""
         self.kv_manager.next_request = self._req(request)
 
+    def batch_of(self, request: Request, sender: Any) -> Any:
+        """A batch that computes the whole request in one forward pass."""
+        req = self._req(request, sender)
+        req.pending_bootstrap, req.prefix_len, req.retraction_count = False, 0, 0
+        return Namespace(reqs=[req], forward_mode=Namespace(is_extend=lambda: True))
+
     def _req(self, request: Request, sender: Any = None, prefix: int = 0) -> Any:
         return Namespace(
             rid="rig",

@@ -28,6 +28,8 @@ class Chunk(Struct, frozen=True, array_like=True):
     stop: int
     # For a direct write: the positions after `start` at which a new descriptor begins.
     breaks: tuple[int, ...] | None = None
+    # It was offered before its forward pass had ended.
+    ahead: bool = False
 
     @property
     def direct(self) -> bool:

@@ -29,6 +29,8 @@ class Release1_0:
     retraction = "managers.schedule_batch.retract_decode"
     # Whether each health check calls `health_check`. If not, that is called once, at start-up.
     hooks_each_health_check = True
+    # Whether `_forecasts.py` knows this release's requests and pools.
+    forecasts_pages = True
 
     def dp_size(self, parallel: Any) -> int:
         return int(parallel.num_dp_ranks)
@@ -74,6 +76,7 @@ class Release0_5(Release1_0):
     queued_abort = rejection = "managers.scheduler.Scheduler._release_aborted_request"
     retraction = "managers.schedule_batch.ScheduleBatch.retract_decode"
     hooks_each_health_check = False
+    forecasts_pages = False
 
     def dp_size(self, parallel: Any) -> int:
         """In 0.5.21, `dp_size` counts the groups of DP attention too."""

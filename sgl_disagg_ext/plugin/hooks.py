@@ -1,4 +1,7 @@
-"""Every place where we reach into SGLang. Each hook does nothing under another backend."""
+"""Every place where we reach into SGLang, but for `_layerwise.py`.
+
+Each hook does nothing under another backend.
+"""
 
 import os
 from collections.abc import Callable

@@ -16,7 +16,7 @@ from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.bootstrap.lease import Lease, RoomClaims
 from sgl_disagg_ext.decode.store import RetractionStore
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import budget, placement
+from sgl_disagg_ext.plugin import _layerwise, budget, placement
 from sgl_disagg_ext.plugin._followers import health_reporter
 from sgl_disagg_ext.plugin._identity import Identity
 from sgl_disagg_ext.plugin.memory import is_cuda, memory_of, start_engine
@@ -28,6 +28,7 @@ from sgl_disagg_ext.settings import MIB
 from sgl_disagg_ext.transfer.decode import DecodeRank
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.prefill import PrefillRank
+from sgl_disagg_ext.wire._costs import costs_of
 
 # A process has one scheduler, and SGLang hands it to neither the manager nor most hooks.
 _schedulers: list[Any] = []
@@ -98,9 +99,16 @@ class ExtKVManager(BaseKVManager):
             "about": self.identity.about,
             "most_requests": requests.size + getattr(requests, "pre_alloc_size", 0),
         }
+        steps = None
+        if settings.layerwise and role == "prefill":
+            step_bytes = costs_of(engine.transport).layer_step_bytes(settings.layer_step_kb)
+            steps = _layerwise.steps_for(scheduler, memory.shard.layout, step_bytes)
+            limits["ahead_tokens"] = steps.fewest_tokens if steps else 0
         self.node = Node(role, host, memory, engine, settings, **limits)
         if role == "prefill":
             self._start_prefill()
+            if steps is not None:
+                _layerwise.Layerwise(scheduler, self.prefill, steps)
         else:
             self._start_decode()
 

@@ -20,6 +20,9 @@ class ExtKVSender(RoomHandle, BaseKVSender):
     _next_send_wait_event: Any = None
     # SGLang 0.5 puts it here.
     _early_send_wait_event: Any = None
+    # For `_forecasts.py`: where its last forecast ends, and how the next pass should begin.
+    forecast_until = 0
+    next_pass: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -29,9 +32,9 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         req_has_disagg_prefill_dp_rank: bool = False,
         **unused: Any,
     ) -> None:
-        req, self._outgoing = mgr.next_request, Outgoing(bootstrap_room)
-        super().__init__(mgr, self._outgoing)
-        mgr.prefill.open(self._outgoing, req and mgr.identity.request(req))
+        req, self.outgoing = mgr.next_request, Outgoing(bootstrap_room)
+        super().__init__(mgr, self.outgoing)
+        mgr.prefill.open(self.outgoing, req and mgr.identity.request(req))
         self._pages_left = 0
         self._aux_index: int | None = None
         if why := unusable_room(bootstrap_room):
@@ -43,7 +46,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         self._pages_left, self._aux_index = num_kv_indices, aux_index
 
     def pop_decode_prefix_len(self) -> int:
-        return int(self._outgoing.prefix)
+        return int(self.outgoing.prefix)
 
     def send(
         self,
@@ -62,7 +65,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
             states = plain_indices(args.state_types, state_indices)
             weights = self.kv_mgr.identity.weights()
             computed = computed._replace(states=states, aux_index=self._aux_index, weights=weights)
-        self.kv_mgr.prefill.send(self._outgoing, computed)
+        self.kv_mgr.prefill.send(self.outgoing, computed)
 
     def poll_pp_consensus(self) -> int:
         """Stage 0 can answer for all, because decode holds it back until each stage has matched."""
@@ -71,7 +74,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
     poll_pp_release = poll_pp_consensus
 
     def get_transfer_metric(self) -> KVTransferMetric:
-        outgoing = self._outgoing
+        outgoing = self.outgoing
         seconds = outgoing.seconds
         if seconds is None and outgoing.started is not None:
             seconds = time.monotonic() - outgoing.started

@@ -32,10 +32,15 @@ class Granting:
     _early_packed: list[Arrival] = field(default_factory=list)
 
     def enqueue(self, member: PrefillMember, chunks: list[Chunk], failures: int) -> None:
-        if chunks and not member.queue:
+        member.held += ((chunk, failures) for chunk in chunks)
+        if not member.held or member.awaits_withdrawn_chunks:
+            return
+        # Withdrawing chunks can empty a queue whose member still has a turn.
+        if not member.queue and not (member.withdrawn and member in member.link.turns):
             member.link.turns.append(member)
-            self.busy.setdefault(member.link)
-        member.queue.extend((chunk, failures) for chunk in chunks)
+        self.busy.setdefault(member.link)
+        member.queue += member.held
+        member.held.clear()
 
     def grant(self) -> None:
         """Take the links in turn, and the requests of a link in turn."""
@@ -49,7 +54,7 @@ class Granting:
 
     def grant_early(self, incoming: Incoming, rule: PathRule) -> None:
         """Grant what prefill can then write without asking. Raises ProtocolError on a bad row."""
-        members = [member for member in incoming.members if self._may_grant_early(member.link)]
+        members = [member for member in incoming.members if self._may_grant_early(member)]
         known = rows_known_early(incoming, self.side.shard.layout) if members else {}
         for stream in known.keys() - {KV}:
             check_rows(stream, known[stream].rows, self.side.pools.capacity[stream])
@@ -64,7 +69,10 @@ class Granting:
                     member.granted_early.add(index)
                     grants_left -= len(chunks)
 
-    def _may_grant_early(self, link: PrefillLink) -> bool:
+    def _may_grant_early(self, member: PrefillMember) -> bool:
+        link, tokens = member.link, member.incoming.pages * self.side.shard.layout.page_size
+        if 0 < link.ahead_tokens <= tokens:
+            return False
         waiting = {arrival.member for arrival in link.arrivals.values() if arrival.early}
         return link.takes_early_grants and len(waiting) < _EARLY_REQUESTS
 

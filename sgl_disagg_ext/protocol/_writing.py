@@ -161,7 +161,7 @@ class Writing:
         if member is not None and stuck >= MAX_OVERDUE_WRITES:
             detail = f"{stuck} earlier writes to this decode rank are stuck in Mooncake"
             self.fail(member, failure("write_failed", detail, link.hello.name))
-        elif member is not None and granted.outcome == "done":
+        elif member is not None and granted.outcome == "done" and not _withdrawn(member, granted):
             try:
                 write = self._next_part(link, granted, member.outgoing)
             except ProtocolError as error:
@@ -237,3 +237,8 @@ class Writing:
         if write.slot is not None:
             self.side.slots.give_back(write.slot, write.slots)
             write.slot = None
+
+
+def _withdrawn(member: DecodeMember, granted: Granted) -> bool:
+    ahead = None if member.outgoing is None else member.outgoing.ahead
+    return granted.grant.chunk.ahead and ahead is not None and ahead.withdrawn

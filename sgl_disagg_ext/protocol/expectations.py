@@ -1,11 +1,13 @@
 """Checks what a prefill rank offers against what decode expects, and cuts it into chunks."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections import deque
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
+from sgl_disagg_ext.layout._staircase import Staircase, part_of
 from sgl_disagg_ext.layout.chunks import Chunk, PathRule, direct_chunks, packed_chunks
 from sgl_disagg_ext.layout.geometry import KV, Layout
 from sgl_disagg_ext.layout.plan import Band, Indices
@@ -13,7 +15,7 @@ from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import ceil_div, check_rows, run_breaks, state_rows
 from sgl_disagg_ext.protocol._facts import require_same
 from sgl_disagg_ext.protocol.incoming import Arrival, PrefillMember
-from sgl_disagg_ext.protocol.messages import Ready, Span
+from sgl_disagg_ext.protocol.messages import Ahead, Ready, Span
 
 
 def accept_offer(
@@ -26,13 +28,36 @@ def accept_offer(
         _learn_length(member, ready.tokens, layout, targets)
     if not member.offered:
         member.rotation = ready.rotation
-    chunks: list[Chunk] = []
+    chunks = [] if ready.redo is None else _withdraw(member, ready.redo, rule)
     for span in ready.spans:
-        chunks += _cut(member, span, _first_new_position(member, span, layout), rule)
+        first = _first_new_position(member, span, layout)
+        member.offered[span.stream] = span.stop
+        chunks += _cut(member, span, first, rule)
     if ready.tokens is not None:
         _check_complete(member)
         _take_aux(member, ready.aux, layout)
         member.on("last_offer")
+    return chunks
+
+
+def accept_ahead(
+    member: PrefillMember, ahead: Ahead, layout: Layout, targets: AddressMap, rule: PathRule
+) -> list[Chunk]:
+    """The true offer of the same positions follows, and then adds only the other layers."""
+    if member.state == "offered" or member.withdrawn:
+        raise ProtocolError("layers were offered ahead out of turn")
+    if ahead.tokens is not None:
+        _learn_length(member, ahead.tokens, layout, targets)
+    chunks: list[Chunk] = []
+    for span in ahead.spans:
+        first, jumps = _first_new_position(member, span, layout), _lazy_jumps(member, span)
+        for index, band in _bands(member, span, granted_early=False):
+            if index not in member.stairs:
+                member.stairs[index] = Staircase(band)
+            final = ahead.buffers.get(span.stream, ())
+            for pieces, since in member.stairs[index].rise(first, span.stop, final):
+                cut = _cut_pieces(member, index, pieces, range(since, span.stop), jumps, rule)
+                chunks += (replace(chunk, ahead=True) for chunk in cut)
     return chunks
 
 
@@ -90,34 +115,84 @@ def _first_new_position(member: PrefillMember, span: Span, layout: Layout) -> in
                 f"the rows of {span.stream} differ: prefill has {span.start} to {span.stop}, "
                 f"decode has {own.start} to {own.stop}"
             )
-    member.offered[span.stream] = span.stop
     return max(span.start, own.start)
 
 
+def _withdraw(member: PrefillMember, redo: tuple[Span, ...], rule: PathRule) -> list[Chunk]:
+    """Forget what was offered ahead. Returns the chunks that earlier offers now lack."""
+    if member.withdrawn:
+        raise ProtocolError("the offers were withdrawn twice")
+    member.withdrawn, member.stairs = True, {}
+    dropped = (chunk for chunk, _ in member.queue if chunk.ahead)
+    member.incoming.expected_bytes -= sum(x.size(member.link.plan[x.band]) for x in dropped)
+    member.queue = deque(entry for entry in member.queue if not entry[0].ahead)
+    chunks: list[Chunk] = []
+    for span in redo:
+        start = member.incoming.rows[KV].start
+        if span.stream != KV or not start <= span.start <= span.stop == member.offered.get(KV):
+            raise ProtocolError("what is to be sent again was never offered")
+        jumps, positions = _lazy_jumps(member, span), range(span.start, span.stop)
+        for index, _ in _bands(member, span, granted_early=False):
+            chunks += _cut_pieces(member, index, None, positions, jumps, rule)
+    return chunks
+
+
+def _bands(member: PrefillMember, span: Span, granted_early: bool) -> Iterator[tuple[int, Band]]:
+    for index, band in enumerate(member.link.plan):
+        if band.stream == span.stream and (index in member.granted_early) == granted_early:
+            yield index, band
+
+
 def _cut(member: PrefillMember, span: Span, first: int, rule: PathRule) -> Iterator[Chunk]:
-    link, jumps = member.link, cache(lambda: _jumps(member, span, first))
-    for index, band in enumerate(link.plan):
-        if band.stream != span.stream:
-            continue
-        start, stop = (band.stripe.count_before(at, member.rotation) for at in (first, span.stop))
-        member.incoming.expected_bytes += (stop - start) * len(band) * band.length
-        if start == stop or index in member.granted_early:
-            continue
-        breaks = jumps() if band.stripe.ranks == 1 else _jumps_in_stripe(member, band, start, stop)
-        if breaks is not None and rule.prefers_direct(band, stop - start, len(breaks) + 1):
-            yield from direct_chunks(index, band, start, stop, breaks, link.chunks)
-        else:
-            sizes = link.slot_bytes, link.chunks.packed_bytes
-            yield from packed_chunks(index, band, start, stop, *sizes)
+    for _, band in _bands(member, span, granted_early=True):
+        member.incoming.expected_bytes += (span.stop - first) * len(band) * band.length
+    jumps = _lazy_jumps(member, span)
+    for index, _ in _bands(member, span, granted_early=False):
+        stairs = member.stairs.get(index)
+        for pieces, since in stairs.rise(first, span.stop) if stairs else [(None, first)]:
+            yield from _cut_pieces(member, index, pieces, range(since, span.stop), jumps, rule)
 
 
-def _jumps(member: PrefillMember, span: Span, start: int) -> Indices | None:
-    """Where the rows of either side jump, if prefill has listed its own."""
-    if span.breaks is None:
-        return None
-    rows = member.incoming.rows[span.stream].between(start, span.stop)
-    breaks = np.union1d(np.array(span.breaks, dtype=np.int64), run_breaks(rows) + start)
-    return breaks[(breaks > start) & (breaks < span.stop)]
+def _cut_pieces(
+    member: PrefillMember,
+    index: int,
+    pieces: slice | None,
+    positions: range,
+    jumps: Callable[[int], Indices | None],
+    rule: PathRule,
+) -> Iterator[Chunk]:
+    """Expect these positions of a band's `pieces`, or of all, and cut them into chunks."""
+    link, band = member.link, member.link.plan[index]
+    band = band if pieces is None else part_of(band, pieces)
+    start = band.stripe.count_before(positions.start, member.rotation)
+    stop = band.stripe.count_before(positions.stop, member.rotation)
+    member.incoming.expected_bytes += (stop - start) * len(band) * band.length
+    if start == stop:
+        return iter(())
+    breaks = jumps(start) if band.stripe.ranks == 1 else _jumps_in_stripe(member, band, start, stop)
+    if breaks is not None and rule.prefers_direct(band, stop - start, len(breaks) + 1):
+        chunks = direct_chunks(index, band, start, stop, breaks, link.chunks)
+    else:
+        chunks = packed_chunks(index, band, start, stop, link.slot_bytes, link.chunks.packed_bytes)
+    return chunks if pieces is None else (_moved(chunk, pieces.start) for chunk in chunks)
+
+
+def _moved(chunk: Chunk, by: int) -> Chunk:
+    return replace(chunk, first_piece=chunk.first_piece + by, stop_piece=chunk.stop_piece + by)
+
+
+def _lazy_jumps(member: PrefillMember, span: Span) -> Callable[[int], Indices | None]:
+    """Where the rows of either side jump after a position, if prefill has listed its own."""
+    known: dict[int, Indices] = {}
+
+    def jumps(start: int) -> Indices | None:
+        if span.breaks is not None and start not in known:
+            rows = member.incoming.rows[span.stream].between(start, span.stop)
+            breaks = np.union1d(np.array(span.breaks, dtype=np.int64), run_breaks(rows) + start)
+            known[start] = breaks[(breaks > start) & (breaks < span.stop)]
+        return known.get(start)
+
+    return jumps
 
 
 def _jumps_in_stripe(member: PrefillMember, band: Band, start: int, stop: int) -> Indices:

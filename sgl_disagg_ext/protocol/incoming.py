@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from numpy.typing import ArrayLike
 
+from sgl_disagg_ext.layout._staircase import Staircase
 from sgl_disagg_ext.layout.chunks import SMALL_CHUNKS, Chunk
 from sgl_disagg_ext.layout.compatibility import shared_aux
 from sgl_disagg_ext.layout.geometry import Shard
@@ -44,11 +45,12 @@ class PrefillLink(Link):
         by_heads = ceil_div(source.layout.tp_size, own.layout.tp_size)
         stages = source.position.pp_size // own.position.pp_size
         self.siblings = max(by_heads, source.layout.stripe_ranks()) * stages
-        # These five are agreed when prefill welcomes the link.
+        # These six are agreed when prefill welcomes the link.
         self.slot_bytes = 0
         self.checksum = False
         self.chunks = SMALL_CHUNKS
         self.takes_early_grants = False
+        self.ahead_tokens = 0
         self.adapters: tuple[str, ...] = ()
         self.members: dict[int, PrefillMember] = {}
         # Members with chunks to grant, in the order of their turns.
@@ -115,6 +117,18 @@ class PrefillMember(Stateful, table=PREFILL_MEMBER):
     granted_early: set[int] = field(default_factory=set)
     # Its first offer says this.
     rotation: int = 0
+    # For each band that has been offered ahead, how far.
+    stairs: dict[int, Staircase] = field(default_factory=dict)
+    # Prefill has withdrawn those offers.
+    withdrawn: bool = False
+    # These wait until no withdrawn chunk can land over them. The others are in `queue`.
+    held: list[tuple[Chunk, int]] = field(default_factory=list)
+
+    @property
+    def awaits_withdrawn_chunks(self) -> bool:
+        return self.withdrawn and any(
+            arrival.member is self and arrival.void for arrival in self.link.arrivals.values()
+        )
 
 
 @dataclass(eq=False)
@@ -138,6 +152,10 @@ class Arrival(Stateful, table=DECODE_GRANT):
     @property
     def band(self) -> Band:
         return self.member.link.plan[self.chunk.band]
+
+    @property
+    def void(self) -> bool:
+        return self.chunk.ahead and self.member.withdrawn
 
     def note(self, phase: str, start: float, end: float) -> None:
         """Add a step of this chunk to its request's timeline."""

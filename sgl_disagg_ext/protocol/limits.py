@@ -31,6 +31,8 @@ class Limits:
     chunks: ChunkLimits = SMALL_CHUNKS
     # Whether prefill invites grants that come before its offer.
     early_grants: bool = False
+    # Prefill may offer a request of this many tokens layer by layer. With 0 it offers none so.
+    ahead_tokens: int = 0
     # How long one write may take, its gather included.
     write_timeout: float = 30.0
     # How many requests SGLang's decode can hold at once.

@@ -75,6 +75,8 @@ class Hello(Message, frozen=True, kw_only=True):
     adapters: Adapters = ()
     # Where its server takes requests.
     address: Name = ""
+    # Whether it understands `Ahead`.
+    takes_ahead: bool = False
 
 
 class Welcome(Message, frozen=True):
@@ -88,6 +90,8 @@ class Welcome(Message, frozen=True):
     early_grants: bool = False
     compares_facts: bool = False
     adapters: Adapters = ()
+    # A request of this many tokens may be offered ahead, which early grants would prevent.
+    ahead_tokens: Count = 0
 
 
 class Refuse(Message, frozen=True):
@@ -146,17 +150,32 @@ class Span(Struct, frozen=True, array_like=True):
     breaks: tuple[Tokens, ...] | None
 
 
+Spans = Annotated[tuple[Span, ...], Meta(max_length=32)]
+
+
+class Ahead(Message, frozen=True):
+    """During a forward pass: the spans are final in these of prefill's buffers, by stream."""
+
+    generation: Count
+    spans: Spans
+    buffers: Annotated[dict[Name, tuple[Count, ...]], Meta(max_length=32)]
+    # The prompt's length, if this is its last chunk.
+    tokens: Tokens | None = None
+
+
 class Ready(Message, frozen=True):
     """The last one carries the prompt's length and, from one rank, the first token's metadata."""
 
     generation: Count
-    spans: Annotated[tuple[Span, ...], Meta(max_length=32)]
+    spans: Spans
     tokens: Tokens | None = None
     aux: bytes | None = None
     # Of the weights that computed it.
     facts: Facts = {}
     # If prefill shards its KV: the rank of the group that holds the prompt's first page.
     rotation: Count = 0
+    # Withdraws every `Ahead`. These spans of earlier offers have to be sent again.
+    redo: Spans | None = None
 
 
 class Grant(Message, frozen=True):
@@ -244,4 +263,6 @@ class Speed(Message, frozen=True):
 WithoutLink = Hello | Reject | Measure
 ToPrefill = WithoutLink | Ping | Open | Request | Go | Grant | Done | Fail | Flush | ListConnections
 ToDoctor = Links | Speed | Refuse
-ToDecode = Welcome | Refuse | Ping | Matched | Ready | Written | Fail | Flushed | ConnectionList
+ToDecode = (
+    Welcome | Refuse | Ping | Matched | Ahead | Ready | Written | Fail | Flushed | ConnectionList
+)

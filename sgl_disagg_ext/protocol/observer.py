@@ -10,6 +10,9 @@ class Observer:
     def carried(self, peer: str, size: int, seconds: float) -> None:
         """A link to the server `peer` has been busy for `seconds`, and has written `size` bytes."""
 
+    def withdrew(self) -> None:
+        """What was offered ahead of a forward pass's end has to be sent again."""
+
     def retried(self, why: Failure) -> None:
         """A chunk is being sent again."""
 

@@ -13,6 +13,7 @@ from sgl_disagg_ext.layout.pairing import partner_ranks, writes_aux
 from sgl_disagg_ext.layout.plan import Indices, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import RowMap
+from sgl_disagg_ext.protocol._ahead import AheadOffers
 from sgl_disagg_ext.protocol._facts import Facts
 from sgl_disagg_ext.protocol._machine import Link
 from sgl_disagg_ext.protocol._transitions import DECODE_MEMBER, PREFILL_GRANT, Stateful
@@ -66,6 +67,7 @@ class Outgoing(Room):
         self.tokens_sent = 0
         self.rotation = 0
         self.readable: dict[str, list[RowMap]] = {}
+        self.ahead: AheadOffers | None = None
 
     def rows(self, stream: str, start: int, stop: int) -> Indices:
         """An early grant may reach over several offers, which follow one another without gaps."""

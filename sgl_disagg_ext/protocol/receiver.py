@@ -15,7 +15,7 @@ from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol._facts import require_same
 from sgl_disagg_ext.protocol._granting import Granting
 from sgl_disagg_ext.protocol._machine import Machine
-from sgl_disagg_ext.protocol.expectations import accept_offer, trim_to_offer
+from sgl_disagg_ext.protocol.expectations import accept_ahead, accept_offer, trim_to_offer
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink, PrefillMember
 from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, WRITE_ATTEMPTS, Limits
 from sgl_disagg_ext.protocol.observer import Observer
@@ -126,7 +126,7 @@ class Receiver(Machine[PrefillLink]):
                 self.withheld.sender_drained(link.epoch, earlier)
             case m.Written():
                 self._hear_written(link, message)
-            case m.Matched() | m.Ready() | m.Fail():
+            case m.Matched() | m.Ahead() | m.Ready() | m.Fail():
                 if (member := link.members.get(message.generation)) is not None:
                     self._hear(member, message)
             case m.Ping():
@@ -147,6 +147,9 @@ class Receiver(Machine[PrefillLink]):
         if arrival.slot is not None:
             self.slots.give_back(arrival.slot, arrival.slots)
         if incoming.ended:
+            return
+        if arrival.void:
+            self._discard(arrival)
             return
         if link.checksum and digests != arrival.source_digests:
             self._retry(arrival, failure("checksum", self._describe_damage(arrival, digests)))
@@ -232,6 +235,7 @@ class Receiver(Machine[PrefillLink]):
         link.slot_bytes = min(welcome.slot_bytes, self.staging.slot_bytes)
         link.checksum = welcome.checksum or self.limits.checksum
         link.takes_early_grants, link.adapters = welcome.early_grants, welcome.adapters
+        link.ahead_tokens = welcome.ahead_tokens
         own_bytes = self.slots.chunk_slots(link.siblings) * self.staging.slot_bytes
         link.chunks = ChunkLimits(
             min(self.limits.chunks.packed_bytes, own_bytes, welcome.packed_bytes),
@@ -242,7 +246,7 @@ class Receiver(Machine[PrefillLink]):
             if hold.link.epoch == link.epoch:
                 self.send(link, m.Flush(hold.link.id))
 
-    def _hear(self, member: PrefillMember, message: m.Matched | m.Ready | m.Fail) -> None:
+    def _hear(self, member: PrefillMember, message: m.Matched | m.Ahead | m.Ready | m.Fail) -> None:
         incoming, link = member.incoming, member.link
         if isinstance(message, m.Fail):
             del link.members[incoming.generation]
@@ -255,16 +259,19 @@ class Receiver(Machine[PrefillLink]):
                 for first in (x for x in incoming.members if x.link.source.position.pp_rank == 0):
                     self.send(first.link, m.Go(incoming.generation))
         else:
-            self._hear_ready(member, message)
+            self._hear_offer(member, message)
 
-    def _hear_ready(self, member: PrefillMember, ready: m.Ready) -> None:
-        incoming = member.incoming
+    def _hear_offer(self, member: PrefillMember, offer: m.Ahead | m.Ready) -> None:
+        incoming, own = member.incoming, (self.shard.layout, self.pools, self._rule)
         if incoming.started is None:
             incoming.started = self.now
         incoming.timeline.offers.append(self.now)
         try:
-            require_same(ready.facts, self.limits.about.weights() if ready.facts else {})
-            chunks = accept_offer(member, ready, self.shard.layout, self.pools, self._rule)
+            if isinstance(offer, m.Ahead):
+                chunks = accept_ahead(member, offer, *own)
+            else:
+                require_same(offer.facts, self.limits.about.weights() if offer.facts else {})
+                chunks = accept_offer(member, offer, *own)
         except (LayoutError, ProtocolError) as error:
             why = failure("mismatch" if isinstance(error, LayoutError) else "protocol", error)
             self.fail(incoming, why, member.link.name)
@@ -298,18 +305,26 @@ class Receiver(Machine[PrefillLink]):
             if arrival.slot is None:
                 # The failed write may land on the pages later, over whatever a retry led to.
                 self.fail(incoming, why, link.name)
+            elif not incoming.ended and arrival.void:
+                self._discard(arrival)
             elif not incoming.ended:
                 self._retry(arrival, why)
             return
-        if written.outcome == "skipped":
+        if written.outcome == "skipped" and not arrival.void:
             self.fail(incoming, failure("protocol", "a granted chunk was not sent"), link.name)
         arrival.on("answer")
         arrival.source_digests = written.digests
-        if incoming.ended:
+        if incoming.ended or arrival.void:
             self.landed(arrival)
         else:
             incoming.page_writers.add(arrival)
             self._io.land(arrival)
+
+    def _discard(self, arrival: Arrival) -> None:
+        """A withdrawn chunk can no longer reach the pages, so those that replace it may."""
+        arrival.member.incoming.expected_bytes -= arrival.chunk.size(arrival.band)
+        self._granting.enqueue(arrival.member, [], failures=0)
+        self._finish_if_complete(arrival.member.incoming)
 
     def _retry(self, arrival: Arrival, why: Failure) -> None:
         member = arrival.member
@@ -343,6 +358,7 @@ class Receiver(Machine[PrefillLink]):
         self.rooms.pop(incoming, None)
         for member in incoming.members:
             member.queue.clear()
+            member.held.clear()
             if member.link.members.pop(incoming.generation, None) is not None:
                 self.send(member.link, farewell)
         incoming.members = []

@@ -1,27 +1,18 @@
 """Prefill's state machine. It offers what has been computed and writes what decode grants."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
-from sgl_disagg_ext.layout.geometry import KV, Shard
-from sgl_disagg_ext.layout.pieces import Indices
+from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.layout.rows import (
-    RowMap,
-    as_indices,
-    ceil_div,
-    check_rows,
-    paged_rows,
-    run_breaks,
-    state_rows,
-)
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol._ahead import AheadOffers, Forecast
 from sgl_disagg_ext.protocol._facts import Facts, require_same
 from sgl_disagg_ext.protocol._machine import Machine
+from sgl_disagg_ext.protocol._offering import Offering
 from sgl_disagg_ext.protocol._writing import Writing
 from sgl_disagg_ext.protocol.limits import MAX_ROOMS, Limits
 from sgl_disagg_ext.protocol.lobby import Lobby
@@ -44,6 +35,7 @@ class Sender(Machine[DecodeLink]):
     ) -> None:
         super().__init__(shard, sources, staging, limits, observer)
         self._writing = Writing(self, self._fail_member)
+        self._offering = Offering(self)
         self.writes = self._writing.writes
         self.lobby = Lobby(limits.bootstrap_timeout, self._end)
         self.links: dict[str, DecodeLink] = {}
@@ -62,7 +54,8 @@ class Sender(Machine[DecodeLink]):
         packed_bytes = self.slots.chunk_slots(len(link.partners)) * slot_bytes
         abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants
         welcome = m.Welcome(slot_bytes, limits.checksum, connections, *abilities)
-        self.send(link, replace(welcome, compares_facts=True, adapters=limits.about.adapters))
+        more = {"adapters": limits.about.adapters, "ahead_tokens": limits.ahead_tokens}
+        self.send(link, replace(welcome, compares_facts=True, **more))
 
     def lose_link(self, link: DecodeLink, why: Failure) -> None:
         if link.closed:
@@ -106,33 +99,25 @@ class Sender(Machine[DecodeLink]):
         if outgoing.ended:
             return
         try:
-            fresh = self._locate(outgoing, pages, tokens, states)
+            self._offering.offer(outgoing, pages, tokens, states, aux, weights)
         except ProtocolError as error:
             self.fail(outgoing, failure("internal", error))
             return
-        for stream, rows in fresh.items():
-            outgoing.readable.setdefault(stream, []).append(rows)
-        outgoing.timeline.offers.append(self.now)
-        total = None if states is None else outgoing.tokens_sent
-        breaks = cache(lambda stream: run_breaks(fresh[stream].rows))
-        for member in outgoing.members:
-            link = member.link
-            streams = {band.stream for band in link.plan} & fresh.keys()
-            spans = tuple(self._span(member, name, fresh[name], breaks) for name in sorted(streams))
-            row = None if aux is None or link.aux is None else b"".join(aux[n] for n in link.aux)
-            ready = m.Ready(
-                member.generation, spans, total, row, dict(weights or {}), outgoing.rotation
-            )
-            if spans and self._needs_no_grant(member, fresh):
-                # This is sent with the next message, so that decode wakes only once for both.
-                link.channel.put(ready)
-            elif spans or total is not None:
-                self.send(link, ready)
-        if total is not None:
-            outgoing.on("last_offer")
-            outgoing.timeline.enter(None, self.now)
         for member in outgoing.members:
             self._writing.use_early_grants(member)
+
+    def offer_ahead(self, outgoing: Outgoing, forecast: Forecast, below: int) -> None:
+        """The layers before `below` have finished their part of a forward pass."""
+        try:
+            if outgoing.state == "computing":
+                self._offering.offer_ahead(outgoing, forecast, below)
+        except ProtocolError as error:
+            self.fail(outgoing, failure("internal", error))
+
+    def distrust_forecasts(self, outgoing: Outgoing) -> None:
+        """What was offered ahead may have been overwritten, even if its pages are the same."""
+        outgoing.ahead = outgoing.ahead or AheadOffers()
+        outgoing.ahead.void = True
 
     def handle(self, link: DecodeLink, message: m.Message) -> None:
         """Raises ProtocolError if the link can no longer be trusted."""
@@ -265,52 +250,6 @@ class Sender(Machine[DecodeLink]):
         outgoing.deadline = float("inf")
         outgoing.on("start")
         outgoing.timeline.enter("compute", self.now)
-
-    def _locate(
-        self,
-        outgoing: Outgoing,
-        pages: ArrayLike,
-        tokens: int,
-        states: Sequence[ArrayLike | None] | None,
-    ) -> dict[str, RowMap]:
-        layout, start, indices = self.shard.layout, outgoing.tokens_sent, as_indices(pages)
-        if outgoing.state != "computing":
-            raise ProtocolError(f"KV was sent in state {outgoing.status.name}")
-        if start % layout.page_size or len(indices) != ceil_div(tokens, layout.page_size):
-            raise ProtocolError(f"{len(indices)} pages cannot hold {tokens} tokens after {start}")
-        if len(indices) and not outgoing.readable:
-            first_block = int(indices[0]) - start // layout.page_size
-            outgoing.rotation = first_block % layout.stripe_ranks()
-        outgoing.tokens_sent += tokens
-        kv = layout.streams[0]
-        rows = paged_rows(kv, layout.page_size, indices, start // layout.page_size)
-        wanted = outgoing.decode_prefix // kv.row_tokens, ceil_div(start + tokens, kv.row_tokens)
-        fresh = {KV: rows.clipped(*wanted)}
-        if states is not None:
-            fresh |= state_rows(layout, states, outgoing.tokens_sent)
-        for stream, located in fresh.items():
-            check_rows(stream, located.rows, self.pools.capacity[stream])
-        return {name: rows for name, rows in fresh.items() if name != KV or len(rows.rows)}
-
-    def _needs_no_grant(self, member: DecodeMember, fresh: Mapping[str, RowMap]) -> bool:
-        return all(
-            member.has_granted_direct(index, fresh[band.stream].stop)
-            for index, band in enumerate(member.link.plan)
-            if band.stream in fresh
-        )
-
-    def _span(
-        self, member: DecodeMember, stream: str, located: RowMap, breaks: Callable[[str], Indices]
-    ) -> m.Span:
-        """Lists where prefill's rows jump only if that can make decode choose a direct write."""
-        granted = {each.grant.chunk.band for each in member.early}
-        worth_listing = any(
-            self.limits.rule.prefers_direct(band, len(located.rows), len(breaks(stream)) + 1)
-            for index, band in enumerate(member.link.plan)
-            if band.stream == stream and index not in granted and band.stripe.ranks == 1
-        )
-        listed = tuple((breaks(stream) + located.start).tolist()) if worth_listing else None
-        return m.Span(stream, located.start, located.stop, listed)
 
     def _conclude(self, write: Write, outcome: m.Outcome, digests: bytes = b"") -> None:
         self._writing.conclude(write, outcome, digests)

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from sgl_disagg_ext.errors import ProtocolError
+from sgl_disagg_ext.layout._stripes import RowsBetween
 from sgl_disagg_ext.layout.chunks import MAX_DESCRIPTORS, Chunk
 from sgl_disagg_ext.layout.plan import Band, Indices
 from sgl_disagg_ext.layout.regions import AddressMap, Pieces
 from sgl_disagg_ext.layout.rows import run_breaks
+from sgl_disagg_ext.protocol._ahead import AheadOffers
 from sgl_disagg_ext.protocol._transitions import WRITE, Stateful
 from sgl_disagg_ext.protocol.messages import MAX_TOKENS, Grant, Staging
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Granted, Outgoing
@@ -82,7 +84,9 @@ def prepare_write(
     """`earlier_pieces` of the same grant go in other writes, and lie before these in its slots."""
     chunk = grant.chunk
     band = granted_band(link, chunk)
-    offered = partial(outgoing.rows, band.stream)
+    offered: RowsBetween = partial(outgoing.rows, band.stream)
+    if chunk.ahead:
+        offered = (outgoing.ahead or AheadOffers()).rows_for(band, chunk)
     rows = band.stripe.source_rows(offered, chunk.start, chunk.stop, outgoing.rotation)
     pieces = sources.locate(band, band.source).only(chunk.pieces)
     if slot is None:

@@ -60,9 +60,16 @@ class Carrier:
         if not write.depart():
             return None
         descriptors = Descriptors(*map(_joined, zip(*(w.descriptors for w in group), strict=True)))
+        self._count_early_bytes(group)
         arrived = node.engine.deliver(write.link.session, descriptors)
         self._note_times(write, sum(descriptors.lengths), began, gathered, time.monotonic())
         return arrived, digests
+
+    def _count_early_bytes(self, group: list[Write]) -> None:
+        for write in group:
+            chunk, ahead = write.grant.chunk, write.outgoing.ahead
+            if chunk.ahead and ahead and ahead.is_in_time(write.link.plan[chunk.band], chunk):
+                self.node.metrics.early_bytes.inc(sum(write.descriptors.lengths))
 
     def _note_times(
         self, write: Write, size: int, began: float, gathered: float, end: float

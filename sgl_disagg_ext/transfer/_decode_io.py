@@ -67,6 +67,7 @@ class DecodeIO:
             data_port=node.engine.data_port,
             server=node.limits.about.server,
             address=node.limits.about.address,
+            takes_ahead=True,
             adapters=node.engine.adapters,
             facts=dict(node.limits.about.model),
         )

@@ -39,6 +39,9 @@ class Reports(Observer):
     def moved(self, direct: bool, size: int) -> None:
         self._metrics.moved(direct, size)
 
+    def withdrew(self) -> None:
+        self._metrics.withdrew()
+
     def retried(self, why: Failure) -> None:
         self._metrics.retried(why)
 

@@ -68,6 +68,10 @@ class Metrics(Observer):
         self._seconds = metric(prometheus.Histogram, "transfer_seconds", text, buckets=_SECONDS)
         text = "Bytes of the requests that sgl_disagg_transfer_seconds has timed."
         self._timed_bytes = metric(prometheus.Counter, "transfer_bytes", text)
+        text = "Bytes handed to the wire before their forward pass had ended."
+        self.early_bytes = metric(prometheus.Counter, "early_bytes", text)
+        text = "Requests whose early bytes had to be sent again, because their pages had changed."
+        self._withdrawals = metric(prometheus.Counter, "early_withdrawals", text)
         self.peers = PeerMetrics(role, rank, partial(metric, prometheus.Counter))
 
     def count(self, name: str, label: str, amount: float = 1) -> None:
@@ -81,6 +85,9 @@ class Metrics(Observer):
         path = path_name(direct)
         self.count("bytes", path, size)
         self.count("chunks", path)
+
+    def withdrew(self) -> None:
+        self._withdrawals.inc()
 
     def retried(self, why: Failure) -> None:
         logger.warning("Asking %s for a chunk again: %s", why.peer, why.detail)

@@ -10,8 +10,9 @@ import zmq
 
 from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.kernels.copier import block_until
+from sgl_disagg_ext.kernels.copier import Pollable, block_until
 from sgl_disagg_ext.protocol._acceptor import Acceptor, Departed
+from sgl_disagg_ext.protocol._ahead import Forecast
 from sgl_disagg_ext.protocol._facts import Facts
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Connections, Speed
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
@@ -39,9 +40,11 @@ logger = logging.getLogger(__name__)
 _KEPT_WRITERS = 16
 _DRAIN_SECONDS = 5.0
 
+Forecasts = list[tuple[Outgoing, Forecast]]
+
 
 class PrefillRank(Reactor):
-    """The scheduler calls `open`, `send` and `fail`. The other methods are `AcceptorIO`."""
+    """The scheduler calls the methods from `open` to `close`. The others are `AcceptorIO`."""
 
     def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
         super().__init__("sgl-disagg-prefill", node.copier.bind_thread)
@@ -60,6 +63,8 @@ class PrefillRank(Reactor):
         )
         self._carrier = Carrier(node, self.sender, self._acceptor, self._writers, self._crashed)
         self._offers = Offers(self, self.sender, node.aux, self._crashed)
+        # One thread waits for all the layers' events, which keeps them in order.
+        self._layers = Workers("sgl-disagg-layers", self._bind_thread, self.post, kept=0, most=1)
         self.listen(self._socket, partial(read_frames, self._socket, self._acceptor.read))
         self._thread.start()
 
@@ -73,6 +78,14 @@ class PrefillRank(Reactor):
         if outgoing.started is None:
             outgoing.started = time.monotonic()
         self.post(self._offers.add, outgoing, computed)
+
+    def send_ahead(self, requests: Forecasts, below: int, event: Pollable) -> None:
+        """Once `event` has fired, the layers before `below` are final for these requests."""
+        offer = partial(self._offer_ahead, requests, below)
+        self._layers.run(partial(block_until, event), offer)
+
+    def distrust_forecasts(self, outgoing: Outgoing) -> None:
+        self.post(self.sender.distrust_forecasts, outgoing)
 
     def fail(self, outgoing: Outgoing, why: Failure) -> None:
         self.post(self.sender.fail, outgoing, why)
@@ -92,6 +105,7 @@ class PrefillRank(Reactor):
             super().close()
         self.node.engine.close()
         self._writers.close()
+        self._layers.close()
 
     def transmit(self, route: bytes, frame: bytes) -> bool:
         return send_frames(self._socket, route, frame)
@@ -123,6 +137,15 @@ class PrefillRank(Reactor):
 
     def cut_slow_handshakes(self, links: list[DecodeLink]) -> None:
         self._on_a_writer(lambda: self.node.engine.cut_slow_handshakes([x.session for x in links]))
+
+    def _offer_ahead(self, requests: Forecasts, below: int, error: Exception | None) -> None:
+        for outgoing, forecast in requests:
+            try:
+                if error is not None:
+                    raise error
+                self.sender.offer_ahead(outgoing, forecast, below)
+            except Exception as raised:
+                self._crashed(outgoing, raised)
 
     def _on_a_writer(self, work: Callable[[], None]) -> None:
         def report(error: Exception | None) -> None:

@@ -1,11 +1,11 @@
 """Attention models through real servers, against Transformers."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.e2e.harness import assert_matches_transformers
+from tests.e2e.harness.plugins import install_plugin
 
 CHECKSUM = "--disaggregation-enable-kv-checksum"
 PAGED = ["--page-size", 16]
@@ -43,10 +43,7 @@ def test_llama_equals_transformers(cluster, models, kv_heads, prefill_tp, decode
 
 
 def test_the_comparison_fails_when_a_transferred_range_is_zeroed(cluster, models, tmp_path):
-    shutil.copy(Path(__file__).with_name("zeroing_plugin.py"), tmp_path)
-    (info := tmp_path / "zeroing-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: zeroing\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nzero = zeroing_plugin:register\n")
+    install_plugin(Path(__file__).with_name("zeroing_plugin.py"), tmp_path)
     model = models("llama")
     pair = cluster.pair(model, 1, 2, cwd=tmp_path)
 

@@ -102,7 +102,8 @@ def test_doctor_marks_that_link_while_requests_cross_it(fleet):
     (marked,) = [link for link in links if link["slow"]]
     assert marked["prefill"] == fleet.slow.prefill.url
     assert marked["decode"] == address(fleet.slow.decode)
-    assert marked["bytes_per_second"] < 1.2 * MEGABITS * 1e6 / 8
+    # The shaper lets a first burst through, which flatters a short write.
+    assert marked["bytes_per_second"] < 2 * MEGABITS * 1e6 / 8
 
 
 def test_the_matrix_shows_it(fleet):

@@ -32,8 +32,11 @@ class SharedGpuCluster(Cluster):
     def __init__(self, log_directory):
         super().__init__(None, log_directory, DEVICE)
 
-    def start(self, model, role=None, *, tp=1, flags=(), env=None, **options):
+    def start(self, model, role=None, *, tp=1, flags=(), env=None, graphs=False, **options):
+        """With `graphs`, a GPU runs prefill in SGLang's default mode, which is breakable graphs."""
         own = [*FLAGS, *(GPU_FLAGS if ON_GPU else ())]
+        if graphs and ON_GPU:
+            own.remove("--disable-prefill-cuda-graph")
         if tp > 1:
             # A CUDA graph cannot capture gloo's collectives.
             own.append("--disable-decode-cuda-graph")

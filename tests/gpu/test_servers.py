@@ -4,6 +4,7 @@ import pytest
 
 from bench.gpu.contenders import METADATA_ON_GPU
 from tests.e2e.harness import Models, assert_matches_transformers
+from tests.e2e.harness.layerwise import CHUNKS, DEEP, LAYERWISE
 from tests.gpu.cluster import SharedGpuCluster
 from tests.gpu.device import ON_GPU, WIRES
 
@@ -74,6 +75,21 @@ def test_a_pair_equals_transformers(
 
     assert pair.prefill.metrics().total("sgl_disagg_bytes_total") > 0
     assert_replayed_graphs(pair.decode, ON_GPU and decode_tp == 1)
+
+
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "breakable"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_layers_are_sent_while_later_ones_run(cluster, models, family, graphs):
+    model = models(family, **DEEP.get(family, {}))
+    prefill = {"env": LAYERWISE, "graphs": graphs}
+    pair = start_pair(cluster, model, 1, 2, "nvlink", {}, flags=CHUNKS, prefill=prefill)
+
+    assert_matches_transformers(pair, model, model.prompts(*LENGTHS, 300, 1000))
+    assert_matches_transformers(pair, model, [model.prompt(100)] * 4)
+
+    # A tiny model's pass may end before its first write, so the early bytes are not checked.
+    assert "are sent layer by layer" in pair.prefill.log()
+    assert "sent after the forward pass" not in pair.prefill.log()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])

@@ -6,15 +6,16 @@ import pytest
 
 from sgl_disagg_ext.protocol import _transitions
 from sgl_disagg_ext.protocol import messages as m
+from sgl_disagg_ext.protocol._ahead import AheadOffers
 from sgl_disagg_ext.protocol._connector import Connector
 from sgl_disagg_ext.protocol._fences import Fences
 from sgl_disagg_ext.protocol._writing import Writing
-from sgl_disagg_ext.protocol.incoming import Incoming
+from sgl_disagg_ext.protocol.incoming import Incoming, PrefillMember
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.withheld import Withheld
 from tests.protocol.simulation.checks import Violation
-from tests.protocol.simulation.schedule import HARMFUL, HARMLESS, run_schedule
+from tests.protocol.simulation.schedule import BETWEEN_PASSES, HARMFUL, HARMLESS, run_schedule
 
 MUST_OCCUR = {
     *HARMFUL,
@@ -28,11 +29,11 @@ MUST_OCCUR = {
 }
 
 
-def run_schedules(seeds):
+def run_schedules(seeds, layerwise=False):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += run_schedule(seed)
+            seen += run_schedule(seed, layerwise)
         except Violation as violation:
             raise Violation(f"{violation} (seed {seed})") from violation
     return seen
@@ -49,6 +50,19 @@ def run_schedules(seeds):
 def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(seeds):
     seen = run_schedules(seeds)
     assert seen.keys() >= MUST_OCCUR
+    assert "internal" not in seen
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        pytest.param(range(400), id="400"),
+        pytest.param(range(400, 8000), id="7600", marks=pytest.mark.matrix),
+    ],
+)
+def test_that_holds_with_faults_in_the_middle_of_a_layered_pass(seeds):
+    seen = run_schedules(seeds, layerwise=True)
+    assert seen.keys() >= {*HARMFUL, *BETWEEN_PASSES, "chunk ahead", "withdrawal", "early grant"}
     assert "internal" not in seen
 
 
@@ -207,3 +221,35 @@ def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=f"^{symptom}"):
         run_schedules(range(2000))
+
+
+def offer_a_layer_one_step_too_soon(monkeypatch):
+    offer = Sender.offer_ahead
+    monkeypatch.setattr(Sender, "offer_ahead", lambda *given: offer(*given[:-1], given[-1] + 1))
+
+
+def trust_the_forecast(monkeypatch):
+    monkeypatch.setattr(AheadOffers, "check", lambda ahead, true: None)
+
+
+def overlook_that_a_request_started_over(monkeypatch):
+    monkeypatch.setattr(Sender, "distrust_forecasts", lambda sender, outgoing: None)
+
+
+def send_again_while_withdrawn_chunks_can_land(monkeypatch):
+    monkeypatch.setattr(PrefillMember, "awaits_withdrawn_chunks", False)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        offer_a_layer_one_step_too_soon,
+        trust_the_forecast,
+        pytest.param(overlook_that_a_request_started_over, marks=pytest.mark.slow),
+        pytest.param(send_again_while_withdrawn_chunks_can_land, marks=pytest.mark.matrix),
+    ],
+)
+def test_a_planted_bug_in_sending_ahead_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=r"^wrong bytes"):
+        run_schedules(range(2000), layerwise=True)

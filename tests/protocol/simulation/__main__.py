@@ -1,4 +1,7 @@
-"""`python -m tests.protocol.simulation FIRST STOP` runs those seeds, and prints each that fails."""
+"""`python -m tests.protocol.simulation FIRST STOP` runs those seeds, and prints each that fails.
+
+With `--layerwise` after them, prefill sends layer by layer.
+"""
 
 import gc
 import logging
@@ -26,14 +29,14 @@ def remember_plans():
     pairing.make_plan = incoming.make_plan = outgoing.make_plan = remembered
 
 
-def main(first, stop):
+def main(first, stop, layerwise):
     logging.disable(logging.WARNING)
     remember_plans()
     gc.set_threshold(50_000, 50, 100)
     failures = 0
     for seed in range(first, stop):
         try:
-            run_schedule(seed)
+            run_schedule(seed, layerwise)
         except Violation as violation:
             failures += 1
             print(f"seed {seed}: {violation}", flush=True)
@@ -43,4 +46,4 @@ def main(first, stop):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), sys.argv[3:] == ["--layerwise"]))

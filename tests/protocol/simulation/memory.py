@@ -41,17 +41,19 @@ class Memory:
         return pages, {at: pages[at // size - first] * size + at % size for at in span}
 
     def release(self, request):
-        """The next owner writes to the pages at once."""
         for stream, owners in self._owners.items():
-            pages = [page for page, owner in owners.items() if owner is request]
-            for block, buffer in self.of_stream(stream):
-                size = self._page_rows[stream] * buffer.stride
-                scribble = b"\xee" * size
-                for page in pages:
-                    block[page * size : (page + 1) * size] = scribble
-            for page in reversed(pages):
-                del owners[page]
-                self._free[stream].append(page)
+            self.free(stream, [page for page, owner in owners.items() if owner is request])
+
+    def free(self, stream, pages):
+        """The next owner writes to the pages at once."""
+        for block, buffer in self.of_stream(stream):
+            size = self._page_rows[stream] * buffer.stride
+            scribble = b"\xee" * size
+            for page in pages:
+                block[page * size : (page + 1) * size] = scribble
+        for page in reversed(pages):
+            del self._owners[stream][page]
+            self._free[stream].append(page)
 
     def holds_pages(self):
         return any(self._owners.values())

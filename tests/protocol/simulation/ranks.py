@@ -103,6 +103,9 @@ class Rank(Observer):
     def moved(self, direct, size):
         self.world.seen["direct chunk" if direct else "packed chunk"] += 1
 
+    def withdrew(self):
+        self.world.seen["withdrawal"] += 1
+
     def retried(self, why):
         self.world.seen[f"retry after {why.cause}"] += 1
 
@@ -144,6 +147,7 @@ class PrefillRank(Rank):
         while (write := self.sender.next_write()) is not None:
             facts = {
                 "early grant": write.grant.early,
+                "chunk ahead": write.grant.chunk.ahead,
                 "chunk of several slots": write.slots > 1,
                 "grant written in parts": write.grant.chunk != write.granted.grant.chunk,
             }
@@ -293,6 +297,8 @@ class DecodeRank(Rank):
             adapters=self.adapters,
             server=self.server.address,
             facts={},
+            # A decode without this limit stands for release 0.1.0.
+            takes_ahead=bool(self.limits.ahead_tokens),
         )
 
     def transmit(self, link, frame):

@@ -26,21 +26,25 @@ HARMFUL = {
     "never computed": 0.1,
     "another prompt": 0.1,
 }
+# These are harmless too. Only a prefill that sends layer by layer meets them.
+BETWEEN_PASSES = {"swapped pages": 0.2, "started over": 0.05}
 TP_PAIRS = ((1, 1), (1, 1), (1, 1), (1, 2), (1, 2), (2, 1), (2, 1), (3, 1), (2, 2), (3, 2))
 
 
-def run_schedule(seed):
+def run_schedule(seed, layerwise=False):
     """Raises Violation if an invariant breaks. Returns a count of what happened."""
-    return Schedule(seed).run()
+    return Schedule(seed, layerwise).run()
 
 
 class Schedule:
-    def __init__(self, seed):
+    def __init__(self, seed, layerwise):
         self.world = world = World(seed)
         rng = world.rng
         harmful = {name: chance for name, chance in HARMFUL.items() if rng.random() < 0.3}
         world.faults = HARMLESS | (harmful if rng.random() < 0.9 else {})
         self.calm = world.faults == HARMLESS
+        self.layerwise = layerwise
+        world.faults |= BETWEEN_PASSES if layerwise else {}
         self.timeout = 60 if self.calm else 4
         self.requests = []
         self.began = 0.0
@@ -92,6 +96,7 @@ class Schedule:
                 chunks=rng.choice((ChunkLimits(), ChunkLimits(4096, 200, 16), ChunkLimits(4096))),
                 early_grants=rng.random() < 0.7,
                 write_timeout=self.timeout if self.calm else rng.choice((1, self.timeout)),
+                ahead_tokens=rng.choice((0, 1, 1, 1, 1, 1, 8)) if self.layerwise else 0,
             )
             sizes = {"page": rng.choice((1, 2, 4)), "slots": rng.choice((1, 2, 4, 8, 16, 40))}
             slot_bytes = rng.choice((48, 96, 256, 1024))

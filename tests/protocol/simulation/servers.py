@@ -13,6 +13,7 @@ from sgl_disagg_ext.protocol.topology import Serving, Topology
 from tests.protocol.simulation import model as models
 from tests.protocol.simulation.checks import require
 from tests.protocol.simulation.memory import Memory
+from tests.protocol.simulation.passes import LayeredPrefill
 from tests.protocol.simulation.ranks import DecodeRank, PrefillRank
 
 ABORTED = failure("aborted", "the request was aborted")
@@ -130,8 +131,17 @@ class PrefillServer(Server):
         return all(room.status is Status.WAITING_FOR_INPUT for room in first_stage)
 
     def begin(self, job, rank):
-        if not self.world.strikes("never computed"):
+        if self.world.strikes("never computed"):
+            return
+        if self.limits.ahead_tokens:
+            rank.post(lambda: LayeredPrefill(self, rank, job.rooms[rank], job.request).begin())
+        else:
             rank.post(self._compute, rank, job.rooms[rank], job.request, None)
+
+    def aux_of(self, rank, request):
+        """Only the last stage samples a token. A pipelined decode has it relayed to each stage."""
+        knows = request.relayed or rank.shard.position.pp_rank == self.pp - 1
+        return request.aux if knows else {name: bytes(n) for name, n in models.AUX.items()}
 
     def _compute(self, rank, outgoing, request, start):
         if outgoing.ended:
@@ -149,10 +159,7 @@ class PrefillServer(Server):
                     block[at : at + buffer.stride] = buffer.row(request, position)
         pages, *states = [pages for pages, _ in placed.values()]
         if last:
-            # Only the last stage samples a token. A pipelined decode has it relayed to each stage.
-            knows = request.relayed or rank.shard.position.pp_rank == self.pp - 1
-            aux = request.aux if knows else {name: bytes(n) for name, n in models.AUX.items()}
-            rank.sender.offer(outgoing, pages, stop - start, states, aux)
+            rank.sender.offer(outgoing, pages, stop - start, states, self.aux_of(rank, request))
         else:
             rank.sender.offer(outgoing, pages, stop - start)
             rank.post(self._compute, rank, outgoing, request, stop)

@@ -1,0 +1,12 @@
+"""Installs an SGLang plugin for the servers that start in one folder."""
+
+import shutil
+
+
+def install_plugin(source, folder):
+    """`source` is a Python file with a function `register`."""
+    shutil.copy(source, folder)
+    (info := folder / f"{source.stem}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {source.stem}\nVersion: 1\n")
+    entry = f"{source.stem} = {source.stem}:register"
+    (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{entry}\n")
