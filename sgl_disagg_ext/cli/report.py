@@ -100,7 +100,7 @@ def _print_comparison(runs: "list[RunSummary]") -> None:
 
 
 def _print_slowest(run: "RunSummary") -> None:
-    """The ids have a table of their own, so that 80 columns do not break them in two."""
+    """The phases go down and the ids have their own table, so that both fit in 80 columns."""
     from sgl_disagg_ext.tools.loadtest._slowest_table import slowest_table
 
     modes = [server.disaggregation_mode for server in run.servers]
@@ -112,8 +112,8 @@ def _print_slowest(run: "RunSummary") -> None:
             continue
         print_table(
             f"Slowest requests of {run.label} at {step.name} (ms)",
-            ("Request", "TTFT", *table.phases.values()),
-            [(row.request, *row.times) for row in table.rows],
+            ("Request", *(row.request for row in table.rows)),
+            zip(("TTFT", *table.phases.values()), *(row.times for row in table.rows), strict=True),
         )
         ids = [(row.index, row.prompt_tokens, row.rid, row.room) for row in table.rows]
         print_table("", ("Request", "Tokens", "rid", "Room"), ids)

@@ -249,7 +249,7 @@ def test_a_request_without_a_token_is_the_slowest_and_has_its_ids():
     assert (len(slowest), slowest[0]["status"], slowest[0]["ttft_ms"]) == (5, "timed_out", None)
     shown = run("report", "r.jsonl").stdout
     assert re.search(rf"1 +– +{hung['rid']} +{hung['bootstrap_room']}", shown)
-    assert re.search(r"1 \(timed out\) +> [\d,]+ +– +– +–", shown)
+    assert re.search(r"(?s)Request +1 \(timed out\).*TTFT +> [\d,]+ .*Queue +– ", shown)
     assert "--enable-metrics" in shown
 
 
