@@ -120,15 +120,6 @@ def loadtest(
     block_tokens: Annotated[
         int | None, _setting("Trace", "Tokens for each of its hash_ids.", "from the file, or 512")
     ] = None,
-    assume_no_pipeline: Annotated[
-        bool | None,
-        _setting(
-            "Load",
-            "Flush through a router without checking its decodes for --pp-size.",
-            None,
-            "--assume-no-pipeline",
-        ),
-    ] = None,
 ) -> None:
     """Put load on a router or a pair, measure it, and account for every request.
 

@@ -51,6 +51,8 @@ def accept_ahead(
     chunks: list[Chunk] = []
     for span in ahead.spans:
         first, jumps = _first_new_position(member, span, layout), _lazy_jumps(member, span)
+        if span.stream == KV:
+            member.offered_ahead = max(member.offered_ahead, span.stop)
         for index, band in _bands(member, span, granted_early=False):
             if index not in member.stairs:
                 member.stairs[index] = Staircase(band)
@@ -85,7 +87,7 @@ def _learn_length(member: PrefillMember, tokens: int, layout: Layout, targets: A
     for stream, located in states.items():
         check_rows(stream, located.rows, targets.capacity[stream])
     kv_rows = ceil_div(tokens, layout.streams[0].row_tokens)
-    furthest = max(other.offered.get(KV, 0) for other in incoming.members)
+    furthest = max(max(x.offered.get(KV, 0), x.offered_ahead) for x in incoming.members)
     if furthest > kv_rows:
         raise ProtocolError(f"KV was offered up to {furthest}, but the prompt ends at {kv_rows}")
     incoming.rows = {KV: incoming.rows[KV].clipped(0, kv_rows), **states}

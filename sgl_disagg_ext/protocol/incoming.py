@@ -117,7 +117,8 @@ class PrefillMember(Stateful, table=PREFILL_MEMBER):
     granted_early: set[int] = field(default_factory=set)
     # Its first offer says this.
     rotation: int = 0
-    # For each band that has been offered ahead, how far.
+    # How far the KV has been offered ahead, and how far each piece of each band has.
+    offered_ahead: int = 0
     stairs: dict[int, Staircase] = field(default_factory=dict)
     # Prefill has withdrawn those offers.
     withdrawn: bool = False

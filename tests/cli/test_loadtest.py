@@ -231,14 +231,11 @@ def test_a_flush_never_reaches_a_pipelined_decode(stages, named, flushes):
     assert ("It keeps its prefix cache" in result.stderr) == (stages > 1)
 
 
-def test_a_router_that_hides_its_servers_is_flushed_only_on_the_users_word():
+def test_a_router_that_hides_its_servers_is_flushed_with_a_warning():
     with MockServer("router") as router:
-        command = ("loadtest", router.url, *SMALL, "--requests", 1, "--flush-cache")
-        with pytest.raises(DisaggError, match=r"/workers: HTTP 404.*--assume-no-pipeline"):
-            run(*command)
-        assert (router.flushes, router.bodies) == (0, [])
-        run_json(*command, "--assume-no-pipeline")
-    assert router.flushes == 1
+        result = run("loadtest", router.url, *SMALL, "--requests", 1, "--flush-cache")
+    assert (result.exit_code, router.flushes) == (0, 1)
+    assert "cannot tell whether there is one" in result.stderr
 
 
 def test_a_request_without_a_token_is_the_slowest_and_has_its_ids():

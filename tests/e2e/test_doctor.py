@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from bench.release import export_release
 from sgl_disagg_ext.cli.main import app
+from tests.compat.history import needs_history
 from tests.e2e.harness import Pair, assert_matches_transformers
 
 
@@ -20,11 +22,11 @@ def servers(module_cluster, models):
     return SimpleNamespace(model=model, prefill=prefill, decode=decode, stranger=stranger)
 
 
-def doctor(prefill, decode, *arguments, exit_code):
+def doctor(prefill, decode, *arguments, exit_code, part="checks"):
     words = ["doctor", "--prefill", prefill.url, "--decode", decode.url, "--skip-machine", "--json"]
     result = CliRunner().invoke(app, [*words, *arguments], catch_exceptions=False)
     assert result.exit_code == exit_code, result.output
-    return json.loads(result.stdout)["checks"]
+    return json.loads(result.stdout)[part]
 
 
 def failures(checks):
@@ -42,6 +44,39 @@ def test_a_healthy_pair_and_its_router_pass(module_cluster, servers):
     # Two prompts of 96 tokens; 2 layers of K and V, 2 heads of 16 floats.
     moved = servers.decode.metrics().total("sgl_disagg_bytes_total") - before
     assert moved == 2 * 96 * 2 * 2 * 2 * 16 * 4
+
+
+def test_each_ranks_link_is_timed(servers):
+    links = doctor(servers.prefill, servers.decode, "--links", exit_code=0, part="links")
+
+    assert [link["prefill_rank"].split()[1] for link in links] == ["TP0", "TP1"]
+    assert {f"http://{link['decode']}" for link in links} == {servers.decode.url}
+    assert all(link["bytes_per_second"] > 0 for link in links)
+
+
+@pytest.mark.matrix
+def test_the_links_of_all_dp_ranks_are_opened_and_timed(cluster, servers):
+    pair = cluster.pair(servers.model, flags=["--dp-size", 2])
+
+    links = doctor(pair.prefill, pair.decode, "--links", exit_code=0, part="links")
+
+    found = [(x["prefill_rank"].split()[1], x["decode_rank"].split()[1]) for x in links]
+    assert found == [("DP0", "DP0"), ("DP0", "DP1"), ("DP1", "DP0"), ("DP1", "DP1")]
+
+
+@pytest.mark.matrix
+@needs_history
+def test_a_released_decodes_link_is_timed_and_a_released_prefill_is_named(
+    cluster, servers, tmp_path_factory
+):
+    folder = export_release(tmp_path_factory.mktemp("old"), "sgl_disagg_ext")
+    old = cluster.pair(servers.model, cwd=folder)
+
+    links = doctor(servers.prefill, old.decode, "--links", exit_code=0, part="links")
+    found = failures(doctor(old.prefill, old.decode, "--links", exit_code=1))
+
+    assert [x["error"] for x in links if x["decode"] == "127.0.0.1"] == [None, None]
+    assert "upgrade sgl-disagg-ext on prefill" in found["Links"]["detail"]
 
 
 def test_a_decode_with_another_model_fails_with_the_difference(servers):

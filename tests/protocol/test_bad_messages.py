@@ -51,7 +51,7 @@ def altered(good, **fields):
 
 def bad_grants(good):
     edges = dict.fromkeys(("band", "first_piece", "stop_piece", "start", "stop"), numbers)
-    chunks = altered(good.chunk, breaks=st.none() | tuples, **edges)
+    chunks = altered(good.chunk, breaks=st.none() | tuples, ahead=st.just(True), **edges)
     rows = st.tuples(numbers, numbers) | tuples
     return altered(
         good,
@@ -92,6 +92,13 @@ to_decode = st.one_of(
         spans=st.lists(spans, max_size=2).map(tuple),
         tokens=st.none() | numbers,
         aux=st.none() | st.binary(max_size=5),
+        redo=st.lists(spans, max_size=1).map(tuple),
+    ),
+    altered(
+        m.Ahead(0, (WHOLE,), {"kv": (0, 2)}),
+        spans=st.lists(spans, max_size=2).map(tuple),
+        buffers=st.fixed_dictionaries({"kv": tuples}),
+        tokens=numbers,
     ),
     st.builds(m.Written, st.integers(0, 3), st.sampled_from(["done", "done", "failed", "skipped"])),
     as_one_choice(
@@ -168,13 +175,24 @@ def test_decode_lands_only_on_the_requests_pages_and_succeeds_only_when_they_are
         receiver.grant()
     for arrival in [*decode.landings, *wire.to_prefill.arrivals.values()]:
         assert set(arrival.rows.tolist()) <= set(PAGES)
-    landed = [(at, row) for a in decode.landings for at in a.pieces.address for row in a.rows]
+    kept = [arrival for arrival in decode.landings if not arrival.void]
+    landed = [(at, row) for a in kept for at in a.pieces.address for row in a.rows]
     assert len(landed) == len(set(landed))
     if incoming.status is Status.SUCCESS:
         assert len(landed) == 4 * len(PAGES)
     assert len(decode.stored_aux) == (incoming.status is Status.SUCCESS)
     wire.cut()
     assert incoming.ended and receiver.slots.in_use == receiver.withheld.slots
+
+
+def test_an_offer_ahead_cannot_reach_past_the_prompts_end():
+    wire = Wire(Prefill(), Decode(shard(page_size=4)))
+    incoming = wire.decode.open(1, wire, pages=range(20))
+
+    tell(wire.decode.receiver, wire.to_prefill, m.Ahead(0, (WHOLE,), {"kv": (0,)}))
+    tell(wire.decode.receiver, wire.to_prefill, m.Ahead(0, (), {}, 78))
+
+    assert "offered up to 80, but the prompt ends at 78" in incoming.failure.detail
 
 
 def grant(good, **changes):

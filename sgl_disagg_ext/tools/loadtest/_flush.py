@@ -1,4 +1,4 @@
-"""Empties the servers' prefix caches, but never that of a pipelined decode.
+"""Empties the servers' prefix caches, but not that of a decode known to be pipelined.
 
 SGLang deadlocks a decode server with more than one pipeline stage when it is told to flush.
 """
@@ -9,7 +9,6 @@ import aiohttp
 import msgspec
 from rich.console import Console
 
-from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.http import fetch
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
@@ -37,23 +36,23 @@ class _Workers(msgspec.Struct):
     workers: list[_Worker]
 
 
-async def choose_flushed(client: Client, assume_no_pipeline: bool, console: Console) -> list[str]:
+async def choose_flushed(client: Client, console: Console) -> list[str]:
     """The URLs to flush. A router passes a flush on to all of its servers."""
     given = [server.url for server in client.servers]
     try:
         roles = {server.url: server.disaggregation_mode for server in client.servers}
         if None in roles.values():
-            if assume_no_pipeline:
-                return given
             roles = await _servers_behind(client.session, given[0])
         decodes = [url for url, role in roles.items() if role == "decode"]
         flags = {url: await _ask(client.session, f"{url}/server_info", _Flags) for url in decodes}
     except RequestFailed as error:
-        raise DisaggError(
-            "--flush-cache would deadlock a decode server with --pp-size above 1, and cannot tell "
-            f"whether there is one ({error}). Name the servers with --prefill and --decode, or "
-            "pass --assume-no-pipeline if there is none"
-        ) from None
+        console.print(
+            "--flush-cache deadlocks a decode server with --pp-size above 1, and cannot tell "
+            f"whether there is one: {str(error)!r}. If there is, name the servers with --prefill "
+            "and --decode.",
+            soft_wrap=True,
+        )
+        return given
     pipelined = [url for url in decodes if flags[url].pp_size > 1]
     for url in pipelined:
         outcome = "It has no prefix cache, so the results do not change."

@@ -42,7 +42,7 @@ async def run_loadtest(
             client.require_tokenizer()
         flushed = []
         if scenario.flush_cache:
-            flushed = await choose_flushed(client, scenario.assume_no_pipeline, console)
+            flushed = await choose_flushed(client, console)
         await _warm_up(client, scenario, steps[0].has_chat, console)
         header = RunHeader(
             label=label,

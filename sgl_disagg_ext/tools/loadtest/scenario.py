@@ -46,7 +46,6 @@ class Scenario(msgspec.Struct, frozen=True):
     stall_timeout: _Positive = 60.0
     time_unit: Literal["ms", "s"] | None = None
     block_tokens: _Length | None = None
-    assume_no_pipeline: bool = False
 
 
 # The settings that mean something for only some sources of prompts.
