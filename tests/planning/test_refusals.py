@@ -64,6 +64,7 @@ def test_attention_dp_allows_more_ranks_than_heads():
         (DEEPSEEK_V4 | {"compress_ratios": [2] * 43}, "knows the compress_ratios 4 and 128"),
         (DEEPSEEK_V4 | {"compress_ratios": [4]}, "1 entries for 43 layers"),
         (GEMMA | {"num_kv_shared_layers": 2}, "Gemma 4 with num_kv_shared_layers"),
+        (QWEN | {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim must be at least 2"),
         (NAS | {"block_configs": [1]}, "block_configs must be a list of objects"),
         (NAS | {"block_configs": []}, "one n_heads_in_group"),
         (Checkpoint("stepfun-ai--Step-3.7-Flash"), "SGLang cannot serve this config"),

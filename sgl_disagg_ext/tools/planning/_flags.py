@@ -127,7 +127,6 @@ UNCOUNTED = {
             "cpu_offload_gb",
             "offload_group_size",
             "dwdp_size",
-            "dense_dwdp_size",
             "shared_experts_dwdp_size",
             "shared_experts_tp_size",
             "dsv4_attn_backend",
@@ -136,6 +135,7 @@ UNCOUNTED = {
         ),
         Flag(str),
     ),
+    "dense_dwdp_size": Flag(str, ("--kda-dwdp-size",)),
     "moe_dp_size": Flag(str, ("--moe-data-parallel-size",)),
 }
 UNCOUNTED_VARIABLES = (

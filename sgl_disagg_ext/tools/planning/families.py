@@ -100,9 +100,7 @@ def inkling(architecture: str, config: Config) -> Model:
     model, local = _base(architecture, config), config.items("local_layer_ids", int)
     window, full = _divide(model.full_layers, local.__contains__)
     heads = _heads(config), _window_heads(config, _heads(config))
-    kernel = config.number("sconv_kernel_size", most=_MAX_KERNEL)
-    if kernel < 2:
-        raise config.error("sconv_kernel_size must be at least 2")
+    kernel = _kernel(config, "sconv_kernel_size")
     return replace(
         model,
         full_layers=full,
@@ -206,7 +204,7 @@ def gated_delta_net(architecture: str, config: Config) -> Model:
         head_dim=config.number("linear_value_head_dim", most=MAX_HEAD_DIM),
         groups=config.number("linear_num_key_heads", most=MAX_HEADS),
         state_size=config.number("linear_key_head_dim", most=MAX_HEAD_DIM),
-        kernel=config.number("linear_conv_kernel_dim", most=_MAX_KERNEL),
+        kernel=_kernel(config, "linear_conv_kernel_dim"),
         dtype=_state_dtype(config),
     )
     return _hybrid(model, full, state)
@@ -227,7 +225,7 @@ def kimi_linear(architecture: str, config: Config) -> Model:
         head_dim=head_dim,
         groups=heads,
         state_size=head_dim,
-        kernel=linear.number("short_conv_kernel_size", most=_MAX_KERNEL),
+        kernel=_kernel(linear, "short_conv_kernel_size"),
     )
     return _hybrid(replace(model, attention=_latent(config)), full, state)
 
@@ -252,7 +250,7 @@ def nemotron_h(architecture: str, config: Config) -> Model:
         head_dim=config.number("mamba_head_dim", most=MAX_HEAD_DIM),
         groups=config.number("n_groups", "mamba_n_groups", most=MAX_HEADS),
         state_size=config.number("ssm_state_size", most=MAX_HEAD_DIM),
-        kernel=config.number("conv_kernel", "mamba_d_conv", most=_MAX_KERNEL),
+        kernel=_kernel(config, "conv_kernel", "mamba_d_conv"),
         dtype=_state_dtype(config),
     )
     dense, experts = (
@@ -401,8 +399,14 @@ def _mamba2(config: Config, layers: Layers, width: int = 0) -> Recurrent:
         head_dim=_width_of_one(config, width, heads),
         groups=config.number("mamba_n_groups", most=MAX_HEADS),
         state_size=config.number("mamba_d_state", most=MAX_HEAD_DIM),
-        kernel=config.number("mamba_d_conv", most=_MAX_KERNEL),
+        kernel=_kernel(config, "mamba_d_conv"),
     )
+
+
+def _kernel(config: Config, *names: str) -> int:
+    if (width := config.number(*names, most=_MAX_KERNEL)) < 2:
+        raise config.error(f"{names[0]} must be at least 2, or there is no convolution")
+    return width
 
 
 def _state_dtype(config: Config) -> str:
