@@ -105,6 +105,15 @@ def test_a_quantization_that_cannot_be_read_names_the_cause(stated, message):
         plan_for(LLAMA | {"quantization_config": stated})
 
 
+def test_an_unknown_format_is_planned_from_its_files_and_its_draft_is_called_unknown():
+    novel = DEEPSEEK | {"quantization_config": {"quant_method": "novel"}}
+
+    plan = plan_for(novel, 8, 8, size=300 * GB, line=MTP)
+
+    assert (plan.weights.total_bytes, plan.weights.formats[0]) == (300 * GB, "novel")
+    assert "its MTP layer counts a byte a weight" in plan.unknowns[0]
+
+
 def test_the_flag_packs_plain_weights_as_they_load():
     on_disk = 2 * (2 * TABLE + 32 * (ATTENTION + MLP))
 

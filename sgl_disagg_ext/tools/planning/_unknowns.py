@@ -16,6 +16,9 @@ def find_unknowns(whole: Config, prefill: Side, decode: Side) -> list[str]:
 
 
 def _of_weights(whole: Config, side: Side) -> Iterator[str]:
+    has_unknown_format = any(rule.format.weight_bytes is None for rule in side.quantization.rules)
+    if has_unknown_format and side.weights.draft_parts:
+        yield "The checkpoint's format is new to plan, so its MTP layer counts a byte a weight."
     if side.weights.source != "config.json":
         return
     stated = side.quantization.stated_in
