@@ -11,7 +11,7 @@ from sgl_disagg_ext.tools.planning.architectures import read_model
 from sgl_disagg_ext.tools.planning.layouts import make_layout
 from sgl_disagg_ext.tools.planning.source import find_model
 from sgl_disagg_ext.tools.planning.storage import Storage
-from tests.e2e.harness import assert_matches_transformers
+from tests.e2e.harness import assert_matches_transformers, drafts
 from tests.waiting import wait_for
 
 PROMPT_TOKENS = 150
@@ -26,7 +26,7 @@ def case(family, prefill_tp, decode_tp, *wishes, matrix=False):
 
 
 def run_plan(*arguments):
-    words = ["plan", *map(str, arguments), "--json"]
+    words = ["plan", "--json", *map(str, arguments)]
     return json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
 
 
@@ -92,3 +92,36 @@ def test_pools_and_bytes_equal_a_real_pairs(cluster, models, family, prefill_tp,
     planned = read_model(find_model(str(model.path)).config)
     layout = make_layout(planned, Storage(**plan["storage"]), prefill_tp)
     assert shapes(layout) == shapes(pair.topology().layouts[0])
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("prefill", "decode", "has_draft"),
+    [(["--pp-size", 2], ["--tp", 4, "--dcp-size", 2], False), ([], ["--tp", 2], True)],
+    ids=["pipeline_to_dcp", "eagle"],
+)
+def test_a_launch_lines_plan_equals_a_real_pair(cluster, models, prefill, decode, has_draft):
+    model = models("llama")
+    draft = drafts.eagle_flags(model) if has_draft else []
+    lines = [
+        word
+        for role, flags in (("prefill", prefill), ("decode", decode))
+        for word in ("--", "--disaggregation-mode", role, *flags, *draft)
+    ]
+    plan = run_plan(model.path, "--input-len", PROMPT_TOKENS, *SMALL, *FEW, *lines)
+    sides = {role: launch_options(plan[role]) for role in ("prefill", "decode")}
+    pair = cluster.pair(model, plan["prefill"]["tp"], plan["decode"]["tp"], **sides)
+
+    assert_matches_transformers(pair, model, model.prompts(PROMPT_TOKENS))
+
+    for role, server in (("prefill", pair.prefill), ("decode", pair.decode)):
+        wait_for(lambda server=server: server.metrics().total("sgl_disagg_rooms") == 0)
+        scrape, stages = server.metrics(), plan[role]["pp"]
+        for rank in range(plan[role]["tp"] * stages):
+            name = f"PP{rank} TP0" if stages > 1 else f"TP{rank}"
+            own = [r["bytes"] for r in plan["transfer"]["routes"] if r[f"{role}_rank"] == rank]
+            assert scrape.total("sgl_disagg_bytes_total", rank=name) == sum(own) > 0
+        logged = re.findall(r"max_total_num_tokens=(\d+)", server.log())
+        # SGLang logs the tokens of a whole DCP group.
+        held = plan[role]["pools"]["kv_tokens"] * plan[role]["costs"]["token_ranks"]
+        assert set(map(int, logged)) == {held}
