@@ -26,6 +26,7 @@ from sgl_disagg_ext.tools.workload.options import option
 
 if TYPE_CHECKING:
     from sgl_disagg_ext.tools.planning._lines import Lines
+    from sgl_disagg_ext.tools.planning._overlap import Overlap
     from sgl_disagg_ext.tools.planning.planner import DeploymentPlan, ServerPlan
     from sgl_disagg_ext.tools.planning.routes import Route, Transfer
 
@@ -137,6 +138,12 @@ def plan(
             "-- between them."
         ),
     ] = None,
+    link_gbps: Annotated[
+        float | None, option("Timing", "Each GPU's link, to time the transfer.", metavar="GBIT/S")
+    ] = None,
+    prefill_speed: Annotated[
+        float | None, option("Timing", "How fast prefill computes.", metavar="TOKENS/S")
+    ] = None,
     context: typer.Context = None,  # type: ignore[assignment]
 ) -> None:
     """Show a pair's transfers, pools, concurrency and launch commands. Needs no GPU or weights.
@@ -150,6 +157,7 @@ def plan(
     from sgl_disagg_ext.tools.planning.source import find_model
 
     _check_sizes(gpu_memory=gpu_memory, decode_gpu_memory=decode_gpu_memory, weights=weights)
+    _check_speeds(link_gbps, prefill_speed)
     if not 0 < mem_fraction_static < 1:
         raise ConfigError("--mem-fraction-static must be between 0 and 1, such as 0.85.")
     for host in (prefill_host, decode_host):
@@ -175,6 +183,8 @@ def plan(
         max_running_requests=max_running_requests,
         max_mamba_cache_size=max_mamba_cache_size,
         max_total_tokens=max_total_tokens,
+        link_gbps=link_gbps,
+        prefill_speed=prefill_speed,
     )
     lines = read_lines([] if model is None else [model, *(line or ())], os.environ)
     wishes = with_lines(wishes, lines, _chosen_options(context))
@@ -206,6 +216,14 @@ def _check_sizes(**sizes: float | None) -> None:
             )
 
 
+def _check_speeds(link_gbps: float | None, prefill_speed: float | None) -> None:
+    for flag, speed in (("--link-gbps", link_gbps), ("--prefill-speed", prefill_speed)):
+        if speed is not None and not 0.001 <= speed <= 1e9:
+            raise ConfigError(f"{flag} must be from 0.001 to a billion, not {speed:g}.")
+    if prefill_speed and not link_gbps:
+        raise ConfigError("--prefill-speed needs --link-gbps.")
+
+
 def _print_plan(result: "DeploymentPlan") -> None:
     storage, weights = result.storage, result.weights
     state = f", state in {storage.state_dtype}" if storage.state_dtype else ""
@@ -221,6 +239,8 @@ def _print_plan(result: "DeploymentPlan") -> None:
         stdout.print(f"  {printable(line)}")
     stdout.print()
     _print_transfer(result.transfer, result.input_len)
+    if result.overlap is not None:
+        _print_overlap(result.overlap)
     _print_pools(result)
     for warning in result.warnings:
         stdout.print(f"Warning: {warning}\n", style="yellow")
@@ -260,6 +280,22 @@ def _print_transfer(transfer: "Transfer", tokens: int) -> None:
     parts = ", ".join(f"{_STREAMS[name]} {format_bytes(size)}" for name, size in sizes.items())
     total = format_bytes(transfer.bytes_per_request)
     stdout.print(f"A request sends {total}{f': {parts}' if len(sizes) > 1 else ''}.\n")
+
+
+def _print_overlap(found: "Overlap") -> None:
+    def ms(seconds: float) -> str:
+        return f"~{seconds * 1000:,.1f} ms"
+
+    saved = found.wait_seconds - found.layerwise_wait_seconds
+    effect = f"would save {ms(saved)} of that"
+    if found.obstacle:
+        effect = f"would save nothing, because {found.obstacle}"
+    elif found.prefill_seconds is None:
+        effect += ", if the prefill takes longer than the transfer; --prefill-speed settles that"
+    stdout.print(
+        f"At {found.link_gbps:g} Gbit/s a GPU, it takes {ms(found.wire_seconds)}, of which "
+        f"{ms(found.wait_seconds)} come after the prefill. SGL_DISAGG_LAYERWISE=1 {effect}.\n"
+    )
 
 
 def _contents(route: "Route") -> str:

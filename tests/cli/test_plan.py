@@ -124,3 +124,38 @@ def test_an_eagle_draft_adds_its_layer_and_its_weights(tmp_path):
     layer, inputs, head = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336, 3 * 4096**2, 32000 * 4096
     more = drafted["decode"]["weight_bytes"] - plain["decode"]["weight_bytes"]
     assert more == 2 * (layer + inputs + head)
+
+
+# Llama 3.1 8B has 128 KiB a token, so 8,192 tokens take a second at this many Gbit/s.
+A_GIB_A_SECOND = ("--link-gbps", 2**33 / 1e9)
+
+
+@pytest.mark.parametrize(
+    ("flags", "wire", "usual", "layerwise"),
+    [
+        (("--input-len", 8192), 1, 1, 1 / 16),
+        # The first of two chunks travels during the second.
+        (("--input-len", 16384), 2, 1, 1 / 16),
+        # A prefill of a quarter of a second can hide no more than itself, less its first step.
+        (("--input-len", 8192, "--prefill-speed", 32768), 1, 1, 1 - 15 / 64),
+        (("--input-len", 8192, "--prefill-tp", 2, "--decode-tp", 4), 1 / 2, 1 / 2, 1 / 32),
+        (("--input-len", 16), 1 / 512, 1 / 512, 1 / 512),
+    ],
+)
+def test_the_wait_after_the_prefill_with_and_without_layerwise(
+    tmp_path, flags, wire, usual, layerwise
+):
+    found = planned(LLAMA.save(tmp_path), *A_GIB_A_SECOND, *flags)["overlap"]
+
+    times = [found[f"{name}_seconds"] for name in ("wire", "wait", "layerwise_wait")]
+    assert times == pytest.approx([wire, usual, layerwise])
+
+
+def test_the_plan_says_what_layerwise_would_save_or_why_nothing(tmp_path):
+    dense = run(LLAMA.save(tmp_path / "a"), *A_GIB_A_SECOND).stdout
+    compressed = run(DEEPSEEK_V4.save(tmp_path / "b"), "--gpu-memory", 1500, *A_GIB_A_SECOND).stdout
+
+    assert "would save ~468.8 ms of that" in " ".join(dense.split())
+    assert "does not cover this kind of KV pool" in " ".join(compressed.split())
+    with pytest.raises(DisaggError, match="--link-gbps must be"):
+        run(tmp_path / "a", "--link-gbps", "nan")

@@ -60,7 +60,9 @@ def test_chunks_batches_and_cache_hits(cluster, models, family, prefill_tp, deco
 
     for seed, decode in enumerate(decodes):
         pair, long = Pair(prefill, decode), model.prompt(300, seed + 50)
+        before = withdrawals(prefill)
         assert_early_and_right(pair, model, [long])
+        assert withdrawals(prefill) == before
         assert_early_and_right(pair, model, [model.prompt(n, seed) for n in (3, 30, 41, 50, 200)])
         (hit,) = assert_early_and_right(pair, model, [long + model.prompt(90, seed)])
         assert hit.prefill.meta["cached_tokens"] > 0

@@ -71,16 +71,6 @@ def test_packets_that_outlive_their_prefill_do_not_land(ranks, fenced):
     assert decode.holds(999, PAGES) is fenced
 
 
-def successor_at(ranks, environment, address):
-    """Ranks are forked from one process, so they often get the same addresses."""
-    for _ in range(10):
-        successor = ranks.decode(environment=environment)
-        if successor.greeting_address() == address:
-            return successor
-        successor.kill()
-    pytest.fail("no successor got the same port and addresses")
-
-
 @pytest.mark.parametrize("abandoned", [True, False], ids=["abandoned", "control"])
 def test_a_write_for_a_dead_decode_does_not_reach_its_successor(ranks, abandoned):
     one_port = {"MC_MIN_RPC_PORT": "18000", "MC_MAX_RPC_PORT": "18000"}
@@ -90,7 +80,8 @@ def test_a_write_for_a_dead_decode_does_not_reach_its_successor(ranks, abandoned
     stop_before_a_write(frozen, decode)
     old_address = decode.greeting_address()
     decode.kill()
-    successor = successor_at(ranks, one_port, old_address)
+    successor = ranks.decode(environment=one_port)
+    assert successor.greeting_address() == old_address
     successor.fill(999, PAGES)
 
     frozen.resume()

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from sgl_disagg_ext.settings import MIB
 from sgl_disagg_ext.tools.planning._costs import Costs
+from sgl_disagg_ext.tools.planning._overlap import Overlap, estimate_overlap
 from sgl_disagg_ext.tools.planning._sides import Side, work_out
 from sgl_disagg_ext.tools.planning._unknowns import find_unknowns
 from sgl_disagg_ext.tools.planning.launching import Launch, router_command, server_launch
@@ -55,6 +56,7 @@ class DeploymentPlan(Struct, frozen=True, kw_only=True):
     estimates: tuple[str, ...] = ("weights", "weight_bytes", "pools", "concurrency")
     # What the plan could not know, and what it took instead.
     unknowns: list[str] = []
+    overlap: Overlap | None = None
 
 
 def plan_deployment(source: Source, wishes: Wishes) -> DeploymentPlan:
@@ -80,6 +82,7 @@ def plan_deployment(source: Source, wishes: Wishes) -> DeploymentPlan:
             model, config, storage, settled, decode_plan.pools, decode.quantization
         ),
         unknowns=find_unknowns(source.config, prefill, decode),
+        overlap=estimate_overlap(prefill, transfer),
     )
 
 

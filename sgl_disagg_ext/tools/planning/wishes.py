@@ -126,6 +126,9 @@ class Wishes:
     config_overrides: str | None = None
     # Flags and variables that were given, which change memory in ways that plan does not count.
     uncounted: tuple[str, ...] = ()
+    # Each GPU's link, and the tokens that prefill computes in a second. They time the transfer.
+    link_gbps: float | None = None
+    prefill_speed: float | None = None
 
     def of_server(self, server: Server) -> "Wishes":
         """The same wishes, with the server's own flags in place of the shared ones."""
