@@ -18,11 +18,16 @@ from tests.transfer.ranks import Gate
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__])
 _HEAD_START_SECONDS = 0.5
+_STEP_SECONDS = 5
 
 
 class Commands:
     def outcome(self, room):
+        """Also waits out the transfer thread's step, so that its other effects can be seen."""
         await_status(self.rooms[room], Status.SUCCESS)
+        finished = threading.Event()
+        self.rank.post(finished.set)
+        finished.wait(_STEP_SECONDS)
         return self.rooms[room].failure
 
     def seconds(self, room):
