@@ -55,4 +55,7 @@ class PassRank(ModelRank):
             time.sleep(max(0.0, at - time.monotonic()))
             self.scheduler.run_batch(self.scheduler.batch_of(self._request, self._handle))
             self._clock.release_until(self._stream.idle_from)
+        elif not busy:
+            # An idle rank polls less often the longer it has waited, which would blur its time.
+            at += self._stream.layer_seconds * len(self._layers)
         return super().transfer(busy, at)

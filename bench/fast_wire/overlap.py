@@ -53,7 +53,7 @@ def _measure(
     with Servers(rig, case.shape, *sizes, tokens, env) as servers:
 
         def timed(contender: Contender, pass_seconds: float, busy: bool) -> float:
-            call(servers.prefill, "set_pass", seconds=pass_seconds)
+            call(servers.ranks, "set_pass", seconds=pass_seconds)
             return transfer(servers, contender.name, busy).seconds
 
         for contender in (_OFF, _ON):

@@ -6,11 +6,13 @@ raises some pieces to a position, and what it adds is a few rectangles of pieces
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
-from sgl_disagg_ext.layout.plan import Band, Side
+from sgl_disagg_ext.layout.geometry import Layout, Stream
+from sgl_disagg_ext.layout.plan import Band, Indices, Plan, Side
 
 
 class Staircase:
@@ -33,7 +35,24 @@ class Staircase:
         return ((slice(a, b), int(since[a])) for a, b in pairwise(edges) if since[a] < stop)
 
 
-def part_of(band: Band, pieces: slice) -> Band:
+@lru_cache(maxsize=64)
+def layers_of(stream: Stream) -> Indices:
+    """Each buffer's layer. A draft runs after all layers, and an opaque buffer has no known one."""
+    never = 1 << 30
+    layers = (never if part.draft or part.opaque else layer for part, layer in stream.buffers())
+    return np.fromiter(layers, dtype=np.int64)
+
+
+def in_layer_order(plan: Plan, source: Layout) -> Plan:
+    """A plan has all of K before all of V. In this one, a group of layers is one run of pieces."""
+    layers = {stream.name: layers_of(stream) for stream in source.streams}
+    return tuple(
+        part_of(band, np.argsort(layers[band.stream][band.source.buffer], kind="stable"))
+        for band in plan
+    )
+
+
+def part_of(band: Band, pieces: slice | Indices) -> Band:
     """The band of only these pieces, which it numbers from 0."""
     source, target = (Side(*(x[pieces] for x in side)) for side in (band.source, band.target))
     return replace(band, source=source, target=target)

@@ -7,13 +7,13 @@ withdrawn and sent again. Decode cannot finish before the last true offer, so it
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import ProtocolError
+from sgl_disagg_ext.layout._staircase import layers_of
 from sgl_disagg_ext.layout.chunks import Chunk
 from sgl_disagg_ext.layout.geometry import KV, Layout, Stream
 from sgl_disagg_ext.layout.plan import Band, Indices
@@ -77,8 +77,9 @@ class AheadOffers:
 
     def finish_layers(self, stream: Stream, below: int) -> tuple[int, ...]:
         """Note that the layers before `below` are final. Returns their buffers."""
-        final = np.flatnonzero(_layers(stream) < below)
-        reached = self._reached.setdefault(stream.name, np.zeros_like(_layers(stream)))
+        layers = layers_of(stream)
+        final = np.flatnonzero(layers < below)
+        reached = self._reached.setdefault(stream.name, np.zeros_like(layers))
         reached[final] = self.rows[stream.name].stop
         return tuple(final.tolist())
 
@@ -105,11 +106,3 @@ class AheadOffers:
             if band.stream == KV and chunk.stop <= band.stripe.count_before(stop, 0):
                 return not forecast.has_ended()
         return not self._forecasts[-1][1].has_ended()
-
-
-@cache
-def _layers(stream: Stream) -> Indices:
-    """Each buffer's layer. A draft runs after all layers, and an opaque buffer has no known one."""
-    never = 1 << 30
-    layers = (never if part.draft or part.opaque else layer for part, layer in stream.buffers())
-    return np.fromiter(layers, dtype=np.int64)

@@ -63,6 +63,13 @@ def accept_ahead(
     return chunks
 
 
+def includes(offer: Ahead | Ready, earlier: Ahead) -> bool:
+    """Whether an offer makes an earlier one needless."""
+    if isinstance(offer, Ready):
+        return offer.tokens is not None or offer.redo is not None
+    return offer.spans == earlier.spans
+
+
 def trim_to_offer(arrival: Arrival) -> None:
     """An early grant covers whole pages, and prefill has written only as far as the prompt goes."""
     member, stream = arrival.member, arrival.band.stream

@@ -91,6 +91,7 @@ class Welcome(Message, frozen=True):
     compares_facts: bool = False
     adapters: Adapters = ()
     # A request of this many tokens may be offered ahead, which early grants would prevent.
+    # Unless it is 0, the pieces of the link's plan are in the order of their layers.
     ahead_tokens: Count = 0
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
+from sgl_disagg_ext.layout._staircase import in_layer_order
 from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
 from sgl_disagg_ext.layout.geometry import KV, Shard
 from sgl_disagg_ext.layout.regions import AddressMap
@@ -15,7 +16,7 @@ from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol._facts import require_same
 from sgl_disagg_ext.protocol._granting import Granting
 from sgl_disagg_ext.protocol._machine import Machine
-from sgl_disagg_ext.protocol.expectations import accept_ahead, accept_offer, trim_to_offer
+from sgl_disagg_ext.protocol.expectations import accept_ahead, accept_offer, includes, trim_to_offer
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink, PrefillMember
 from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, WRITE_ATTEMPTS, Limits
 from sgl_disagg_ext.protocol.observer import Observer
@@ -53,6 +54,8 @@ class Receiver(Machine[PrefillLink]):
         self.withheld = Withheld(self.slots, io.start_fence)
         self.rooms: dict[Incoming, None] = {}
         self._io = io
+        # The latest offer ahead of each member that still has chunks waiting for a grant.
+        self._put_off: dict[PrefillMember, m.Ahead] = {}
         self._numbers = itertools.count()
         self._granting = Granting(self, self.withheld, self._numbers)
 
@@ -137,6 +140,10 @@ class Receiver(Machine[PrefillLink]):
     def grant(self) -> None:
         """Grant the offered chunks that there is room for."""
         self._granting.grant()
+        while due := [member for member in self._put_off if not member.queue]:
+            for member in due:
+                self._accept(member, self._put_off.pop(member))
+            self._granting.grant()
 
     def landed(self, arrival: Arrival, digests: bytes = b"") -> None:
         member = arrival.member
@@ -236,6 +243,8 @@ class Receiver(Machine[PrefillLink]):
         link.checksum = welcome.checksum or self.limits.checksum
         link.takes_early_grants, link.adapters = welcome.early_grants, welcome.adapters
         link.ahead_tokens = welcome.ahead_tokens
+        if link.ahead_tokens:
+            link.plan = in_layer_order(link.plan, link.source.layout)
         own_bytes = self.slots.chunk_slots(link.siblings) * self.staging.slot_bytes
         link.chunks = ChunkLimits(
             min(self.limits.chunks.packed_bytes, own_bytes, welcome.packed_bytes),
@@ -262,10 +271,23 @@ class Receiver(Machine[PrefillLink]):
             self._hear_offer(member, message)
 
     def _hear_offer(self, member: PrefillMember, offer: m.Ahead | m.Ready) -> None:
-        incoming, own = member.incoming, (self.shard.layout, self.pools, self._rule)
+        """While a link lags behind the model, its steps merge. So they stay few and large."""
+        incoming = member.incoming
         if incoming.started is None:
             incoming.started = self.now
         incoming.timeline.offers.append(self.now)
+        earlier = self._put_off.pop(member, None)
+        if earlier is not None and not includes(offer, earlier):
+            self._accept(member, earlier)
+        if isinstance(offer, m.Ahead) and member.queue:
+            self._put_off[member] = offer
+        else:
+            self._accept(member, offer)
+
+    def _accept(self, member: PrefillMember, offer: m.Ahead | m.Ready) -> None:
+        incoming, own = member.incoming, (self.shard.layout, self.pools, self._rule)
+        if incoming.ended:
+            return
         try:
             if isinstance(offer, m.Ahead):
                 chunks = accept_ahead(member, offer, *own)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
+from sgl_disagg_ext.layout._staircase import in_layer_order
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.protocol import messages as m
@@ -54,7 +55,10 @@ class Sender(Machine[DecodeLink]):
         packed_bytes = self.slots.chunk_slots(len(link.partners)) * slot_bytes
         abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants
         welcome = m.Welcome(slot_bytes, limits.checksum, connections, *abilities)
-        more = {"adapters": limits.about.adapters, "ahead_tokens": limits.ahead_tokens}
+        ahead_tokens = limits.ahead_tokens if link.hello.takes_ahead else 0
+        if ahead_tokens:
+            link.plan = in_layer_order(link.plan, self.shard.layout)
+        more = {"adapters": limits.about.adapters, "ahead_tokens": ahead_tokens}
         self.send(link, replace(welcome, compares_facts=True, **more))
 
     def lose_link(self, link: DecodeLink, why: Failure) -> None:

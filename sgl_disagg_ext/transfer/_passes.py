@@ -44,7 +44,13 @@ class ForwardPass:
             self.went_back = True
             self.give_up()
         self.latest_layer = layer
-        due = [x for x in self._requests if layer - x.offered_below >= x.layers_in_a_step]
+        # The last step follows the pass, so it is kept to one layer.
+        last = layer == self._steps.layers[-1]
+        due = [
+            x
+            for x in self._requests
+            if layer - x.offered_below >= (1 if last else x.layers_in_a_step)
+        ]
         if due:
             self._offer(due, layer, self._mark())
 

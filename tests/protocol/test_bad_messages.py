@@ -191,6 +191,7 @@ def test_an_offer_ahead_cannot_reach_past_the_prompts_end():
 
     tell(wire.decode.receiver, wire.to_prefill, m.Ahead(0, (WHOLE,), {"kv": (0,)}))
     tell(wire.decode.receiver, wire.to_prefill, m.Ahead(0, (), {}, 78))
+    wire.decode.receiver.grant()
 
     assert "offered up to 80, but the prompt ends at 78" in incoming.failure.detail
 

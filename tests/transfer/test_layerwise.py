@@ -47,11 +47,11 @@ def test_finished_layers_land_before_the_pass_ends_and_none_is_sent_twice(ranks,
 
     for layer in range(LAYERS):
         running.run_layer(layer)
-    wait_for(lambda: running.landed() == 6 * LAYER_BYTES)
+    wait_for(lambda: running.landed() == 7 * LAYER_BYTES)
     running.finish()
 
     assert running.landed() == LAYERS * LAYER_BYTES
-    assert running.prefill.metric("early_bytes_total") == 6 * LAYER_BYTES
+    assert running.prefill.metric("early_bytes_total") == 7 * LAYER_BYTES
 
 
 def test_the_scheduler_does_not_wait_for_an_event_and_nothing_is_read_before_it(ranks):
