@@ -51,6 +51,8 @@ class PrefillRank(Reactor):
         self.node, self._on_health = node, on_health
         self.sender = Sender(node.shard, node.addresses, node.staging, node.limits, node.reports)
         self._writers = Workers("sgl-disagg-writer", self._bind_thread, self.post, _KEPT_WRITERS)
+        # One thread waits for all the layers' events, which keeps them in order.
+        self._layers = Workers("sgl-disagg-layers", self._bind_thread, self.post, kept=0, most=1)
         self._socket = control_socket(self.context, zmq.ROUTER, node.limits.peer_timeout)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._socket.setsockopt(zmq.IPV6, is_ipv6(node.host))
@@ -63,8 +65,6 @@ class PrefillRank(Reactor):
         )
         self._carrier = Carrier(node, self.sender, self._acceptor, self._writers, self._crashed)
         self._offers = Offers(self, self.sender, node.aux, self._crashed)
-        # One thread waits for all the layers' events, which keeps them in order.
-        self._layers = Workers("sgl-disagg-layers", self._bind_thread, self.post, kept=0, most=1)
         self.listen(self._socket, partial(read_frames, self._socket, self._acceptor.read))
         self._thread.start()
 
