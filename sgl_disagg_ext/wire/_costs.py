@@ -8,8 +8,6 @@ from sgl_disagg_ext.settings import MIB
 MICROSECOND = 1e-6
 # Every request in decode's batch loses the time that its scheduler loses. This is a typical batch.
 _DECODE_BATCH = 32
-# A group of layers should keep the wire busy for as long as its offer and its grant take.
-_LAYER_STEP_SECONDS = 0.001
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +25,14 @@ class Costs:
     # The usual speed, and how often to look for a write's end in the time that this implies.
     bytes_per_second: float
     wait_precision: int
+    # What one step of layerwise sending costs. Its bytes should keep the wire busy for as long.
+    layer_step_seconds: float = 0.001
 
     def layer_step_bytes(self, chosen_kb: int | None = None) -> int:
         """The least that a group of layers should send. `chosen_kb` is SGL_DISAGG_LAYER_STEP_KB."""
-        return chosen_kb << 10 if chosen_kb else int(self.bytes_per_second * _LAYER_STEP_SECONDS)
+        return (
+            chosen_kb << 10 if chosen_kb else int(self.bytes_per_second * self.layer_step_seconds)
+        )
 
     def rule(self, path: str = "auto") -> PathRule:
         """`path` is the setting SGL_DISAGG_PATH."""
@@ -51,6 +53,7 @@ TCP_COSTS = Costs(
     chunks=ChunkLimits(),
     bytes_per_second=1e9,
     wait_precision=8,
+    layer_step_seconds=0.004,
 )
 RDMA_COSTS = Costs(
     descriptor_seconds=1 * MICROSECOND,
