@@ -4,7 +4,7 @@ During a forward pass, the early layers have more final positions than the late 
 raises some pieces to a position, and what it adds is a few rectangles of pieces by positions.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -17,19 +17,22 @@ from sgl_disagg_ext.layout.plan import Band, Indices, Plan, Side
 
 class Staircase:
     def __init__(self, band: Band) -> None:
-        self._band = band
+        self._buffers: list[int] = band.source.buffer.tolist()
         self._reached = np.zeros(len(band), dtype=np.int64)
 
+    def lies_within(self, buffers: Set[int]) -> bool:
+        return set(self._buffers) <= buffers
+
     def rise(
-        self, start: int, stop: int, buffers: Sequence[int] | None = None
+        self, start: int, stop: int, buffers: Set[int] | None = None
     ) -> Iterator[tuple[slice, int]]:
         """Offer `start` to `stop` of the source's `buffers`, or of all.
 
         Returns each run of pieces for which that is news, with the first position that is.
         """
-        since = np.clip(self._reached, start, stop)
+        since = np.minimum(np.maximum(self._reached, start), stop)
         if buffers is not None:
-            since[~np.isin(self._band.source.buffer, buffers)] = stop
+            since[[buffer not in buffers for buffer in self._buffers]] = stop
         self._reached[since < stop] = stop
         edges = [0, *(np.diff(since).nonzero()[0] + 1).tolist(), len(since)]
         return ((slice(a, b), int(since[a])) for a, b in pairwise(edges) if since[a] < stop)

@@ -17,6 +17,10 @@ from sgl_disagg_ext.protocol._facts import require_same
 from sgl_disagg_ext.protocol.incoming import Arrival, PrefillMember
 from sgl_disagg_ext.protocol.messages import Ahead, Ready, Span
 
+# A band this small, such as a convolution's, is not worth a chunk in every step of a pass. It
+# waits until all its layers are final.
+_MINOR_SHARE = 1 / 32
+
 
 def accept_offer(
     member: PrefillMember, ready: Ready, layout: Layout, targets: AddressMap, rule: PathRule
@@ -49,15 +53,22 @@ def accept_ahead(
     if ahead.tokens is not None:
         _learn_length(member, ahead.tokens, layout, targets)
     chunks: list[Chunk] = []
-    for span in ahead.spans:
-        first, jumps = _first_new_position(member, span, layout), _lazy_jumps(member, span)
+    news = [(span, _first_new_position(member, span, layout)) for span in ahead.spans]
+    total = sum(
+        _size(band, first, span.stop)
+        for span, first in news
+        for _, band in _bands(member, span, granted_early=False)
+    )
+    for span, first in news:
+        final, jumps = set(ahead.buffers.get(span.stream, ())), _lazy_jumps(member, span)
         if span.stream == KV:
             member.offered_ahead = max(member.offered_ahead, span.stop)
         for index, band in _bands(member, span, granted_early=False):
-            if index not in member.stairs:
-                member.stairs[index] = Staircase(band)
-            final = ahead.buffers.get(span.stream, ())
-            for pieces, since in member.stairs[index].rise(first, span.stop, final):
+            stairs = member.stairs[index] = member.stairs.get(index) or Staircase(band)
+            is_minor = _size(band, first, span.stop) < _MINOR_SHARE * total
+            if is_minor and not stairs.lies_within(final):
+                continue
+            for pieces, since in stairs.rise(first, span.stop, final):
                 cut = _cut_pieces(member, index, pieces, range(since, span.stop), jumps, rule)
                 chunks += (replace(chunk, ahead=True) for chunk in cut)
     return chunks
@@ -152,9 +163,13 @@ def _bands(member: PrefillMember, span: Span, granted_early: bool) -> Iterator[t
             yield index, band
 
 
+def _size(band: Band, start: int, stop: int) -> int:
+    return (stop - start) * len(band) * band.length
+
+
 def _cut(member: PrefillMember, span: Span, first: int, rule: PathRule) -> Iterator[Chunk]:
     for _, band in _bands(member, span, granted_early=True):
-        member.incoming.expected_bytes += (span.stop - first) * len(band) * band.length
+        member.incoming.expected_bytes += _size(band, first, span.stop)
     jumps = _lazy_jumps(member, span)
     for index, _ in _bands(member, span, granted_early=False):
         stairs = member.stairs.get(index)
@@ -175,7 +190,7 @@ def _cut_pieces(
     band = band if pieces is None else part_of(band, pieces)
     start = band.stripe.count_before(positions.start, member.rotation)
     stop = band.stripe.count_before(positions.stop, member.rotation)
-    member.incoming.expected_bytes += (stop - start) * len(band) * band.length
+    member.incoming.expected_bytes += _size(band, start, stop)
     if start == stop:
         return iter(())
     breaks = jumps(start) if band.stripe.ranks == 1 else _jumps_in_stripe(member, band, start, stop)
