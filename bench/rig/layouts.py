@@ -7,8 +7,8 @@ from bench.rig.shapes import (
     HYBRID,
     MLA,
     Shape,
-    attention_config,
     deepseek_v4_config,
+    inkling_config,
     latent_config,
     minimax_m3_config,
 )
@@ -19,21 +19,7 @@ DEEPSEEK_V4 = Shape(
     name="deepseek_v4", config=deepseek_v4_config([4, 128] * 30), kv_dtype="float8_e4m3fn"
 )
 MINIMAX_M3 = Shape(name="minimax_m3", config=minimax_m3_config(32, 4, dense_layers=3))
-INKLING = Shape(
-    name="inkling",
-    config=attention_config(
-        32,
-        8,
-        128,
-        architectures=["InklingForConditionalGeneration"],
-        model_type="inkling_model",
-        local_layer_ids=list(range(0, 32, 2)),
-        sliding_window=512,
-        sliding_window_size=512,
-        swa_num_key_value_heads=8,
-        use_sconv=True,
-    ),
-)
+INKLING = Shape(name="inkling", config=inkling_config(32, 8, 128, window=512, window_heads=8))
 NVFP4 = replace(DENSE, name="nvfp4", kv_dtype="nvfp4")
 REPLAY_SSM = replace(
     HYBRID,

@@ -77,6 +77,21 @@ def minimax_m3_config(layers: int, kv_heads: int, dense_layers: int) -> dict[str
     }
 
 
+def inkling_config(
+    layers: int, kv_heads: int, head_dim: int, window: int, window_heads: int
+) -> dict[str, Any]:
+    """Every other layer has the window."""
+    return attention_config(layers, kv_heads, head_dim) | {
+        "architectures": ["InklingForConditionalGeneration"],
+        "model_type": "inkling_model",
+        "local_layer_ids": list(range(0, layers, 2)),
+        "sliding_window": window,
+        "sliding_window_size": window,
+        "swa_num_key_value_heads": window_heads,
+        "use_sconv": True,
+    }
+
+
 def gated_delta_shape(
     name: str, layers: int, kv_heads: int, head_dim: int, key_heads: int, width: int, **more: Any
 ) -> Shape:

@@ -10,6 +10,7 @@ from bench.rig.shapes import (
     attention_config,
     deepseek_v4_config,
     gated_delta_shape,
+    inkling_config,
     latent_config,
     minimax_m3_config,
 )
@@ -86,21 +87,7 @@ SPARSE_INDEX = {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 4}
 DSA = Shape(name="dsa", config=latent_config(4, **SPARSE_INDEX))
 GQA_DRAFT = attention_config(1, 8, 48)
 MINIMAX_M3 = Shape(name="minimax_m3", config=minimax_m3_config(4, 2, dense_layers=1))
-INKLING = Shape(
-    name="inkling",
-    config=attention_config(
-        4,
-        2,
-        32,
-        architectures=["InklingForConditionalGeneration"],
-        model_type="inkling_model",
-        local_layer_ids=[0, 2],
-        sliding_window=40,
-        sliding_window_size=40,
-        swa_num_key_value_heads=4,
-        use_sconv=True,
-    ),
-)
+INKLING = Shape(name="inkling", config=inkling_config(4, 2, 32, window=40, window_heads=4))
 MTP = {"speculative_algorithm": "EAGLE", "speculative_num_draft_tokens": 3}
 REPLAY_SSM = MTP | {"enable_linear_replayssm_spec": True}
 DEEPSEEK_V4 = Shape(
