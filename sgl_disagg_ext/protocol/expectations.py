@@ -206,8 +206,15 @@ def _moved(chunk: Chunk, by: int) -> Chunk:
 
 
 def _lazy_jumps(member: PrefillMember, span: Span) -> Callable[[int], Indices | None]:
-    """Where the rows of either side jump after a position, if prefill has listed its own."""
-    known: dict[int, Indices] = {}
+    """Where the rows of either side jump after a position, if prefill has listed its own.
+
+    The steps of a pass repeat one span. Each array operation here gives up the GIL to a busy
+    scheduler, so the answers are kept until the span changes.
+    """
+    earlier, known = member.jumps.get(span.stream, (None, {}))
+    if span != earlier:
+        known = {}
+        member.jumps[span.stream] = span, known
 
     def jumps(start: int) -> Indices | None:
         if span.breaks is not None and start not in known:

@@ -23,6 +23,7 @@ from sgl_disagg_ext.protocol._transitions import (
     Stateful,
 )
 from sgl_disagg_ext.protocol.channel import FROM_PREFILL, Channel
+from sgl_disagg_ext.protocol.messages import Span
 from sgl_disagg_ext.protocol.states import Failure, Room
 from sgl_disagg_ext.protocol.topology import RankRecord
 
@@ -122,6 +123,8 @@ class PrefillMember(Stateful, table=PREFILL_MEMBER):
     stairs: dict[int, Staircase] = field(default_factory=dict)
     # Prefill has withdrawn those offers.
     withdrawn: bool = False
+    # For each stream: its latest span, and where the rows jump from each first position on.
+    jumps: dict[str, tuple[Span, dict[int, Indices]]] = field(default_factory=dict)
     # These wait until no withdrawn chunk can land over them. The others are in `queue`.
     held: list[tuple[Chunk, int]] = field(default_factory=list)
 
