@@ -1,5 +1,6 @@
-"""`python -m bench.against_release`: `make bench`'s cases, on today's code and on a release's."""
+"""`python -m bench.against_release`: `make bench`'s cases, on this tree and on a commit."""
 
+import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -9,7 +10,6 @@ from typing import Annotated
 import typer
 
 from bench.command import run
-from bench.release import FIRST_RELEASE, rig_checkout
 from bench.rig.driver import REPOSITORY, Rig, Servers
 from bench.rig.shapes import Request
 from bench.transfer.cells import CHECKSUM, DEFAULT, OURS, Series, matching
@@ -22,7 +22,7 @@ _OVER_TCP = {"SGL_DISAGG_TRANSPORT": "tcp"}
 
 
 def main(
-    commit: Annotated[str, typer.Option(help="The release.")] = FIRST_RELEASE,
+    commit: Annotated[str, typer.Option(help="What to compare this tree with.")] = "HEAD",
     only: Annotated[str, typer.Option(help="Only cases with all these words in their name.")] = "",
     rounds: Annotated[int, typer.Option(min=1)] = 9,
 ) -> None:
@@ -32,7 +32,7 @@ def main(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="bench-ranks-", delete=False))
         stderr.print(f"Importing SGLang twice. The ranks log to {log.name}")
-        checkouts = REPOSITORY, rig_checkout(folder, commit)
+        checkouts = REPOSITORY, _export(commit, folder)
         rigs = [stack.enter_context(Rig(log, env=_OVER_TCP, checkout=each)) for each in checkouts]
         rows = [row for case in cases for row in _compare(rigs, case, rounds)]
     print_table(
@@ -40,6 +40,19 @@ def main(
         ["Case", "Tokens", "Today", commit, f"÷ {commit}", "Checksums on ÷ off", f"At {commit}"],
         rows,
     )
+
+
+def _export(commit: str, folder: Path) -> Path:
+    """The commit's ranks run its own rig, which knows its module names."""
+    command = ["git", "archive", "--end-of-options", commit, "bench", "sgl_disagg_ext"]
+    archive = subprocess.run(command, cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        raise DisaggError(
+            f"Commit {commit} is not in this checkout ({archive.stderr.decode().strip()})",
+            fix="Use a full clone, or run: git fetch --unshallow",
+        )
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
 
 
 def _compare(rigs: Sequence[Rig], case: Series, rounds: int) -> Iterator[list[object]]:

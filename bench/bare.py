@@ -1,11 +1,11 @@
-"""Ranks of our backend on real Mooncake without SGLang, which start in a second.
+"""Ranks of our backend on a real wire without SGLang, which start in a second.
 
 The soak and the fault tests run on them.
 """
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +15,13 @@ from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.bootstrap.lease import Lease
 from sgl_disagg_ext.bootstrap.server import BootstrapServer
+from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Shard, Stream
-from sgl_disagg_ext.protocol._routing import FIND_DP_RANK, Route
+from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
+from sgl_disagg_ext.protocol.routing import FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.states import Room, Status
 from sgl_disagg_ext.protocol.topology import Identity, Registration, Serving
 from sgl_disagg_ext.settings import Settings
@@ -27,8 +29,9 @@ from sgl_disagg_ext.tools.launch.metrics import Metrics
 from sgl_disagg_ext.transfer.decode import DecodeRank
 from sgl_disagg_ext.transfer.node import AuxRows, Memory, Node
 from sgl_disagg_ext.transfer.prefill import Computed, PrefillRank
-from sgl_disagg_ext.wire.engine import Engine
-from sgl_disagg_ext.wire.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.base import Wire
+from sgl_disagg_ext.wire.mapped import host_memory
+from sgl_disagg_ext.wire.registry import Site, start_wire
 
 AUX_ROWS = 2048
 
@@ -53,7 +56,8 @@ class BareRank:
     """A request's words follow from its room, so no two requests have the same bytes."""
 
     def __init__(self, role: str, spec: Spec) -> None:
-        self.spec, self.copier = spec, HostCopier()
+        exports = role == "decode" and spec.settings.is_mapped
+        self.spec, self.copier = spec, self.make_copier(host_memory.allocate if exports else None)
         held = max(1, spec.heads // spec.tp_size)
         words = held * spec.head_bytes // 8
         first_word = spec.tp_rank * spec.heads // spec.tp_size * spec.head_bytes // 8
@@ -76,15 +80,18 @@ class BareRank:
         memory = Memory(
             Shard(layout, Position(tp_rank=spec.tp_rank)), {KV: regions}, aux, self.copier
         )
-        engine = self.start_engine(spec.host)
-        self.node = Node(role, spec.host, memory, engine, spec.settings, **spec.limits)
+        wire = self.start_wire(spec)
+        self.node = Node(role, spec.host, memory, wire, spec.settings, **spec.limits)
 
-    def start_engine(self, host: str) -> Engine:
-        return Engine(host, TransportRequest(protocol=TCP))
+    def make_copier(self, allocator: Callable[[int], Region] | None) -> Copier:
+        return HostCopier(allocator)
+
+    def start_wire(self, spec: Spec) -> Wire:
+        settings = spec.settings if spec.settings.is_mapped else Settings(transport="tcp")
+        return start_wire(Site(host=spec.host, copier=self.copier, settings=settings))
 
     def metric(self, name: str, **labels: str) -> float:
-        samples = [s for family in self.node.metrics.registry.collect() for s in family.samples]
-        return Metrics(samples).total(f"sgl_disagg_{name}", **labels)
+        return metric_of(self.node, name, **labels)
 
     def fill(self, room: int, pages: Sequence[int]) -> None:
         for layer, pool in enumerate(self.pools):
@@ -150,6 +157,11 @@ class BareDecode(BareRank):
 
     def close(self) -> None:
         self.rank.close()
+
+
+def metric_of(node: Node, name: str, **labels: str) -> float:
+    samples = [sample for family in node.metrics.registry.collect() for sample in family.samples]
+    return Metrics(samples).total(f"sgl_disagg_{name}", **labels)
 
 
 def await_status(room: Room, wanted: Status, timeout: float = 60) -> Status:

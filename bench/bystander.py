@@ -12,7 +12,7 @@ from bench.bare import Spec
 from bench.command import run
 from sgl_disagg_ext.cli.output import print_table
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.protocol._facts import About
+from sgl_disagg_ext.protocol.facts import About
 from sgl_disagg_ext.settings import Settings
 from tests.transfer.remote import Remotes
 from tests.waiting import wait_for

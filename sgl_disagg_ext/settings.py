@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 PREFIX = "SGL_DISAGG_"
 MIB = 1 << 20
+# The mapped wire's setting, which is also its name on a GPU, and its name in host memory.
+MAPPED, MAPPED_HOST = "mapped", "mapped_host"
 BUILT_IN_NAMES = ("mooncake", "mooncake_tcp")
 # The launcher puts here the name of the backend that ours has replaced, for its ranks' logs.
 REPLACED = "SGLANG_MOONCAKE_EXT_REPLACED"
@@ -33,7 +35,7 @@ def default_staging_mb(gpu_bytes: int) -> int:
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Each field is read from the variable `SGL_DISAGG_<FIELD>`; docs/settings.md explains them."""
 
-    transport: Literal["auto", "tcp", "rdma"] = "auto"
+    transport: Literal["auto", "tcp", "rdma", "mapped"] = "auto"
     path: Literal["auto", "packed", "direct"] = "auto"
     staging_mb: Annotated[int, Meta(ge=8, le=16384)] = 256
     retraction_store_mb: Annotated[float, Meta(ge=0, le=1 << 22)] = 4096
@@ -64,11 +66,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             elif field != "api_key":  # Only the command line reads that one.
                 _report_unknown(variable, field)
         settings = cls(**values)
+        if settings.is_mapped and settings.path == "packed":
+            problem = f"{PREFIX}PATH=packed needs staging, which {PREFIX}TRANSPORT=mapped has not"
+            raise ConfigError(problem, fix=f"Unset {PREFIX}PATH.")
         settings.control_port_range()
         settings.allows_prefill("")
         if settings.bootstrap_url is not None:
             _check_url(settings.bootstrap_url)
         return settings
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.transport == MAPPED
+
+    @property
+    def staging_bytes(self) -> int:
+        """What each rank takes from the KV pool's budget."""
+        return 0 if self.is_mapped else self.staging_mb * MIB
 
     def unchecked_facts(self) -> frozenset[str]:
         return frozenset(_listed(self.unchecked))
@@ -95,11 +109,17 @@ def replaces_mooncake(environ: Mapping[str, str] = os.environ) -> bool:
     return Settings.from_env({variable: environ.get(variable, "")}).replace_mooncake
 
 
+def asks_for_mapped_wire(environ: Mapping[str, str] = os.environ) -> bool:
+    """This reads no other setting, so a mistake in one of those does not get in the way."""
+    variable = f"{PREFIX}TRANSPORT"
+    return Settings.from_env({variable: environ.get(variable, "")}).is_mapped
+
+
 _EXPECTED = {
     "replace_mooncake": "1 or 0",
     "layerwise": "1 or 0",
     "layer_step_kb": "a whole number of KiB from 1 to 4194304",
-    "transport": "auto, tcp or rdma",
+    "transport": "auto, tcp, rdma or mapped",
     "path": "auto, packed or direct",
     "staging_mb": "a whole number of MiB from 8 to 16384",
     "retraction_store_mb": "a number of MiB, 0 or more",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sgl_disagg_ext.protocol import _transitions
+from sgl_disagg_ext.protocol import transitions
 
 REPOSITORY = Path(__file__).parents[1]
 PACKAGE = REPOSITORY / "sgl_disagg_ext"
@@ -41,11 +41,11 @@ def test_only_wire_names_a_mooncake_variable_or_loads_it():
     naming = re.compile(r"\bMC_[A-Z]|MOONCAKE_PROTOCOL|mooncake\.engine")
     files = [file for file in PACKAGE.rglob("*.py") if naming.search(file.read_text())]
 
-    assert {file.parent.name for file in files} == {"wire"}
+    assert {file.parent.name for file in files} == {"mooncake"}
 
 
 def test_every_state_that_the_code_compares_with_is_in_a_table():
-    tables = [table for name, table in vars(_transitions).items() if name.isupper()]
+    tables = [table for name, table in vars(transitions).items() if name.isupper()]
     compared = {
         constant.value
         for package in ("protocol", "transfer")

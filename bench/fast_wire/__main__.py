@@ -9,15 +9,13 @@ import msgspec
 import typer
 
 from bench.command import check_writable, run
-from bench.fast_wire import calibration
 from bench.fast_wire.overlap import report_overlap
 from bench.fast_wire.profiles import GPU_BYTES, PROFILE_VARIABLE, PROFILES
 from bench.floors.cases import CASES
 from bench.floors.measure import BUILT_IN, Result, measure
 from bench.floors.report import print_times, print_verdicts, require_floors
 from bench.floors.verdicts import judge, judge_staging
-from bench.release import rig_checkout
-from bench.rig.driver import REPOSITORY, Contender, Outcome, Rig, Servers, call
+from bench.rig.driver import Contender, Outcome, Rig, Servers, call
 from bench.transfer.cells import Series, matching
 from sgl_disagg_ext.cli.output import stderr, stdout
 from sgl_disagg_ext.errors import DisaggError
@@ -34,9 +32,6 @@ def main(
     only: Annotated[str, typer.Option(help="Only cases with all these words in their name.")] = "",
     rounds: Annotated[int, typer.Option(min=1)] = 15,
     json: Annotated[Path | None, typer.Option(help="Write every timing here.")] = None,
-    calibrate: Annotated[
-        bool, typer.Option("--calibrate", help="Run release 0.1.0, and compare with an H200.")
-    ] = False,
     layerwise: Annotated[
         bool, typer.Option("--layerwise", help="Time SGL_DISAGG_LAYERWISE; on 400g by default.")
     ] = False,
@@ -46,20 +41,18 @@ def main(
     Exits with 1 if a floor is missed.
     """
     check_writable(json)
-    cases = [calibration.CASE] if calibrate else matching(CASES, only)
-    names = ["nvlink"] if calibrate else [profile] if profile else list(PROFILES)
+    cases = matching(CASES, only)
+    names = [profile] if profile else list(PROFILES)
     staging_mb = Settings.from_env(gpu_bytes=GPU_BYTES).staging_mb
     staging = {"SGL_DISAGG_STAGING_MB": str(staging_mb)}
     if layerwise:
         stdout.print(_NOTICE)
         report_overlap(profile or "400g", cases, rounds, staging, _checked_transfer)
         return
-    with tempfile.TemporaryDirectory() as folder:
-        checkout = rig_checkout(Path(folder)) if calibrate else REPOSITORY
-        results = _measure_all(checkout, names, cases, rounds, {} if calibrate else staging)
+    results = _measure_all(names, cases, rounds, staging)
     stdout.print(_NOTICE)
-    verdicts = calibration.compare_with_h200(results["nvlink"]) if calibrate else []
-    for name in () if calibrate else names:
+    verdicts = []
+    for name in names:
         wire = PROFILES[name]
         found = judge(results[name], wire.bytes_per_second if name == "400g" else None)
         found.append(judge_staging(staging_mb * MIB))
@@ -73,7 +66,6 @@ def main(
 
 
 def _measure_all(
-    checkout: Path,
     names: Sequence[str],
     cases: Sequence[Series],
     rounds: int,
@@ -82,7 +74,7 @@ def _measure_all(
     results: dict[str, list[Result]] = {name: [] for name in names}
     with tempfile.NamedTemporaryFile(prefix="bench-ranks-", suffix=".log", delete=False) as log:
         stderr.print(f"Importing SGLang. The ranks log to {log.name}")
-        with Rig(log, rank_class="bench.fast_wire.rank:ModelRank", checkout=checkout) as rig:
+        with Rig(log, rank_class="bench.fast_wire.rank:ModelRank") as rig:
             for name in names:
                 env = settings | PROFILES[name].env | {PROFILE_VARIABLE: name}
                 for case in cases:

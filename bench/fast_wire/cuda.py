@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 import time
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -126,10 +125,9 @@ class Driver:
 
 def install_cuda(gpu: Gpu) -> None:
     """Gives the backend its shipped CUDA copier, with the model beneath it."""
-    model, copier = Torch(gpu), import_module("sgl_disagg_ext.transfer.cuda_copier")
+    model, copier = Torch(gpu), import_module("sgl_disagg_ext.kernels.cuda_copier")
     vars(copier).update(torch=model, copy_kernel=gpu, digest_kernel=gpu)
-    # The first release makes no driver calls.
-    if stream := sys.modules.get("sgl_disagg_ext.kernels._cuda_stream"):
-        vars(stream).update(torch=model, Driver=lambda: Driver(gpu))
+    stream = import_module("sgl_disagg_ext.kernels.cuda_stream")
+    vars(stream).update(torch=model, Driver=lambda: Driver(gpu))
     memory = import_module("sgl_disagg_ext.plugin.memory")
     vars(memory).update(copier_for=lambda *_: copier.CudaCopier("cuda:0"))

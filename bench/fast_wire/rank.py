@@ -19,7 +19,7 @@ from bench.rig.shapes import Request
 _PREFILL_POLL_SECONDS = 0.01
 
 # Once, before the ranks are forked.
-import_module("sgl_disagg_ext.transfer.cuda_copier")
+import_module("sgl_disagg_ext.kernels.cuda_copier")
 
 
 class UntouchedPools(Pools):

@@ -112,7 +112,6 @@ def install_wire(adapter: Adapter) -> None:
 
     module = sys.modules["mooncake.engine"] = ModuleType("mooncake.engine")
     vars(module).update(TransferEngine=TransferEngine, SUPPORT_INTRA_NVLINK=True, __file__="")
-    # The first release has neither of these two, and does not look at them.
     segment = SimpleNamespace(protocol=adapter.profile.protocol, adapters=())
-    ours = sys.modules["sgl_disagg_ext.transfer.engine"]
+    ours = sys.modules["sgl_disagg_ext.wire.mooncake.engine"]
     vars(ours).update(Batches=Batches, ask_segment=lambda *_: segment)

@@ -16,7 +16,7 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.slots import SlotPool
 from sgl_disagg_ext.settings import MIB, Settings
 from sgl_disagg_ext.transfer.node import Node
-from sgl_disagg_ext.wire._costs import NVLINK_COSTS
+from sgl_disagg_ext.wire.costs import NVLINK_COSTS
 
 FLOOR = 0.5
 

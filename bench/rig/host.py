@@ -23,7 +23,7 @@ _PRELOADED = (
     "sglang.launch_server",
     "sglang.srt.managers.scheduler",
     "sglang.srt.models.registry",
-    "sgl_disagg_ext.transfer.host_copier",
+    "sgl_disagg_ext.kernels.host_copier",
 )
 
 

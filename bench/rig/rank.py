@@ -1,7 +1,4 @@
-"""One rank's process. Each public method is a command that the driver can send.
-
-It imports the backend by its released names only, so that it can also run an earlier release.
-"""
+"""One rank's process. Each public method is a command that the driver can send."""
 
 import logging
 import os
@@ -11,14 +8,12 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from sgl_disagg_ext.launch.ports import free_port
-from sgl_disagg_ext.transfer.engine import Engine
-from sgl_disagg_ext.transfer.transport import TransportRequest
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv_class
 from sglang.srt.distributed.device_communicators import mooncake_transfer_engine as shared_engine
 from sglang.srt.runtime_context import SpawnRanks, get_context, get_parallel, publish
 
+from bench.bare import metric_of
 from bench.rig import staging
 from bench.rig.oracle import Oracle
 from bench.rig.pools import Pools
@@ -32,6 +27,9 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.plugin import manager
 from sgl_disagg_ext.protocol.writes import Descriptors
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.tools.launch.ports import free_port
+from sgl_disagg_ext.wire.mooncake.engine import Engine
+from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
 
 _STORE_BYTES = 64 << 20
 _POLL_SECONDS = 0.0002
@@ -205,7 +203,7 @@ class Rank:
 
     def bytes_counted(self, name: str, path: str | None = None) -> float:
         labels = {"path": path} if path else {}
-        return float(self._backends[name][0].node.metrics.total("bytes_total", **labels))
+        return metric_of(self._backends[name][0].node, "bytes_total", **labels)
 
     def describe(self, name: str) -> dict[str, str]:
         """What one of our backends really runs on."""

@@ -39,7 +39,7 @@ def main(
 
     Example: python -m bench.transfer --only "dense P1→D4" --json results.json
     """
-    chosen = plan.matching(plan.GRID if grid else plan.DEFAULT + plan.NEWER_LAYOUTS, only)
+    chosen = plan.matching(plan.GRID if grid else plan.DEFAULT + plan.RARER_LAYOUTS, only)
     if tokens:
         chosen = [dataclasses.replace(each, tokens=tuple(sorted({*tokens}))) for each in chosen]
     check_writable(json, chart)
@@ -66,8 +66,8 @@ def main(
                     json.write_bytes(msgspec.json.encode(saved))
     print_report(results)
     if chart:
-        newer = {series.name for series in plan.NEWER_LAYOUTS}
-        shown = [cell for cell in results if cell.series not in newer] or results
+        rarer = {series.name for series in plan.RARER_LAYOUTS}
+        shown = [cell for cell in results if cell.series not in rarer] or results
         chart.write_text(draw(shown, setting), encoding="utf-8")
 
 

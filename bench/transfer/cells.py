@@ -83,8 +83,8 @@ DEFAULT = (
     Series(MLA, 1, 1, 64, True, (128, 2048)),
 )
 
-# Release 0.1.0 cannot run these. P and D count all of a server's ranks.
-NEWER_LAYOUTS = (
+# P and D count all of a server's ranks.
+RARER_LAYOUTS = (
     Series(layouts.DEEPSEEK_V4, 1, 1, 256, True, (2048,)),
     Series(layouts.MINIMAX_M3, 1, 1, 128, True, (2048,)),
     Series(layouts.INKLING, 1, 1, 64, True, (2048,)),

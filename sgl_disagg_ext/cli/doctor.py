@@ -55,7 +55,7 @@ def doctor(
 
     Example: sgl-disagg doctor --prefill http://prefill-0:30000 --decode http://decode-0:30001
     """
-    from sgl_disagg_ext.cli._link_matrix import print_matrix
+    from sgl_disagg_ext.cli.link_matrix import print_matrix
     from sgl_disagg_ext.tools.doctor import examination
     from sgl_disagg_ext.tools.doctor.host import Host
     from sgl_disagg_ext.tools.doctor.system import read_settings

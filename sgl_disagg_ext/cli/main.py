@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from sgl_disagg_ext import __version__
-from sgl_disagg_ext.cli._check import check
 from sgl_disagg_ext.cli.bootstrap import bootstrap
+from sgl_disagg_ext.cli.check import check
 from sgl_disagg_ext.cli.doctor import doctor
 from sgl_disagg_ext.cli.loadtest import loadtest
 from sgl_disagg_ext.cli.output import print_error

@@ -20,13 +20,13 @@ from sgl_disagg_ext.cli.output import (
     stdout,
 )
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.settings import default_staging_mb
+from sgl_disagg_ext.settings import asks_for_mapped_wire, default_staging_mb
 from sgl_disagg_ext.tools.planning.wishes import GIB, MAX_TP, Server, Wishes
 from sgl_disagg_ext.tools.workload.options import option
 
 if TYPE_CHECKING:
-    from sgl_disagg_ext.tools.planning._lines import Lines
-    from sgl_disagg_ext.tools.planning._overlap import Overlap
+    from sgl_disagg_ext.tools.planning.lines import Lines
+    from sgl_disagg_ext.tools.planning.overlap import Overlap
     from sgl_disagg_ext.tools.planning.planner import DeploymentPlan, ServerPlan
     from sgl_disagg_ext.tools.planning.routes import Route, Transfer
 
@@ -152,7 +152,7 @@ def plan(
 
     Example: sgl-disagg plan -- --model-path Qwen/Qwen3.5-27B --tp 2 --speculative-algorithm NEXTN
     """
-    from sgl_disagg_ext.tools.planning._lines import read_lines, with_lines
+    from sgl_disagg_ext.tools.planning.lines import read_lines, with_lines
     from sgl_disagg_ext.tools.planning.planner import plan_deployment
     from sgl_disagg_ext.tools.planning.source import find_model
 
@@ -164,6 +164,7 @@ def plan(
         if not _HOST.fullmatch(host):
             raise ConfigError(f"{host!r} is not a host name or an address. Give it without a port.")
     smaller_gpu = min(gpu_memory, decode_gpu_memory or gpu_memory)
+    staging_mb = staging_mb or default_staging_mb(int(smaller_gpu * GIB))
     wishes = Wishes(
         prefill=Server("prefill", prefill_tp, prefill_attn_dp, gpu_memory, prefill_host),
         decode=Server(
@@ -172,7 +173,7 @@ def plan(
         input_len=input_len,
         output_len=output_len,
         mem_fraction_static=mem_fraction_static,
-        staging_mb=staging_mb or default_staging_mb(int(smaller_gpu * GIB)),
+        staging_mb=0 if asks_for_mapped_wire() else staging_mb,
         weights_gib=weights,
         model_path=model_path,
         dtype=dtype.value if dtype else None,

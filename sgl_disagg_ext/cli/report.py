@@ -101,7 +101,7 @@ def _print_comparison(runs: "list[RunSummary]") -> None:
 
 def _print_slowest(run: "RunSummary") -> None:
     """The phases go down and the ids have their own table, so that both fit in 80 columns."""
-    from sgl_disagg_ext.tools.loadtest._slowest_table import slowest_table
+    from sgl_disagg_ext.tools.loadtest.slowest_table import slowest_table
 
     modes = [server.disaggregation_mode for server in run.servers]
     several_pairs = modes.count("prefill") * modes.count("decode") > 1

@@ -1,1 +1,1 @@
-"""Pack, scatter and digest, for host memory and for CUDA."""
+"""Copy and digest, for host memory and for CUDA."""

@@ -1,4 +1,4 @@
-"""What the pack kernels do, on either kind of memory.
+"""What the kernels do, on either kind of memory.
 
 Packed, a chunk is its pieces one after another, each with all its rows. A piece's digest is the
 sum, modulo 2**64, of each word times two odd keys: that of its place in its block, and that of the
@@ -7,9 +7,10 @@ It is read from the pool, never from the slot, and is the same on host and GPU.
 """
 
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from sgl_disagg_ext.layout.pieces import Indices, Pieces
+from sgl_disagg_ext.layout.pieces import Copy, Indices, Pieces
 
 if TYPE_CHECKING:
     from sgl_disagg_ext.layout.regions import Region
@@ -68,6 +69,15 @@ class Copier(Protocol):
     def scatter(self, pieces: Pieces, rows: Indices, slot: int, digest: bool = False) -> Job: ...
 
     def digest(self, pieces: Pieces, rows: Indices) -> Job: ...
+
+    def push(self, copies: Sequence[Copy]) -> Job:
+        """Copy into a peer's mapped memory, in one launch that leaves the model most processors."""
+
+    def read(self, ranges: Sequence[tuple[int, int]]) -> bytes:
+        """The bytes at each (address, size), joined. Blocks."""
+
+    def write(self, contents: Sequence[tuple[int, bytes]]) -> None:
+        """Put each (address, bytes) in place, in this order. Blocks."""
 
     def follow_default_stream(self) -> Job:
         """Put this job, and all later ones, after what is now on CUDA's default stream."""

@@ -14,15 +14,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from sgl_disagg_ext.kernels._cuda_stream import CudaStream, InterpreterStream
-from sgl_disagg_ext.kernels.triton_kernels import copy_kernel, digest_kernel
-from sgl_disagg_ext.layout.pieces import Indices, Pieces
+from sgl_disagg_ext.kernels.cuda_stream import CudaStream, InterpreterStream
+from sgl_disagg_ext.kernels.triton_kernels import HEADER_WORDS, copy_kernel, digest_kernel
+from sgl_disagg_ext.layout.pieces import ALIGNMENTS, Copy, Indices, Pieces, Selection
 
 if TYPE_CHECKING:
     from sgl_disagg_ext.layout.regions import Region
 
-BLOCK = 1024
-UNITS = (16, 4, 1)
+DIGEST_BLOCK = 1024
+# A program keeps 64 KiB in flight, so that a few of them hide NVLink's latency.
+COPY_BLOCK, COPY_WARPS = 4096, 16
+# A push takes this many of the GPU's 132 to 160 SMs. The link, and not they, then limits it.
+PUSH_PROGRAMS = 24
 
 # Each job on the stream needs one table. A table grows if a job needs more bytes.
 _TABLES = 8
@@ -68,6 +71,60 @@ class _Table:
             at += len(part)
 
 
+class _Listing:
+    """The contents of a launch's table, as `triton_kernels.py` describes them."""
+
+    def __init__(self, copies: Sequence[Copy], digested: Selection | None) -> None:
+        headers = np.empty((len(copies), HEADER_WORDS.value), dtype=np.int64)
+        self.columns: list[Indices] = [headers.reshape(-1)]
+        self._words = headers.size
+        self._first_words: dict[int, int] = {}
+        # The most programs that any one of the copies can keep busy.
+        self.blocks = 0
+        for header, (source, target) in zip(headers, copies, strict=True):
+            pieces, rows, length = (
+                len(source.pieces.address),
+                len(source.rows),
+                source.pieces.length,
+            )
+            unit = min(_widest_unit(source.pieces), _widest_unit(target.pieces))
+            header[:] = pieces, rows, length, unit, self.first_word(source), self.first_word(target)
+            self.blocks = max(self.blocks, pieces * -(-rows * length // unit // COPY_BLOCK))
+        if digested is not None:
+            self.first_word(digested)
+        self.size = self._words * _WORD
+
+    def first_word(self, selection: Selection) -> int:
+        """Adds the selection, unless the table has it already."""
+        if id(selection) not in self._first_words:
+            self._first_words[id(selection)] = self._words
+            for column in (selection.pieces.address, selection.pieces.stride, selection.rows):
+                self.columns.append(np.ascontiguousarray(column, dtype=np.int64))
+                self._words += len(column)
+        return self._first_words[id(selection)]
+
+
+def _widest_unit(pieces: Pieces) -> int:
+    common = math.gcd(pieces.alignment, *pieces.address.tolist())
+    return next(unit for unit in ALIGNMENTS if common % unit == 0)
+
+
+def _launch_digest(table: _Table, first_word: int, digested: Selection) -> None:
+    count, unit = len(digested.pieces.address), min(digested.pieces.alignment, 4)
+    per_row = digested.pieces.length // unit
+    units = per_row * len(digested.rows)
+    launch = digest_kernel[(-(-units // DIGEST_BLOCK), count)]
+    sizes = count, units, per_row
+    launch(table.on_device, first_word, table.sums, *sizes, UNIT=unit, BLOCK=DIGEST_BLOCK)
+
+
+def _region(address: int, size: int) -> "Region":
+    # Imported here: the kernels' checks and benchmark run where msgspec is not installed.
+    from sgl_disagg_ext.layout.regions import Region
+
+    return Region(address, size)
+
+
 class CudaCopier:
     """`device` may be the CPU under Triton's interpreter.
 
@@ -77,11 +134,11 @@ class CudaCopier:
     def __init__(self, device: str, memory_pool: Any = None) -> None:
         self._device = torch.device(device)
         self._module = torch.get_device_module(self._device)
-        self._pinned = self._device.type == "cuda"
         self._memory_pool = memory_pool
         self._memory: list[Any] = []
         self._module.set_device(self._device)
-        self._stream: Any = CudaStream(self._device) if self._pinned else InterpreterStream()
+        on_gpu = self._device.type == "cuda"
+        self._stream: Any = CudaStream(self._device) if on_gpu else InterpreterStream()
         self._launching = threading.Lock()
         self._tables = deque(
             _Table(_TABLE_BYTES, self._device, self._stream.new_event()) for _ in range(_TABLES)
@@ -91,10 +148,12 @@ class CudaCopier:
     def allocate(self, size: int) -> "Region":
         custom = self._memory_pool is not None
         with torch.cuda.use_mem_pool(self._memory_pool) if custom else contextlib.nullcontext():
-            return self._keep(torch.empty(size, dtype=torch.uint8, device=self._device))
+            self._memory.append(torch.empty(size, dtype=torch.uint8, device=self._device))
+        return _region(self._memory[-1].data_ptr(), size)
 
     def allocate_host(self, size: int) -> "Region":
-        return self._keep(torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned))
+        """Torch would round pinned memory up to a power of two, so this comes from the driver."""
+        return _region(self._stream.allocate_pinned(size), size)
 
     def bind_thread(self) -> None:
         self._module.set_device(self._device)
@@ -104,13 +163,18 @@ class CudaCopier:
         self._module.synchronize(self._device)
 
     def gather(self, pieces: Pieces, rows: Indices, slot: int, digest: bool = False) -> DeviceJob:
-        return self._launch(pieces, rows, slot, gather=True, digest=digest)
+        pool = Selection(pieces, rows)
+        return self._launch([Copy(pool, pool.packed_at(slot))], pool if digest else None)
 
     def scatter(self, pieces: Pieces, rows: Indices, slot: int, digest: bool = False) -> DeviceJob:
-        return self._launch(pieces, rows, slot, gather=False, digest=digest)
+        pool = Selection(pieces, rows)
+        return self._launch([Copy(pool.packed_at(slot), pool)], pool if digest else None)
 
     def digest(self, pieces: Pieces, rows: Indices) -> DeviceJob:
-        return self._launch(pieces, rows, None, gather=False, digest=True)
+        return self._launch([], Selection(pieces, rows))
+
+    def push(self, copies: Sequence[Copy]) -> DeviceJob:
+        return self._launch(copies, None, PUSH_PROGRAMS)
 
     def follow_default_stream(self) -> DeviceJob:
         with self._job(0, 0) as (_, job):
@@ -118,7 +182,6 @@ class CudaCopier:
         return job
 
     def read(self, ranges: Sequence[tuple[int, int]]) -> bytes:
-        """The bytes at each (address, size) of the device, joined. Blocks."""
         total, at = sum(size for _, size in ranges), 0
         with self._job(total, total) as (table, job):
             for address, size in ranges:
@@ -128,7 +191,6 @@ class CudaCopier:
         return job.digests()
 
     def write(self, contents: Sequence[tuple[int, bytes]]) -> None:
-        """Put each (address, bytes) on the device, in this order. Blocks."""
         at = 0
         with self._job(sum(len(data) for _, data in contents), 0) as (table, job):
             table.fill([data for _, data in contents])
@@ -138,30 +200,20 @@ class CudaCopier:
         job.synchronize()
 
     def _launch(
-        self, pieces: Pieces, rows: Indices, slot: int | None, gather: bool, digest: bool
+        self, copies: Sequence[Copy], digested: Selection | None, most_programs: int = 1 << 30
     ) -> DeviceJob:
-        count, stream = len(pieces.address), self._stream
-        size, sums_size = (2 * count + len(rows)) * _WORD, count * _WORD if digest else 0
-
-        def run(kernel: Any, second: Any, unit: int, **constants: bool) -> None:
-            per_row = pieces.length // unit
-            units = per_row * len(rows)
-            launch = kernel[(-(-units // BLOCK), count)]
-            launch(
-                table.on_device, second, count, units, per_row, UNIT=unit, BLOCK=BLOCK, **constants
-            )
-
-        with self._job(size, sums_size) as (table, job), stream.current():
-            columns = pieces.address, pieces.stride, rows
-            table.fill([np.ascontiguousarray(column, dtype=np.int64) for column in columns])
-            stream.upload(table.on_device.data_ptr(), table.address, size)
-            if slot is not None:
-                common = math.gcd(slot, *pieces.address.tolist())
-                unit = next(u for u in UNITS if u <= pieces.alignment and common % u == 0)
-                run(copy_kernel, slot, unit, GATHER=gather)
-            if digest:
+        """The digest, if one is asked for, is taken after the copies."""
+        listing, stream = _Listing(copies, digested), self._stream
+        sums_size = 0 if digested is None else len(digested.pieces.address) * _WORD
+        with self._job(listing.size, sums_size) as (table, job), stream.current():
+            table.fill(listing.columns)
+            stream.upload(table.on_device.data_ptr(), table.address, listing.size)
+            if listing.blocks:
+                launch = copy_kernel[(min(listing.blocks, most_programs),)]
+                launch(table.on_device, len(copies), BLOCK=COPY_BLOCK, num_warps=COPY_WARPS)
+            if digested is not None:
                 stream.zero(table.sums.data_ptr(), sums_size)
-                run(digest_kernel, table.sums, min(pieces.alignment, 4))
+                _launch_digest(table, listing.first_word(digested), digested)
                 stream.download(table.address, table.sums.data_ptr(), sums_size)
         return job
 
@@ -183,19 +235,11 @@ class CudaCopier:
             finally:
                 self._stream.record(table.event)
 
-    def _keep(self, tensor: Any) -> "Region":
-        # Imported here: the kernels' checks and benchmark run where msgspec is not installed.
-        from sgl_disagg_ext.layout.regions import Region
-
-        self._memory.append(tensor)
-        return Region(tensor.data_ptr(), tensor.numel())
-
     def _compile(self) -> None:
         scratch = torch.empty(64, dtype=torch.uint8, device=self._device)
         self.synchronize()
         first_row = np.zeros(1, dtype=np.int64)
-        for unit in UNITS:
+        for unit in ALIGNMENTS:
             pieces = Pieces(first_row + scratch.data_ptr(), first_row + 16, 16, unit)
             self.gather(pieces, first_row, scratch.data_ptr() + 32, digest=True)
-            self.scatter(pieces, first_row, scratch.data_ptr() + 32)
         self.synchronize()

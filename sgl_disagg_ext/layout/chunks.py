@@ -4,18 +4,16 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sgl_disagg_ext.layout.plan import Band, Indices
+from sgl_disagg_ext.layout.plan import Band
 from sgl_disagg_ext.layout.rows import ceil_div
 
 SLOT_BYTES = 8 << 20
 CHUNKS_IN_FLIGHT = 4
-# Over TCP, the chunks in flight to one peer stay within Mooncake's queue of 1,024 descriptors.
-MAX_DESCRIPTORS = 1024 // CHUNKS_IN_FLIGHT
-MAX_DIRECT_BYTES = 32 << 20
+# A direct grant lists decode's rows, which must fit one control frame.
+MAX_GRANT_ROWS = 1 << 20
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -26,14 +24,10 @@ class Chunk(Struct, frozen=True, array_like=True):
     stop_piece: int
     start: int
     stop: int
-    # For a direct write: the positions after `start` at which a new descriptor begins.
-    breaks: tuple[int, ...] | None = None
+    # It is written into decode's pool, and not into its staging.
+    direct: bool = False
     # It was offered before its forward pass had ended.
     ahead: bool = False
-
-    @property
-    def direct(self) -> bool:
-        return self.breaks is not None
 
     @property
     def pieces(self) -> slice:
@@ -49,25 +43,21 @@ class Chunk(Struct, frozen=True, array_like=True):
             return self, None
         return replace(self, stop_piece=cut), replace(self, first_piece=cut)
 
-    def ending_by(self, stop: int) -> "Chunk":
-        """Without the positions from `stop` on."""
-        if stop >= self.stop:
-            return self
-        breaks = self.breaks and tuple(at for at in self.breaks if at < stop)
-        return replace(self, stop=stop, breaks=breaks)
+    def within(self, start: int, stop: int) -> "Chunk":
+        """Only the positions from `start` to `stop`, which may be none."""
+        start = max(start, self.start)
+        return replace(self, start=start, stop=max(start, min(stop, self.stop)))
 
 
 @dataclass(frozen=True)
 class ChunkLimits:
-    """The largest chunks that a rank handles. The defaults are those of release 0.1.0."""
+    """The most that one write of a wire carries."""
 
     # A packed chunk may always fill one slot. Beyond that it takes neighbouring slots.
-    packed_bytes: int = 0
-    direct_bytes: int = MAX_DIRECT_BYTES
-    descriptors: int = MAX_DESCRIPTORS
-
-
-SMALL_CHUNKS = ChunkLimits()
+    packed_bytes: int
+    direct_bytes: int
+    # None if the wire needs no descriptor for each run of bytes.
+    descriptors: int | None
 
 
 @dataclass(frozen=True)
@@ -94,34 +84,42 @@ def packed_chunks(
     for first in range(start, stop, most_rows):
         end = min(first + most_rows, stop)
         most_pieces = max(slot_bytes, chunk_bytes) // ((end - first) * band.length)
-        # Even sizes keep the wire full. It would idle through the round trip of a last sliver.
-        pieces = ceil_div(len(band), ceil_div(len(band), most_pieces))
+        pieces = _even_step(len(band), most_pieces)
         for piece in range(0, len(band), pieces):
             yield Chunk(index, piece, min(piece + pieces, len(band)), first, end)
 
 
-def direct_chunks(
-    index: int,
-    band: Band,
-    start: int,
-    stop: int,
-    breaks: Indices | Sequence[int],
-    limits: ChunkLimits = SMALL_CHUNKS,
-) -> Iterator[Chunk]:
-    """`breaks` are the positions, in order, at which the rows of either side jump."""
-    jumps: Sequence[int] = breaks.tolist() if isinstance(breaks, np.ndarray) else breaks
-    if not band.whole:
-        jumps = range(start + 1, stop)
-    while start < stop:
-        first = bisect_right(jumps, start)
-        end = min(stop, start + limits.direct_bytes // band.length)
-        if first + limits.descriptors <= len(jumps):
-            end = min(end, jumps[first + limits.descriptors - 1])
-        inner = tuple(jumps[first : bisect_left(jumps, end)])
-        pieces = min(
-            limits.descriptors // (len(inner) + 1),
-            limits.direct_bytes // ((end - start) * band.length),
-        )
-        for piece in range(0, len(band), pieces):
-            yield Chunk(index, piece, min(piece + pieces, len(band)), start, end, inner)
-        start = end
+def direct_chunks(index: int, band: Band, start: int, stop: int, size: int) -> Iterator[Chunk]:
+    """Chunks of at most `size` bytes."""
+    piece_bytes = min(size, MAX_GRANT_ROWS * band.length)
+    chunks = packed_chunks(index, band, start, stop, piece_bytes, size)
+    return (replace(chunk, direct=True) for chunk in chunks)
+
+
+def direct_writes(
+    chunk: Chunk, band: Band, breaks: Sequence[int], limits: ChunkLimits, piece_bytes: int
+) -> Iterator[tuple[Chunk, int]]:
+    """Cuts a direct chunk into what single writes can carry. Each comes with its number of runs.
+
+    `breaks` are the positions, in order, at which a new run of bytes begins.
+    """
+    pieces, start = chunk.stop_piece - chunk.first_piece, chunk.start
+    # A write takes as many runs as fill it, with a descriptor for each run in each piece.
+    most_runs = max(1, limits.descriptors // pieces) if limits.descriptors else len(breaks) + 1
+    while start < chunk.stop:
+        first = bisect_right(breaks, start)
+        stop = min(chunk.stop, start + piece_bytes // band.length)
+        if first + most_runs <= len(breaks):
+            stop = min(stop, breaks[first + most_runs - 1])
+        runs = bisect_left(breaks, stop) - first + 1
+        most = limits.direct_bytes // ((stop - start) * band.length)
+        step = _even_step(pieces, min(most, limits.descriptors or most))
+        for piece in range(chunk.first_piece, chunk.stop_piece, step):
+            end = min(piece + step, chunk.stop_piece)
+            yield replace(chunk, first_piece=piece, stop_piece=end, start=start, stop=stop), runs
+        start = stop
+
+
+def _even_step(count: int, most: int) -> int:
+    """Even sizes keep the wire full. It would idle through the round trip of a last sliver."""
+    return ceil_div(count, ceil_div(count, most))

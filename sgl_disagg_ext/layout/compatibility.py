@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sgl_disagg_ext.errors import LayoutError
-from sgl_disagg_ext.layout.geometry import GROUPED, Layout, Part, Shard
+from sgl_disagg_ext.layout.geometry import Layout, Part, Shard
 
 DRAFT_AUX = "output_hidden_states"
 
@@ -13,12 +13,7 @@ BufferKey = tuple[str, int]
 
 def check_pair(source: Layout, target: Layout) -> None:
     """Compare what both hold. A pipeline stage need not hold everything."""
-    if GROUPED in source.model and not source.has_groups():
-        raise LayoutError(
-            "prefill has context parallelism, which its bootstrap daemon is too old to record; "
-            "upgrade the daemon"
-        )
-    for fact in sorted((source.model.keys() | target.model.keys()) - {GROUPED}):
+    for fact in sorted(source.model.keys() | target.model.keys()):
         _require_equal(f"the model's {fact}", source.model.get(fact), target.model.get(fact))
     for wanted in target.streams:
         offered = source.stream(wanted.name)

@@ -19,10 +19,6 @@ Size = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 
 KV = "kv"
 
-# Release 0.1.0 would overlook `Part.group`. A layout with groups has this among its model's
-# facts, which makes that release refuse it.
-GROUPED = "context parallelism"
-
 
 class Section(Struct, frozen=True):
     """`units` heads or groups in the whole model. One unit is a section that every rank holds."""
@@ -125,6 +121,7 @@ class Layout(Struct, frozen=True):
         return any(part.draft for stream in self.streams for part in stream.parts)
 
     def has_groups(self) -> bool:
+        """Whether ranks share their heads, as they do under context parallelism."""
         return any(part.group > 1 for stream in self.streams for part in stream.parts)
 
     def stripe_ranks(self) -> int:

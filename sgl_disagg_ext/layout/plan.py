@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgl_disagg_ext.layout._stripes import EVERY_ROW, Stripe
 from sgl_disagg_ext.layout.geometry import Part, Shard, Stream
-from sgl_disagg_ext.layout.pieces import Indices
+from sgl_disagg_ext.layout.pieces import ALIGNMENTS, Indices
+from sgl_disagg_ext.layout.stripes import EVERY_ROW, Stripe
 
 # Longer pieces are cut, so that any piece fits the smallest staging slot.
 MAX_PIECE_BYTES = 1 << 20
@@ -68,7 +68,7 @@ def make_plan(source: Shard, target: Shard) -> Plan:
         for (length, whole, stripe), rows in sorted(alike.items(), reverse=True):
             table = np.array(rows, dtype=np.int64).T.copy()
             common = int(np.gcd.reduce(table[[1, 2, 4, 5]], axis=None, initial=length))
-            alignment = next(size for size in (16, 4, 1) if common % size == 0)
+            alignment = next(size for size in ALIGNMENTS if common % size == 0)
             sides = Side(*table[:3]), Side(*table[3:])
             bands.append(Band(wanted.name, length, whole, alignment, *sides, stripe))
     return tuple(bands)

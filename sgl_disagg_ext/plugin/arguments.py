@@ -11,10 +11,10 @@ from typing import Any
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import health, unsupported
-from sgl_disagg_ext.plugin._release import TESTED_SGLANG, release, sglang_version
+from sgl_disagg_ext.plugin.release import TESTED_SGLANG, release, sglang_version
 from sgl_disagg_ext.settings import BUILT_IN_NAMES, REPLACED, Settings, replaces_mooncake
-from sgl_disagg_ext.wire._library import force_tcp, load_mooncake
-from sgl_disagg_ext.wire.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.mooncake.library import force_tcp, load_mooncake
+from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
 
 logger = logging.getLogger(__name__)
 
@@ -105,32 +105,41 @@ def _install_hooks() -> None:
 
 def _check_launch(server_args: Any, config: Any) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution
-    from sglang.srt.arg_groups.validation_hook import validate_ib_devices
 
     unsupported.refuse_unsupported(config)
     unsupported.refuse_idle_extra_buffer(config)
     for name in unsupported.IGNORED_VARIABLES:
         if os.environ.pop(name, None) is not None:
             logger.warning(unsupported.IGNORED_NOTE, name)
-    request = TransportRequest.resolve(Settings.from_env(), config.disaggregation_ib_device, False)
-    load_mooncake()
-    os.environ[health.SERVER_ID] = health.new_server_id()
     decided: dict[str, Any] = {}
+    devices = _usable_ib_devices(Settings.from_env(), config.disaggregation_ib_device)
     if config.disaggregation_ib_device is not None:
-        try:
-            over_tcp = request.protocol == TCP
-            devices = None if over_tcp else validate_ib_devices(_inlined(request.ib_devices))
-        except (OSError, RuntimeError, ValueError) as error:
-            raise ConfigError(
-                f"--disaggregation-ib-device: {str(error).rstrip('.')}. Fix it, or set "
-                "SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP."
-            ) from None
         decided["disaggregation_ib_device"] = devices
+    os.environ[health.SERVER_ID] = health.new_server_id()
     decodes = config.disaggregation_mode == "decode"
     if decodes and config.disaggregation_decode_retraction_backup is None:
         decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME
     if decided:
         declare_resolution(server_args, BACKEND_NAME, **decided)
+
+
+def _usable_ib_devices(settings: Settings, named: str | None) -> Any:
+    """None where the wire needs no adapter. This also checks that Mooncake loads, if it is used."""
+    from sglang.srt.arg_groups.validation_hook import validate_ib_devices
+
+    if settings.is_mapped:
+        return None
+    request = TransportRequest.resolve(settings, named, False)
+    load_mooncake()
+    if named is None or request.protocol == TCP:
+        return None
+    try:
+        return validate_ib_devices(_inlined(request.ib_devices))
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"--disaggregation-ib-device: {str(error).rstrip('.')}. Fix it, or set "
+            "SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP."
+        ) from None
 
 
 def _inlined(ib_devices: str) -> str:

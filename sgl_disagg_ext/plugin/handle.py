@@ -7,7 +7,7 @@ from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.runtime_context import get_parallel
 
 from sgl_disagg_ext import BACKEND_NAME
-from sgl_disagg_ext.plugin._tracing import identify
+from sgl_disagg_ext.plugin.tracing import identify
 from sgl_disagg_ext.protocol.states import Failure, Room, Status, failure
 
 ABORTED = failure("aborted", "the request was aborted")

@@ -1,4 +1,4 @@
-"""Every place where we reach into SGLang, but for `_layerwise.py`.
+"""Every place where we reach into SGLang, but for `layerwise.py`.
 
 Each hook does nothing under another backend.
 """
@@ -16,13 +16,14 @@ from sglang.srt.runtime_context import get_disagg
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import budget, intake, manager, retraction
-from sgl_disagg_ext.plugin._identity import name_next_request
-from sgl_disagg_ext.plugin._release import release, sglang_version
+from sgl_disagg_ext.plugin import budget, intake, manager, memory, retraction
 from sgl_disagg_ext.plugin.bootstrap_server import ExtKVBootstrapServer
+from sgl_disagg_ext.plugin.identity import name_next_request
 from sgl_disagg_ext.plugin.receiver import ExtKVReceiver, choose_dp_rank
+from sgl_disagg_ext.plugin.release import release, sglang_version
 from sgl_disagg_ext.plugin.sender import ExtKVSender
-from sgl_disagg_ext.wire._causes import moves_virtual_memory
+from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.wire.mooncake.causes import moves_virtual_memory
 
 Hook = Callable[..., Any]
 
@@ -43,7 +44,9 @@ def _class_for(original: Hook, transfer_backend: Any, class_type: Any) -> Any:
 def _keep_pools_reachable(original: Hook, server_args: Any) -> bool:
     """Turns post-capture sizing off where the transport could not register the pools it makes."""
     ours = resolving_view(server_args).disaggregation_transfer_backend == BACKEND_NAME
-    return (not ours or moves_virtual_memory(os.environ)) and original(server_args)
+    if ours and (Settings.from_env().is_mapped or not moves_virtual_memory(os.environ)):
+        return False
+    return bool(original(server_args))
 
 
 def _build_manager(original: Hook, scheduler: Any) -> None:
@@ -77,6 +80,7 @@ _WHEN_SERVING: dict[str, Hook] = {
     f"{_PREALLOC}._resolve_prefill_dp_rank": choose_dp_rank,
     f"{_CONFIGURATOR}._profile_available_bytes": budget.charge_staging,
     f"{_CONFIGURATOR}.config_from_budget": budget.charge_staging_after_capture,
+    f"{_CONFIGURATOR}._init_pools": memory.share_host_pools,
     f"{_CONFIGURATOR}._handle_max_mamba_cache": budget.cap_mamba_pool,
     release().retraction: retraction.finish_step_first,
     "mem_cache.common.backup_kv_cache": retraction.save,

@@ -16,10 +16,10 @@ from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.bootstrap.lease import Lease, RoomClaims
 from sgl_disagg_ext.decode.store import RetractionStore
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import _layerwise, budget, placement
-from sgl_disagg_ext.plugin._followers import health_reporter
-from sgl_disagg_ext.plugin._identity import Identity
-from sgl_disagg_ext.plugin.memory import is_cuda, memory_of, start_engine
+from sgl_disagg_ext.plugin import budget, layerwise, placement
+from sgl_disagg_ext.plugin.followers import health_reporter
+from sgl_disagg_ext.plugin.identity import Identity
+from sgl_disagg_ext.plugin.memory import can_offload, is_cuda, memory_of, wire_for
 from sgl_disagg_ext.plugin.recompute import Recomputer
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
@@ -28,7 +28,6 @@ from sgl_disagg_ext.settings import MIB
 from sgl_disagg_ext.transfer.decode import DecodeRank
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.prefill import PrefillRank
-from sgl_disagg_ext.wire._costs import costs_of
 
 # A process has one scheduler, and SGLang hands it to neither the manager nor most hooks.
 _schedulers: list[Any] = []
@@ -92,7 +91,7 @@ class ExtKVManager(BaseKVManager):
         host, role = bare_host(get_local_ip_auto()), disaggregation_mode.value
         memory = memory_of(scheduler, args)
         cuda = is_cuda(scheduler.token_to_kv_pool_allocator.get_kvcache())
-        engine = start_engine(host, args, settings, cuda)
+        wire = wire_for(host, args, settings, memory.copier, cuda)
         self.identity = Identity(scheduler, args, settings.unchecked_facts())
         requests = scheduler.req_to_token_pool
         limits = placement.own_limits() | {
@@ -101,14 +100,14 @@ class ExtKVManager(BaseKVManager):
         }
         steps = None
         if settings.layerwise and role == "prefill":
-            step_bytes = costs_of(engine.transport).layer_step_bytes(settings.layer_step_kb)
-            steps = _layerwise.steps_for(scheduler, memory.shard.layout, step_bytes)
+            step_bytes = wire.costs.layer_step_bytes(settings.layer_step_kb)
+            steps = layerwise.steps_for(scheduler, memory.shard.layout, step_bytes)
             limits["ahead_tokens"] = steps.fewest_tokens if steps else 0
-        self.node = Node(role, host, memory, engine, settings, **limits)
+        self.node = Node(role, host, memory, wire, settings, **limits)
         if role == "prefill":
             self._start_prefill()
             if steps is not None:
-                _layerwise.Layerwise(scheduler, self.prefill, steps)
+                layerwise.Layerwise(scheduler, self.prefill, steps)
         else:
             self._start_decode()
 
@@ -158,6 +157,7 @@ class ExtKVManager(BaseKVManager):
         if node.shard.position.pp_size > 1:
             stages = get_parallel().pp_group.all_gather_object(costs)
             costs = {name: max(stage.get(name, 0) for stage in stages) for name in costs}
-        capacity = int(node.settings.retraction_store_mb * MIB)
+        usable = can_offload(current_scheduler().token_to_kv_pool_allocator)
+        capacity = int(node.settings.retraction_store_mb * MIB) if usable else 0
         node.metrics.set(retraction_store_capacity_bytes=capacity)
         return RetractionStore(node.shard, node.addresses, node.copier, capacity, costs)

@@ -1,7 +1,8 @@
-"""Gathers what a rank's transfers touch from its scheduler, and starts Mooncake for it."""
+"""Gathers what a rank's transfers touch from its scheduler, and starts its wire."""
 
 import faulthandler
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,19 +10,37 @@ from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import
     get_ib_devices_for_gpu,
 )
 from sglang.srt.environ import envs
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.runtime_context import get_device, get_disagg, get_exec
 
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.geometry import Shard
-from sgl_disagg_ext.plugin._groups import with_cp_ranks
 from sgl_disagg_ext.plugin.facts import ModelFacts
-from sgl_disagg_ext.plugin.placement import own_position
+from sgl_disagg_ext.plugin.groups import with_cp_ranks
+from sgl_disagg_ext.plugin.placement import own_position, own_settings
 from sgl_disagg_ext.plugin.pools import describe
+from sgl_disagg_ext.plugin.release import release
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.transfer.aux_rows import AuxRows, DeviceAuxRows
 from sgl_disagg_ext.transfer.node import Memory
-from sgl_disagg_ext.wire.engine import Engine
-from sgl_disagg_ext.wire.transport import TransportRequest
+from sgl_disagg_ext.wire.base import Wire
+from sgl_disagg_ext.wire.mapped import host_memory
+from sgl_disagg_ext.wire.mapped.shared_tensors import SharedTensors
+from sgl_disagg_ext.wire.registry import Site, start_wire
+
+
+def share_host_pools(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Host memory cannot be exported once it has been allocated, as a GPU's can."""
+    if not _exports_host_memory():
+        return original(*args, **kwargs)
+    with SharedTensors():
+        return original(*args, **kwargs)
+
+
+def _exports_host_memory() -> bool:
+    on_host = not str(get_device().device).startswith("cuda")
+    return on_host and get_disagg().disaggregation_mode == "decode" and own_settings().is_mapped
 
 
 def memory_of(scheduler: Any, kv_args: Any) -> Memory:
@@ -63,6 +82,14 @@ def is_cuda(pool: Any) -> bool:
     return bool(torch.device(pool.device).type == "cuda")
 
 
+def can_offload(allocator: Any) -> bool:
+    """SGLang always recomputes DeepSeek-V4. ReplaySSM keeps the latest steps outside the state."""
+    if isinstance(allocator.get_kvcache(), DeepSeekV4TokenToKVPool):
+        return False
+    replays = get_exec().mamba.enable_linear_replayssm_spec
+    return not replays and release().state_can_be_copied(allocator)
+
+
 def copier_for(pool: Any, gpu_id: int) -> Copier:
     if is_cuda(pool):
         from sgl_disagg_ext.kernels.cuda_copier import CudaCopier
@@ -70,18 +97,20 @@ def copier_for(pool: Any, gpu_id: int) -> Copier:
         return CudaCopier(f"cuda:{gpu_id}", pool.maybe_get_custom_mem_pool())
     from sgl_disagg_ext.kernels.host_copier import HostCopier
 
-    return HostCopier()
+    return HostCopier(host_memory.allocate if _exports_host_memory() else None)
 
 
-def start_engine(host: str, kv_args: Any, settings: Settings, cuda: bool) -> Engine:
-    _check_efa_allocator()
-    devices = get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id)
-    request = TransportRequest.resolve(settings, devices, cuda)
+def wire_for(host: str, kv_args: Any, settings: Settings, copier: Copier, cuda: bool) -> Wire:
+    devices = None
+    if not settings.is_mapped:
+        _check_efa_allocator()
+        devices = get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id)
+    site = Site(host=host, copier=copier, settings=settings, cuda=cuda, ib_devices=devices)
     # Mooncake holds the GIL while it starts, so only a watchdog outside Python can end a hang.
     timeout = envs.SGLANG_DISAGGREGATION_ENGINE_INIT_TIMEOUT.get()
     faulthandler.dump_traceback_later(max(timeout, 1), exit=True, file=sys.__stderr__ or 2)
     try:
-        return Engine(host, request)
+        return start_wire(site)
     finally:
         faulthandler.cancel_dump_traceback_later()
 

@@ -9,17 +9,18 @@ from sglang.srt.utils.network import get_local_ip_auto
 
 from sgl_disagg_ext.addresses import bare_host, connectable, join_address, split_address
 from sgl_disagg_ext.layout.geometry import Position
-from sgl_disagg_ext.plugin._release import release
+from sgl_disagg_ext.plugin.release import release
 from sgl_disagg_ext.protocol.topology import Serving
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.wire.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
 
 
 def own_settings() -> Settings:
     """The budget and the allocation both take the staging's size from here."""
     settings = Settings.from_env()
-    over_tcp = TransportRequest.resolve(settings, None, False).protocol == TCP
-    if over_tcp or not str(get_device().device).startswith("cuda"):
+    if settings.is_mapped or not str(get_device().device).startswith("cuda"):
+        return settings
+    if TransportRequest.resolve(settings, None, False).protocol == TCP:
         return settings
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     return Settings.from_env(gpu_bytes=gpu.total_memory)

@@ -1,6 +1,6 @@
 """Describes SGLang's pools as a layout, and checks the description against their real sizes.
 
-A kind of state that we serve has one entry in `STATES`. `_pool_classes.py` has the pool classes.
+A kind of state that we serve has one entry in `STATES`. `pool_classes.py` has the pool classes.
 """
 
 import logging
@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
-from sgl_disagg_ext.layout.geometry import GROUPED, Layout, Section
+from sgl_disagg_ext.layout.geometry import Layout, Section
 from sgl_disagg_ext.layout.regions import Region, Regions
 from sgl_disagg_ext.layout.survey import Buffer, Survey
-from sgl_disagg_ext.plugin._groups import NO_GROUPS, Groups
-from sgl_disagg_ext.plugin._listing import Entry, Listed, listed_streams
-from sgl_disagg_ext.plugin._pool_classes import (
+from sgl_disagg_ext.plugin.facts import ModelFacts
+from sgl_disagg_ext.plugin.groups import NO_GROUPS, Groups
+from sgl_disagg_ext.plugin.listing import Entry, Listed, listed_streams
+from sgl_disagg_ext.plugin.pool_classes import (
     POOLS,
     Leaf,
     OwnSurvey,
@@ -27,9 +26,8 @@ from sgl_disagg_ext.plugin._pool_classes import (
     leaf_of,
     tokens_in_row,
 )
-from sgl_disagg_ext.plugin._release import release
-from sgl_disagg_ext.plugin.facts import ModelFacts
 from sgl_disagg_ext.plugin.recurrent import recurrent_buffers
+from sgl_disagg_ext.plugin.release import release
 from sgl_disagg_ext.plugin.unsupported import refusal
 
 logger = logging.getLogger(__name__)
@@ -160,8 +158,6 @@ def describe(
             raise refusal(f"context parallelism with {name}, whose split between ranks is unknown")
         logger.warning("%s is copied whole, so both servers need the same TP size.", name)
     layout = Layout(shared, tp_size, page_size * groups.dcp, tuple(survey.streams), aux)
-    if layout.has_groups():
-        layout = replace(layout, model=shared | {GROUPED: "a kind that release 0.1.0 lacks"})
     return layout, survey.regions
 
 

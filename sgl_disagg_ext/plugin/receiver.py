@@ -5,12 +5,12 @@ from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVReceiver
 
-from sgl_disagg_ext.plugin._identity import prompt_length
 from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
+from sgl_disagg_ext.plugin.identity import prompt_length
 from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
-from sgl_disagg_ext.protocol._routing import ANY_DP_RANK, FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.incoming import Incoming
+from sgl_disagg_ext.protocol.routing import ANY_DP_RANK, FIND_DP_RANK, Route
 
 
 def choose_dp_rank(original: Callable[..., Any], queue: Any, req: Any) -> int:

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_serving
 
 from sgl_disagg_ext.addresses import join_address, split_address
 from sgl_disagg_ext.bootstrap.client import direct_session, root_cause
-from sgl_disagg_ext.protocol._routing import Route
+from sgl_disagg_ext.protocol.routing import Route
 from sgl_disagg_ext.protocol.states import failure
 from sgl_disagg_ext.transfer.decode import DecodeRank
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.mem_cache.common import RetractionBackup, kv_to_page_indices
-from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
-from sglang.srt.runtime_context import get_disagg, get_exec
+from sglang.srt.runtime_context import get_disagg
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.decode.store import Backup
 from sgl_disagg_ext.layout.geometry import KV
 from sgl_disagg_ext.layout.rows import RowMap, as_indices, ceil_div, paged_rows, state_rows
-from sgl_disagg_ext.plugin._release import release
 from sgl_disagg_ext.plugin.manager import current_scheduler
+from sgl_disagg_ext.plugin.memory import can_offload
 from sgl_disagg_ext.plugin.pools import plain_indices
+from sgl_disagg_ext.plugin.release import release
 
 Original = Callable[..., Any]
 
@@ -56,14 +56,6 @@ def save(original: Original, req: Any, *pools_then_backend: Any) -> bool:
     manager.node.metrics.count("retractions", outcome)
     _report_use()
     return outcome != "refused"
-
-
-def can_offload(allocator: Any) -> bool:
-    """SGLang always recomputes DeepSeek-V4. ReplaySSM keeps the latest steps outside the state."""
-    if isinstance(allocator.get_kvcache(), DeepSeekV4TokenToKVPool):
-        return False
-    replays = get_exec().mamba.enable_linear_replayssm_spec
-    return not replays and release().state_can_be_copied(allocator)
 
 
 def can_recompute(req: Any) -> bool:

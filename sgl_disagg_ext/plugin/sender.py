@@ -10,7 +10,7 @@ from sgl_disagg_ext.plugin.intake import rejections
 from sgl_disagg_ext.plugin.pools import plain_indices
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.states import failure
-from sgl_disagg_ext.transfer._offers import Computed
+from sgl_disagg_ext.transfer.offers import Computed
 
 
 class ExtKVSender(RoomHandle, BaseKVSender):
@@ -20,7 +20,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
     _next_send_wait_event: Any = None
     # SGLang 0.5 puts it here.
     _early_send_wait_event: Any = None
-    # For `_forecasts.py`: where its last forecast ends, and how the next pass should begin.
+    # For `forecasts.py`: where its last forecast ends, and how the next pass should begin.
     forecast_until = 0
     next_pass: tuple[int, int] | None = None
 

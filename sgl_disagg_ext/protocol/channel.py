@@ -7,7 +7,7 @@ import msgspec
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.protocol.messages import Message, ToDecode, ToDoctor, ToPrefill
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_FRAME_BYTES = 32 << 20
 
 # The version stands outside the encoded body, so that it can be read whatever the body becomes.

@@ -1,19 +1,18 @@
 """Checks what a prefill rank offers against what decode expects, and cuts it into chunks."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import numpy as np
 from msgspec.structs import replace
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
-from sgl_disagg_ext.layout._staircase import Staircase, part_of
 from sgl_disagg_ext.layout.chunks import Chunk, PathRule, direct_chunks, packed_chunks
 from sgl_disagg_ext.layout.geometry import KV, Layout
-from sgl_disagg_ext.layout.plan import Band, Indices
+from sgl_disagg_ext.layout.plan import Band
 from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.layout.rows import ceil_div, check_rows, run_breaks, state_rows
-from sgl_disagg_ext.protocol._facts import require_same
+from sgl_disagg_ext.layout.rows import RowMap, ceil_div, check_rows, state_rows
+from sgl_disagg_ext.layout.staircase import Staircase, part_of
+from sgl_disagg_ext.protocol.facts import require_same
 from sgl_disagg_ext.protocol.incoming import Arrival, PrefillMember
 from sgl_disagg_ext.protocol.messages import Ahead, Ready, Span
 
@@ -35,6 +34,7 @@ def accept_offer(
     chunks = [] if ready.redo is None else _withdraw(member, ready.redo, rule)
     for span in ready.spans:
         first = _first_new_position(member, span, layout)
+        member.offered_from.setdefault(span.stream, first)
         member.offered[span.stream] = span.stop
         chunks += _cut(member, span, first, rule)
     if ready.tokens is not None:
@@ -60,7 +60,7 @@ def accept_ahead(
         for _, band in _bands(member, span, granted_early=False)
     )
     for span, first in news:
-        final, jumps = set(ahead.buffers.get(span.stream, ())), _lazy_jumps(member, span)
+        final = set(ahead.buffers.get(span.stream, ()))
         if span.stream == KV:
             member.offered_ahead = max(member.offered_ahead, span.stop)
         for index, band in _bands(member, span, granted_early=False):
@@ -69,7 +69,7 @@ def accept_ahead(
             if is_minor and not stairs.lies_within(final):
                 continue
             for pieces, since in stairs.rise(first, span.stop, final):
-                cut = _cut_pieces(member, index, pieces, range(since, span.stop), jumps, rule)
+                cut = _cut_pieces(member, index, pieces, range(since, span.stop), rule)
                 chunks += (replace(chunk, ahead=True) for chunk in cut)
     return chunks
 
@@ -82,13 +82,16 @@ def includes(offer: Ahead | Ready, earlier: Ahead) -> bool:
 
 
 def trim_to_offer(arrival: Arrival) -> None:
-    """An early grant covers whole pages, and prefill has written only as far as the prompt goes."""
-    member, stream = arrival.member, arrival.band.stream
-    offered, chunk = member.offered.get(stream, 0), arrival.chunk
-    if chunk.start >= offered or (chunk.stop > offered and member.state != "offered"):
+    """An early grant covers whole pages, and prefill has written only what it has offered."""
+    member, band, granted = arrival.member, arrival.band, arrival.chunk
+    offered = member.offered.get(band.stream, 0)
+    chunk = granted.within(member.offered_from.get(band.stream, 0), offered)
+    if chunk.start == chunk.stop or (granted.stop > offered and member.state != "offered"):
         raise ProtocolError(f"write {arrival.number} ended before its positions were offered")
-    arrival.chunk = chunk.ending_by(offered)
-    arrival.rows = arrival.rows[: arrival.chunk.stop - chunk.start]
+    own = band.stripe.own_positions(range(chunk.start, chunk.stop), member.rotation)
+    rows = RowMap(granted.start, arrival.rows).between
+    arrival.rows = band.stripe.target_rows(rows, own.start, own.stop, member.rotation)
+    arrival.chunk = replace(chunk, start=own.start, stop=own.stop)
 
 
 def _learn_length(member: PrefillMember, tokens: int, layout: Layout, targets: AddressMap) -> None:
@@ -151,9 +154,9 @@ def _withdraw(member: PrefillMember, redo: tuple[Span, ...], rule: PathRule) -> 
         start = member.incoming.rows[KV].start
         if span.stream != KV or not start <= span.start <= span.stop == member.offered.get(KV):
             raise ProtocolError("what is to be sent again was never offered")
-        jumps, positions = _lazy_jumps(member, span), range(span.start, span.stop)
+        positions = range(span.start, span.stop)
         for index, _ in _bands(member, span, granted_early=False):
-            chunks += _cut_pieces(member, index, None, positions, jumps, rule)
+            chunks += _cut_pieces(member, index, None, positions, rule)
     return chunks
 
 
@@ -169,12 +172,12 @@ def _size(band: Band, start: int, stop: int) -> int:
 
 def _cut(member: PrefillMember, span: Span, first: int, rule: PathRule) -> Iterator[Chunk]:
     for _, band in _bands(member, span, granted_early=True):
-        member.incoming.expected_bytes += _size(band, first, span.stop)
-    jumps = _lazy_jumps(member, span)
+        own = band.stripe.own_positions(range(first, span.stop), member.rotation)
+        member.incoming.expected_bytes += _size(band, own.start, own.stop)
     for index, _ in _bands(member, span, granted_early=False):
         stairs = member.stairs.get(index)
         for pieces, since in stairs.rise(first, span.stop) if stairs else [(None, first)]:
-            yield from _cut_pieces(member, index, pieces, range(since, span.stop), jumps, rule)
+            yield from _cut_pieces(member, index, pieces, range(since, span.stop), rule)
 
 
 def _cut_pieces(
@@ -182,54 +185,22 @@ def _cut_pieces(
     index: int,
     pieces: slice | None,
     positions: range,
-    jumps: Callable[[int], Indices | None],
     rule: PathRule,
 ) -> Iterator[Chunk]:
     """Expect these positions of a band's `pieces`, or of all, and cut them into chunks."""
     link, band = member.link, member.link.plan[index]
     band = band if pieces is None else part_of(band, pieces)
-    start = band.stripe.count_before(positions.start, member.rotation)
-    stop = band.stripe.count_before(positions.stop, member.rotation)
-    member.incoming.expected_bytes += _size(band, start, stop)
-    if start == stop:
-        return iter(())
-    breaks = jumps(start) if band.stripe.ranks == 1 else _jumps_in_stripe(member, band, start, stop)
-    if breaks is not None and rule.prefers_direct(band, stop - start, len(breaks) + 1):
-        chunks = direct_chunks(index, band, start, stop, breaks, link.chunks)
+    own = band.stripe.own_positions(positions, member.rotation)
+    member.incoming.expected_bytes += _size(band, own.start, own.stop)
+    if member.incoming.goes_direct(band, positions, rule):
+        chunks = direct_chunks(index, band, own.start, own.stop, link.direct_bytes)
     else:
-        chunks = packed_chunks(index, band, start, stop, link.slot_bytes, link.chunks.packed_bytes)
+        chunks = packed_chunks(index, band, own.start, own.stop, link.slot_bytes, link.packed_bytes)
     return chunks if pieces is None else (_moved(chunk, pieces.start) for chunk in chunks)
 
 
 def _moved(chunk: Chunk, by: int) -> Chunk:
     return replace(chunk, first_piece=chunk.first_piece + by, stop_piece=chunk.stop_piece + by)
-
-
-def _lazy_jumps(member: PrefillMember, span: Span) -> Callable[[int], Indices | None]:
-    """Where the rows of either side jump after a position, if prefill has listed its own.
-
-    The steps of a pass repeat one span. Each array operation here gives up the GIL to a busy
-    scheduler, so the answers are kept until the span changes.
-    """
-    earlier, known = member.jumps.get(span.stream, (None, {}))
-    if span != earlier:
-        known = {}
-        member.jumps[span.stream] = span, known
-
-    def jumps(start: int) -> Indices | None:
-        if span.breaks is not None and start not in known:
-            rows = member.incoming.rows[span.stream].between(start, span.stop)
-            breaks = np.union1d(np.array(span.breaks, dtype=np.int64), run_breaks(rows) + start)
-            known[start] = breaks[(breaks > start) & (breaks < span.stop)]
-        return known.get(start)
-
-    return jumps
-
-
-def _jumps_in_stripe(member: PrefillMember, band: Band, start: int, stop: int) -> Indices:
-    own = member.incoming.rows[band.stream]
-    rows = band.stripe.target_rows(own.between, start, stop, member.rotation)
-    return np.union1d(band.stripe.block_edges(start, stop), run_breaks(rows) + start)
 
 
 def _check_complete(member: PrefillMember) -> None:

@@ -1,34 +1,35 @@
 """Decode's records: a request, the prefill ranks that take part in it, links and grants."""
 
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from numpy.typing import ArrayLike
 
-from sgl_disagg_ext.layout._staircase import Staircase
-from sgl_disagg_ext.layout.chunks import SMALL_CHUNKS, Chunk
+from sgl_disagg_ext.layout.chunks import Chunk, PathRule
 from sgl_disagg_ext.layout.compatibility import shared_aux
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.pairing import writes_aux
 from sgl_disagg_ext.layout.plan import Band, Indices, make_plan
 from sgl_disagg_ext.layout.regions import Pieces
-from sgl_disagg_ext.layout.rows import RowMap, ceil_div
-from sgl_disagg_ext.protocol._machine import Link
-from sgl_disagg_ext.protocol._timeline import Step, path_name
-from sgl_disagg_ext.protocol._transitions import (
+from sgl_disagg_ext.layout.rows import RowMap, ceil_div, run_breaks
+from sgl_disagg_ext.layout.staircase import Staircase
+from sgl_disagg_ext.protocol.channel import FROM_PREFILL, Channel
+from sgl_disagg_ext.protocol.machine import Link
+from sgl_disagg_ext.protocol.states import Failure, Room
+from sgl_disagg_ext.protocol.timeline import Step, path_name
+from sgl_disagg_ext.protocol.topology import RankRecord
+from sgl_disagg_ext.protocol.transitions import (
     DECODE_GRANT,
     DECODE_REQUEST,
+    PREFILL_LINK,
     PREFILL_MEMBER,
     Stateful,
 )
-from sgl_disagg_ext.protocol.channel import FROM_PREFILL, Channel
-from sgl_disagg_ext.protocol.messages import Span
-from sgl_disagg_ext.protocol.states import Failure, Room
-from sgl_disagg_ext.protocol.topology import RankRecord
 
 
-class PrefillLink(Link):
+class PrefillLink(Link, table=PREFILL_LINK):
     """A connection to one prefill process, with the mapping that is made once for it."""
 
     def __init__(self, link_id: str, rank: RankRecord, source: Shard, own: Shard) -> None:
@@ -46,13 +47,9 @@ class PrefillLink(Link):
         by_heads = ceil_div(source.layout.tp_size, own.layout.tp_size)
         stages = source.position.pp_size // own.position.pp_size
         self.siblings = max(by_heads, source.layout.stripe_ranks()) * stages
-        # These six are agreed when prefill welcomes the link.
-        self.slot_bytes = 0
+        # These are agreed when the link opens.
+        self.slot_bytes = self.packed_bytes = self.direct_bytes = self.ahead_tokens = 0
         self.checksum = False
-        self.chunks = SMALL_CHUNKS
-        self.takes_early_grants = False
-        self.ahead_tokens = 0
-        self.adapters: tuple[str, ...] = ()
         self.members: dict[int, PrefillMember] = {}
         # Members with chunks to grant, in the order of their turns.
         self.turns: deque[PrefillMember] = deque()
@@ -85,11 +82,25 @@ class Incoming(Room, table=DECODE_REQUEST):
         self.expected_bytes = 0
         # Its direct grants, and those packed ones that are being scattered.
         self.page_writers: set[Arrival] = set()
+        # For each stream, the positions at which its rows jump.
+        self._breaks: dict[str, list[int]] = {}
 
     @property
     def settled(self) -> bool:
         """Nothing can write to its pages any more, so they may be given to another request."""
         return not self.table[self.state]
+
+    def goes_direct(self, band: Band, positions: range, rule: PathRule) -> bool:
+        """Only decode's own rows count. Prefill gathers its rows if they are more scattered."""
+        if band.stream not in self._breaks:
+            own = self.rows[band.stream]
+            self._breaks[band.stream] = (run_breaks(own.rows) + own.start).tolist()
+        breaks, stripe = self._breaks[band.stream], band.stripe
+        runs = bisect_left(breaks, positions.stop) - bisect_right(breaks, positions.start) + 1
+        count = ceil_div(len(positions), stripe.ranks)
+        if stripe.on_source:
+            runs = max(runs // stripe.ranks, ceil_div(count, stripe.block_rows))
+        return rule.prefers_direct(band, count, min(runs, count))
 
     def fail(self, why: Failure, peer: str = "") -> Failure:
         failure = super().fail(why, peer)
@@ -112,6 +123,8 @@ class PrefillMember(Stateful, table=PREFILL_MEMBER):
     _: KW_ONLY
     # For each stream, the position up to which it has been offered.
     offered: dict[str, int] = field(default_factory=dict)
+    # For each stream, the first position that was.
+    offered_from: dict[str, int] = field(default_factory=dict)
     # Chunks that wait for a grant, each with the number of times that it has failed.
     queue: deque[tuple[Chunk, int]] = field(default_factory=deque)
     # The bands of the plan that were granted whole, before any offer.
@@ -123,8 +136,6 @@ class PrefillMember(Stateful, table=PREFILL_MEMBER):
     stairs: dict[int, Staircase] = field(default_factory=dict)
     # Prefill has withdrawn those offers.
     withdrawn: bool = False
-    # For each stream: its latest span, and where the rows jump from each first position on.
-    jumps: dict[str, tuple[Span, dict[int, Indices]]] = field(default_factory=dict)
     # These wait until no withdrawn chunk can land over them. The others are in `queue`.
     held: list[tuple[Chunk, int]] = field(default_factory=list)
 

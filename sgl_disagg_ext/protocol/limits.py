@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from sgl_disagg_ext.layout.chunks import SMALL_CHUNKS, ChunkLimits, PathRule
-from sgl_disagg_ext.protocol._facts import About
+from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
+from sgl_disagg_ext.protocol.facts import About
 
 MAX_ROOMS = 1 << 17
 MAX_LINKS = 8192
 WRITE_ATTEMPTS = 3
 # This counts for one request between two ranks.
 MAX_EARLY_GRANTS = 64
-# This counts for one peer. Each such write keeps a thread until Mooncake has finished with it.
+# This counts for one peer. Each such write keeps a thread until the wire has finished with it.
 MAX_OVERDUE_WRITES = 16
 # How long a request still waits once there is evidence against it, however patient the timeouts.
 GRACE_SECONDS = 10.0
@@ -24,13 +24,11 @@ class Limits:
     bootstrap_timeout: float = 300.0
     # How long decode waits, from having pages to having everything in them.
     waiting_timeout: float = 300.0
-    # The fraction of the KV pool that may be withheld before the direct path is given up.
+    # The fraction of the KV pool that may be withheld before decode stops exposing more.
     withhold_limit: float = 0.25
     checksum: bool = False
     rule: PathRule
-    chunks: ChunkLimits = SMALL_CHUNKS
-    # Whether prefill invites grants that come before its offer.
-    early_grants: bool = False
+    chunks: ChunkLimits
     # Prefill may offer a request of this many tokens layer by layer. With 0 it offers none so.
     ahead_tokens: int = 0
     # How long one write may take, its gather included.
@@ -40,5 +38,5 @@ class Limits:
     about: About = field(default_factory=About)
 
     @property
-    def greeting_timeout(self) -> float:
+    def probe_timeout(self) -> float:
         return min(self.peer_timeout / 2, self.write_timeout)

@@ -4,14 +4,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from sgl_disagg_ext.layout.chunks import MAX_DESCRIPTORS, Chunk
+from sgl_disagg_ext.layout.chunks import MAX_GRANT_ROWS, Chunk
 from sgl_disagg_ext.layout.geometry import Name, Shard
 from sgl_disagg_ext.layout.plan import MAX_PIECE_BYTES
 from sgl_disagg_ext.layout.regions import Region, Regions
 from sgl_disagg_ext.protocol.states import MAX_DETAIL, Failure
 
 MAX_TOKENS = 1 << 25
-MAX_RUNS = 1 << 16
+# The spare end of a staging begins with the cells for probes. The link test uses the rest.
+PROBE_BYTES, PROBE_CELLS = 16, 4096
+SPARE_BYTES = 2 * PROBE_BYTES * PROBE_CELLS
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
@@ -20,10 +22,8 @@ Text = Annotated[str, Meta(max_length=MAX_DETAIL)]
 Token = Annotated[str, Meta(max_length=512)]
 Facts = Annotated[dict[Name, Text], Meta(max_length=2048)]
 Outcome = Literal["done", "failed", "skipped"]
-# The sender's ends of its TCP data connections to one decode rank, as `host:port`.
-Connections = Annotated[tuple[Name, ...], Meta(max_length=1024)]
-# On RDMA, Mooncake's names for a rank's adapters.
-Adapters = Annotated[tuple[Name, ...], Meta(max_length=64)]
+# Only the two wires read these bytes.
+Opaque = Annotated[bytes, Meta(max_length=1 << 20)]
 
 
 class Message(Struct, tag=True, frozen=True):
@@ -31,11 +31,11 @@ class Message(Struct, tag=True, frozen=True):
 
 
 class Staging(Struct, frozen=True):
-    """Equal slots from the start of `region`, then a few spare bytes for the greeting write."""
+    """Equal slots from the start of `region`, then spare bytes that no request uses."""
 
     region: Region
     slot_bytes: Annotated[int, Meta(ge=MAX_PIECE_BYTES, le=1 << 30)]
-    slots: Annotated[int, Meta(ge=1, le=1 << 16)]
+    slots: Annotated[int, Meta(ge=0, le=1 << 16)]
 
     def __post_init__(self) -> None:
         if self.slots * self.slot_bytes + SPARE_BYTES > self.region.size:
@@ -48,8 +48,8 @@ class Staging(Struct, frozen=True):
     def spare(self) -> int:
         return self.address(self.slots)
 
-
-SPARE_BYTES = 256
+    def probe_cell(self, number: int) -> int:
+        return self.spare + number % PROBE_CELLS * PROBE_BYTES
 
 
 class Hello(Message, frozen=True, kw_only=True):
@@ -63,36 +63,30 @@ class Hello(Message, frozen=True, kw_only=True):
     shard: Shard
     regions: Regions
     staging: Staging
-    session: Name
     transport: Name
-    data_port: Annotated[int, Meta(ge=0, lt=65536)]
-    # The transport as Mooncake reports it. Release 0.1.0 has only its guess, `transport`.
-    protocol: Name = ""
+    # What its wire says that a peer needs in order to write to it.
+    wire: Opaque
+    # The number of the cell into which prefill is to write its epoch, as a test.
+    probe: Count
     # Names its server, whose ranks get one share of prefill's slots between them.
-    server: Name = ""
-    # Facts of the model. None means that it compares no facts at all.
-    facts: Facts | None = None
-    adapters: Adapters = ()
-    # Where its server takes requests.
-    address: Name = ""
-    # Whether it understands `Ahead`.
-    takes_ahead: bool = False
+    server: Name
+    # Where that server takes requests.
+    address: Name
+    # Facts of the model.
+    facts: Facts
 
 
 class Welcome(Message, frozen=True):
-    """The defaults of its fields describe release 0.1.0."""
+    """Prefill has made its test write. The link opens once decode has found it."""
 
     slot_bytes: Annotated[int, Meta(ge=MAX_PIECE_BYTES, le=1 << 30)]
     checksum: bool
-    connections: Connections = ()
-    packed_bytes: Count = 0
-    descriptors: Annotated[int, Meta(ge=1, le=MAX_RUNS)] = MAX_DESCRIPTORS
-    early_grants: bool = False
-    compares_facts: bool = False
-    adapters: Adapters = ()
-    # A request of this many tokens may be offered ahead, which early grants would prevent.
+    packed_bytes: Count
+    # A request of this many tokens may be offered ahead, which early packed grants would prevent.
     # Unless it is 0, the pieces of the link's plan are in the order of their layers.
-    ahead_tokens: Count = 0
+    ahead_tokens: Count
+    # The first note of its wire.
+    note: Opaque
 
 
 class Refuse(Message, frozen=True):
@@ -143,12 +137,11 @@ class Go(Message, frozen=True):
 
 
 class Span(Struct, frozen=True, array_like=True):
-    """Positions that may be read. `breaks`, where prefill's rows jump, is None if of no use."""
+    """Positions that may be read."""
 
     stream: Name
     start: Tokens
     stop: Tokens
-    breaks: tuple[Tokens, ...] | None
 
 
 Spans = Annotated[tuple[Span, ...], Meta(max_length=32)]
@@ -180,9 +173,10 @@ class Ready(Message, frozen=True):
 
 
 class Grant(Message, frozen=True):
-    """Lets prefill write one chunk, once: from `slot` on, or at `rows`, the first of each run.
+    """Lets prefill write one chunk, once: into staging from `slot` on, or into the pool at `rows`.
 
     An `early` one comes before the offer. Prefill keeps it until it has computed those positions.
+    It counts the positions of the whole prompt, because only the offer says which are in a stripe.
     """
 
     write: Count
@@ -190,7 +184,8 @@ class Grant(Message, frozen=True):
     chunk: Chunk
     checksum: bool
     slot: Count | None = None
-    rows: Annotated[tuple[Count, ...], Meta(max_length=MAX_RUNS)] = ()
+    # A little-endian 64-bit row for each position.
+    rows: Annotated[bytes, Meta(max_length=8 * MAX_GRANT_ROWS)] = b""
     early: bool = False
 
 
@@ -225,15 +220,10 @@ class Flushed(Message, frozen=True):
     link: Name
 
 
-class ListConnections(Message, frozen=True):
-    """Asks a sender for its live data connections. The answer repeats the number `census`."""
+class WireNote(Message, frozen=True):
+    """A question from the fence of decode's wire, or the answer from prefill's wire."""
 
-    census: Count
-
-
-class ConnectionList(Message, frozen=True):
-    census: Count
-    connections: Connections
+    body: Opaque
 
 
 class Measure(Message, frozen=True):
@@ -262,8 +252,6 @@ class Speed(Message, frozen=True):
 
 
 WithoutLink = Hello | Reject | Measure
-ToPrefill = WithoutLink | Ping | Open | Request | Go | Grant | Done | Fail | Flush | ListConnections
+ToPrefill = WithoutLink | Ping | Open | Request | Go | Grant | Done | Fail | Flush | WireNote
 ToDoctor = Links | Speed | Refuse
-ToDecode = (
-    Welcome | Refuse | Ping | Matched | Ahead | Ready | Written | Fail | Flushed | ConnectionList
-)
+ToDecode = Welcome | Refuse | Ping | Matched | Ahead | Ready | Written | Fail | Flushed | WireNote

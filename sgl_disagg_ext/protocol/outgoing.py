@@ -1,40 +1,39 @@
 """Prefill's records: a request, the decode ranks that take part in it, and their links."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sgl_disagg_ext.errors import ProtocolError
+from sgl_disagg_ext.layout.chunks import Chunk
 from sgl_disagg_ext.layout.compatibility import check_depth, check_pair, shared_aux
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.pairing import partner_ranks, writes_aux
 from sgl_disagg_ext.layout.plan import Indices, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.rows import RowMap
-from sgl_disagg_ext.protocol._ahead import AheadOffers
-from sgl_disagg_ext.protocol._facts import Facts
-from sgl_disagg_ext.protocol._machine import Link
-from sgl_disagg_ext.protocol._transitions import DECODE_MEMBER, PREFILL_GRANT, Stateful
+from sgl_disagg_ext.layout.staircase import Staircase
+from sgl_disagg_ext.protocol.ahead import AheadOffers
 from sgl_disagg_ext.protocol.channel import Channel
+from sgl_disagg_ext.protocol.facts import Facts
+from sgl_disagg_ext.protocol.machine import Link
 from sgl_disagg_ext.protocol.messages import Grant, Hello, Outcome
 from sgl_disagg_ext.protocol.states import Room
+from sgl_disagg_ext.protocol.transitions import DECODE_LINK, DECODE_MEMBER, PREFILL_GRANT, Stateful
 
 
-class DecodeLink(Link):
+class DecodeLink(Link, table=DECODE_LINK):
     """A connection from one decode rank, with the mapping that is made once for it."""
 
     def __init__(self, own: Shard, hello: Hello, channel: Channel, route: bytes = b"") -> None:
         check_depth(own.position.pp_size, hello.shard.position.pp_size)
         check_pair(own.layout, hello.shard.layout)
         self.hello = hello
-        self.server = hello.server or hello.epoch
-        # Release 0.1.0 does not give its server's address, so its host has to do.
-        self.peer = hello.address or hello.session.rpartition(":")[0]
-        self.channel = channel
-        # Where its control frames go, and the name under which Mooncake writes to it.
-        self.route, self.session = route, hello.session
+        self.server = hello.server
+        self.channel, self.route = channel, route
         self.plan = make_plan(own, hello.shard)
         self.targets = AddressMap(hello.shard.layout, hello.regions)
         self.partners = partner_ranks(own, hello.shard)
@@ -45,7 +44,7 @@ class DecodeLink(Link):
         )
         self.members: dict[int, DecodeMember] = {}
         # Grants whose rows are ready, and that wait for their turn or for slots.
-        self.grants: deque[Granted] = deque()
+        self.grants: dict[Granted, None] = {}
         # Grants that are queued or being written, apart from early ones.
         self.unanswered = 0
         self.writes: set[Any] = set()
@@ -93,10 +92,29 @@ class DecodeMember(Stateful, table=DECODE_MEMBER):
     # Its early grants that have not been answered yet.
     early: list["Granted"] = field(default_factory=list, init=False)
 
-    def has_granted_direct(self, band: int, stop: int) -> bool:
-        """Whether prefill may write a band up to `stop` without any more word from decode."""
-        chunks = (granted.grant.chunk for granted in self.early)
-        return any(chunk.band == band and chunk.direct and chunk.stop >= stop for chunk in chunks)
+    def has_granted_direct(self, located: Mapping[str, RowMap]) -> bool:
+        """Whether prefill may write these positions without any more word from decode."""
+        chunks = [granted.grant.chunk for granted in self.early if granted.grant.chunk.direct]
+        stops = {chunk.band: chunk.stop for chunk in chunks}
+        return all(
+            stops.get(index, -1) >= located[band.stream].stop
+            for index, band in enumerate(self.link.plan)
+            if band.stream in located
+        )
+
+
+class Part(NamedTuple):
+    """As much of a grant as one write can carry."""
+
+    chunk: Chunk
+    # The rows on prefill and, for a direct chunk, on decode.
+    sources: Indices
+    targets: Indices | None = None
+    descriptors: int = 1
+    # It goes through prefill's staging.
+    gathered: bool = False
+    # It moves nothing, and only digests the whole of its direct grant.
+    digest_only: bool = False
 
 
 @dataclass(eq=False)
@@ -104,9 +122,13 @@ class Granted(Stateful, table=PREFILL_GRANT):
     """A grant on its way to its answer. It may be written in several parts."""
 
     grant: Grant
-    # For an early grant: the position up to which it has been queued for writing.
-    queued: int = 0
-    unsent: deque[Grant] = field(default_factory=deque)
+    # For an early direct grant: how far each piece has been queued, and whether a forecast had
+    # a say in that.
+    stairs: Staircase | None = None
+    uses_forecast: bool = False
+    # Its running writes were withdrawn, and must end before those that replace them begin.
+    paused: bool = False
+    unsent: deque[Part] = field(default_factory=deque)
     running: int = 0
     outcome: Outcome = "done"
     # The digests of each part, by the part's first piece.

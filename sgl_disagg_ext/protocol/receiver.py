@@ -7,18 +7,18 @@ from typing import Protocol
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
-from sgl_disagg_ext.layout._staircase import in_layer_order
-from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
+from sgl_disagg_ext.layout.chunks import PathRule
 from sgl_disagg_ext.layout.geometry import KV, Shard
 from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows
+from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows, state_rows
+from sgl_disagg_ext.layout.staircase import in_layer_order
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol._facts import require_same
-from sgl_disagg_ext.protocol._granting import Granting
-from sgl_disagg_ext.protocol._machine import Machine
 from sgl_disagg_ext.protocol.expectations import accept_ahead, accept_offer, includes, trim_to_offer
+from sgl_disagg_ext.protocol.facts import require_same
+from sgl_disagg_ext.protocol.granting import Granting
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink, PrefillMember
 from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, WRITE_ATTEMPTS, Limits
+from sgl_disagg_ext.protocol.machine import Machine
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.withheld import Hold, Withheld
@@ -57,7 +57,23 @@ class Receiver(Machine[PrefillLink]):
         # The latest offer ahead of each member that still has chunks waiting for a grant.
         self._put_off: dict[PrefillMember, m.Ahead] = {}
         self._numbers = itertools.count()
+        # Whether a request has joined or left the line for early grants since the last look.
+        self._line_has_moved = False
         self._granting = Granting(self, self.withheld, self._numbers)
+
+    def open_link(self, link: PrefillLink, welcome: m.Welcome) -> None:
+        link.on("probe_found")
+        link.slot_bytes = min(welcome.slot_bytes, self.staging.slot_bytes)
+        link.checksum = welcome.checksum or self.limits.checksum
+        link.ahead_tokens = welcome.ahead_tokens
+        if link.ahead_tokens:
+            link.plan = in_layer_order(link.plan, link.source.layout)
+        own_bytes = self.slots.chunk_slots(link.siblings) * self.staging.slot_bytes
+        link.packed_bytes = min(self.limits.chunks.packed_bytes, own_bytes, welcome.packed_bytes)
+        link.direct_bytes = self.limits.chunks.direct_bytes
+        for hold in self.withheld.awaiting_sender():
+            if hold.link.epoch == link.epoch:
+                self.send(link, m.Flush(hold.link.id))
 
     def lose_link(self, link: PrefillLink, why: Failure) -> None:
         if link.closed:
@@ -92,24 +108,24 @@ class Receiver(Machine[PrefillLink]):
         try:
             if prefix % layout.page_size:
                 raise ProtocolError(f"a prefix of {prefix} tokens does not end on a page")
-            rows = paged_rows(
-                layout.streams[0], layout.page_size, indices, prefix // layout.page_size
-            )
-            check_rows(KV, rows.rows, self.pools.capacity[KV])
+            first_page = prefix // layout.page_size
+            rows = {KV: paged_rows(layout.streams[0], layout.page_size, indices, first_page)}
+            if incoming.length is not None:
+                rows |= state_rows(layout, states, incoming.length)
+            for stream, located in rows.items():
+                check_rows(stream, located.rows, self.pools.capacity[stream])
         except ProtocolError as error:
             self.fail(incoming, failure("internal", error))
             return
-        incoming.rows = {KV: rows}
+        incoming.rows = rows
         incoming.prefix, incoming.pages, incoming.states = prefix, len(indices), states
         incoming.deadline = self.now + self.limits.waiting_timeout
         incoming.on("request")
         incoming.timeline.enter("compute", self.now)
         for member in incoming.members:
             self.send(member.link, m.Request(incoming.generation, prefix, dict(incoming.facts)))
-        try:
-            self._granting.grant_early(incoming, self._rule)
-        except ProtocolError as error:
-            self.fail(incoming, failure("internal", error))
+            self._granting.in_line[member] = None
+        self._line_has_moved = True
 
     def fail(self, incoming: Incoming, why: Failure, peer: str = "") -> None:
         if not incoming.ended:
@@ -119,8 +135,6 @@ class Receiver(Machine[PrefillLink]):
     def handle(self, link: PrefillLink, message: m.Message) -> None:
         """Raises ProtocolError if the link can no longer be trusted."""
         match message:
-            case m.Welcome():
-                self._hear_welcome(link, message)
             case m.Refuse(why, replaced):
                 self.lose_link(link, why)
                 if replaced:
@@ -138,12 +152,16 @@ class Receiver(Machine[PrefillLink]):
                 raise ProtocolError(f"{type(message).__name__} is out of place on an open link")
 
     def grant(self) -> None:
-        """Grant the offered chunks that there is room for."""
+        """Grant the offered chunks that there is room for, and then what can be granted early."""
         self._granting.grant()
         while due := [member for member in self._put_off if not member.queue]:
             for member in due:
                 self._accept(member, self._put_off.pop(member))
             self._granting.grant()
+        # Without staging, the only way to expose fewer pages is to wait for each offer.
+        if self._line_has_moved and (self.slots.count or not self.over_withhold_limit):
+            self._line_has_moved = False
+            self._granting.grant_early(self._rule)
 
     def landed(self, arrival: Arrival, digests: bytes = b"") -> None:
         member = arrival.member
@@ -203,7 +221,7 @@ class Receiver(Machine[PrefillLink]):
         """Why this rank is unhealthy, if it is. It is not while it can serve another prefill."""
         withheld, slots = self.withheld, self.slots.count
         exhausted = (
-            withheld.slots == slots
+            0 < slots == withheld.slots
             or len(withheld.requests) >= self.limits.most_requests
             or withheld.rows > _NEARLY_ALL * self.pools.capacity[KV]
         )
@@ -222,7 +240,7 @@ class Receiver(Machine[PrefillLink]):
 
     @property
     def _rule(self) -> PathRule:
-        return _ALWAYS_PACK if self.over_withhold_limit else self.limits.rule
+        return _ALWAYS_PACK if self.slots.count and self.over_withhold_limit else self.limits.rule
 
     def _end_those_that_cannot_get_memory(self) -> None:
         """SGLang keeps a request waiting for memory, and cannot know that this is withheld."""
@@ -236,24 +254,6 @@ class Receiver(Machine[PrefillLink]):
             incoming.deadline = min(incoming.deadline, self.now + GRACE_SECONDS)
             if incoming.deadline <= self.now:
                 self.fail(incoming, failure("no_slots", self._describe_withheld()))
-
-    def _hear_welcome(self, link: PrefillLink, welcome: m.Welcome) -> None:
-        link.on("welcome")
-        link.slot_bytes = min(welcome.slot_bytes, self.staging.slot_bytes)
-        link.checksum = welcome.checksum or self.limits.checksum
-        link.takes_early_grants, link.adapters = welcome.early_grants, welcome.adapters
-        link.ahead_tokens = welcome.ahead_tokens
-        if link.ahead_tokens:
-            link.plan = in_layer_order(link.plan, link.source.layout)
-        own_bytes = self.slots.chunk_slots(link.siblings) * self.staging.slot_bytes
-        link.chunks = ChunkLimits(
-            min(self.limits.chunks.packed_bytes, own_bytes, welcome.packed_bytes),
-            self.limits.chunks.direct_bytes,
-            min(self.limits.chunks.descriptors, welcome.descriptors),
-        )
-        for hold in self.withheld.awaiting_sender():
-            if hold.link.epoch == link.epoch:
-                self.send(link, m.Flush(hold.link.id))
 
     def _hear(self, member: PrefillMember, message: m.Matched | m.Ahead | m.Ready | m.Fail) -> None:
         incoming, link = member.incoming, member.link
@@ -276,6 +276,7 @@ class Receiver(Machine[PrefillLink]):
         if incoming.started is None:
             incoming.started = self.now
         incoming.timeline.offers.append(self.now)
+        self._granting.in_line.pop(member, None)
         earlier = self._put_off.pop(member, None)
         if earlier is not None and not includes(offer, earlier):
             self._accept(member, earlier)
@@ -321,9 +322,7 @@ class Receiver(Machine[PrefillLink]):
         if written.outcome == "failed":
             del link.arrivals[arrival.number]
             self.withheld.add_drained(link, arrival)
-            why = failure(
-                "write_failed", "Mooncake could not write to this rank; see prefill's log"
-            )
+            why = failure("write_failed", "a write to this rank failed; see prefill's log")
             if arrival.slot is None:
                 # The failed write may land on the pages later, over whatever a retry led to.
                 self.fail(incoming, why, link.name)
@@ -336,7 +335,7 @@ class Receiver(Machine[PrefillLink]):
             self.fail(incoming, failure("protocol", "a granted chunk was not sent"), link.name)
         arrival.on("answer")
         arrival.source_digests = written.digests
-        if incoming.ended or arrival.void:
+        if incoming.ended or arrival.void or not len(arrival.rows):
             self.landed(arrival)
         else:
             incoming.page_writers.add(arrival)
@@ -370,7 +369,7 @@ class Receiver(Machine[PrefillLink]):
 
     def _finish_if_complete(self, incoming: Incoming) -> None:
         offered = all(member.state == "offered" for member in incoming.members)
-        if offered and incoming.bytes == incoming.expected_bytes:
+        if offered and incoming.bytes == incoming.expected_bytes and not incoming.page_writers:
             if self._io.store_aux(incoming):
                 incoming.on("store_aux")
             else:
@@ -378,7 +377,9 @@ class Receiver(Machine[PrefillLink]):
 
     def _retire(self, incoming: Incoming, farewell: m.Done | m.Fail) -> None:
         self.rooms.pop(incoming, None)
+        self._line_has_moved = True
         for member in incoming.members:
+            self._granting.in_line.pop(member, None)
             member.queue.clear()
             member.held.clear()
             if member.link.members.pop(incoming.generation, None) is not None:

@@ -2,25 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 
-from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
-from sgl_disagg_ext.layout._staircase import in_layer_order
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.regions import AddressMap
+from sgl_disagg_ext.layout.staircase import in_layer_order
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol._ahead import AheadOffers, Forecast
-from sgl_disagg_ext.protocol._facts import Facts, require_same
-from sgl_disagg_ext.protocol._machine import Machine
-from sgl_disagg_ext.protocol._offering import Offering
-from sgl_disagg_ext.protocol._writing import Writing
+from sgl_disagg_ext.protocol.ahead import AheadOffers, Forecast
+from sgl_disagg_ext.protocol.facts import Facts, require_same
 from sgl_disagg_ext.protocol.limits import MAX_ROOMS, Limits
 from sgl_disagg_ext.protocol.lobby import Lobby
+from sgl_disagg_ext.protocol.machine import Machine
 from sgl_disagg_ext.protocol.observer import Observer
+from sgl_disagg_ext.protocol.offering import Offering
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, DecodeMember, Outgoing
 from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.writes import Write
+from sgl_disagg_ext.protocol.writing import Writing
 
 
 class Sender(Machine[DecodeLink]):
@@ -46,20 +45,17 @@ class Sender(Machine[DecodeLink]):
         # An earlier link's id, and a link that has asked about it. Several may ask, in any order.
         self._flushes: dict[tuple[str, DecodeLink], None] = {}
 
-    def add_link(self, link: DecodeLink, connections: m.Connections = ()) -> None:
+    def add_link(self, link: DecodeLink, note: bytes) -> None:
         if link.hello.link in self.links:
             raise ProtocolError("the link id is in use")
         link.on("welcome")
         self.links[link.hello.link] = link
         limits, slot_bytes = self.limits, self.staging.slot_bytes
         packed_bytes = self.slots.chunk_slots(len(link.partners)) * slot_bytes
-        abilities = packed_bytes, limits.chunks.descriptors, limits.early_grants
-        welcome = m.Welcome(slot_bytes, limits.checksum, connections, *abilities)
-        ahead_tokens = limits.ahead_tokens if link.hello.takes_ahead else 0
-        if ahead_tokens:
+        if limits.ahead_tokens:
             link.plan = in_layer_order(link.plan, self.shard.layout)
-        more = {"adapters": limits.about.adapters, "ahead_tokens": ahead_tokens}
-        self.send(link, replace(welcome, compares_facts=True, **more))
+        terms = slot_bytes, limits.checksum, packed_bytes, limits.ahead_tokens
+        self.send(link, m.Welcome(*terms, note))
 
     def lose_link(self, link: DecodeLink, why: Failure) -> None:
         if link.closed:
@@ -112,11 +108,15 @@ class Sender(Machine[DecodeLink]):
 
     def offer_ahead(self, outgoing: Outgoing, forecast: Forecast, below: int) -> None:
         """The layers before `below` have finished their part of a forward pass."""
+        if outgoing.state != "computing":
+            return
         try:
-            if outgoing.state == "computing":
-                self._offering.offer_ahead(outgoing, forecast, below)
+            final = self._offering.offer_ahead(outgoing, forecast, below)
         except ProtocolError as error:
             self.fail(outgoing, failure("internal", error))
+            return
+        for member in outgoing.members:
+            self._writing.use_early_grants(member, final)
 
     def distrust_forecasts(self, outgoing: Outgoing) -> None:
         """What was offered ahead may have been overwritten, even if its pages are the same."""
@@ -150,29 +150,24 @@ class Sender(Machine[DecodeLink]):
         """The next write to start, taking the links in turn. Report its end to `wrote`."""
         return self._writing.next_write()
 
-    def wrote(self, write: Write, succeeded: bool, digests: bytes = b"") -> None:
-        """Mooncake has finished with every descriptor of `write`."""
-        link, size = write.link, sum(write.descriptors.lengths) if succeeded else 0
-        self.observer.carried(link.peer, size, max(0.0, self.now - link.busy_since))
+    def wrote(self, write: Write, succeeded: bool, digests: Sequence[bytes] = ()) -> None:
+        """The wire has finished with `write`. It has a digest for each of `write.digested`."""
+        link, size = write.link, write.size if succeeded else 0
+        self.observer.carried(link.hello.address, size, max(0.0, self.now - link.busy_since))
         link.busy_since = self.now
-        if succeeded:
+        if size:
             write.outgoing.bytes += size
-            self.observer.moved(write.grant.chunk.direct, size)
-        elif link.is_open:
+            self.observer.moved(write.direct, size)
+        if link.is_open and not succeeded:
             self.doubted[link] = None
         self._conclude(write, "done" if succeeded else "failed", digests)
 
-    def skip(self, write: Write) -> None:
-        """`write` was never handed to Mooncake, because its request or link has ended."""
-        self._conclude(write, "skipped")
-
-    def not_carried(self, group: Sequence[Write]) -> None:
-        """Writes that share a call were cancelled or raised. Only the first calls `depart`."""
-        # If Mooncake raised, nobody can say when the writes end. They are then never answered,
-        # and after their deadline decode withholds their targets until this process exits.
-        if group[0].state != "on_wire":
-            for write in group:
-                self.skip(write)
+    def not_carried(self, write: Write) -> None:
+        """The write was cancelled, or something raised."""
+        # If the wire raised, nobody can say when the write ends. It is then never answered, and
+        # after its deadline decode withholds its target until this process exits.
+        if write.state != "on_wire":
+            self._conclude(write, "skipped", ())
 
     def stalled_links(self) -> dict[DecodeLink, Failure]:
         """Links with a write past its deadline. The caller must refuse each of them.
@@ -224,7 +219,7 @@ class Sender(Machine[DecodeLink]):
         outgoing, members = complete
         outgoing.on("match")
         outgoing.members = members
-        outgoing.peer, outgoing.met_peer = members[0].link.peer, True
+        outgoing.peer, outgoing.met_peer = members[0].link.hello.address, True
         for member in members:
             member.on("match")
             member.outgoing = outgoing
@@ -255,7 +250,7 @@ class Sender(Machine[DecodeLink]):
         outgoing.on("start")
         outgoing.timeline.enter("compute", self.now)
 
-    def _conclude(self, write: Write, outcome: m.Outcome, digests: bytes = b"") -> None:
+    def _conclude(self, write: Write, outcome: m.Outcome, digests: Sequence[bytes]) -> None:
         self._writing.conclude(write, outcome, digests)
         self._answer_flushes()
 

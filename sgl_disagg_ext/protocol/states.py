@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from sgl_disagg_ext.protocol._facts import Facts
-from sgl_disagg_ext.protocol._timeline import Step, Timeline
-from sgl_disagg_ext.protocol._transitions import PREFILL_REQUEST, Stateful
+from sgl_disagg_ext.protocol.facts import Facts
+from sgl_disagg_ext.protocol.timeline import Step, Timeline
+from sgl_disagg_ext.protocol.transitions import PREFILL_REQUEST, Stateful
 
 MAX_DETAIL = 2000
 

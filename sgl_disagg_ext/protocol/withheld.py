@@ -1,25 +1,47 @@
 """Slots and pages that a write may still reach. Only evidence releases them, never a timer.
 
 Two things must be shown: that the sender will send no more (it says so, or its process is gone),
-and then that nothing it sent is still in a socket's buffer, which `_fences.py` decides.
+and then that nothing it sent is still on its way, which the wire's `Fence` decides.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from sgl_disagg_ext.layout.geometry import KV
-from sgl_disagg_ext.protocol._transitions import HOLD, Stateful
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink
 from sgl_disagg_ext.protocol.slots import SlotPool
+from sgl_disagg_ext.protocol.transitions import HOLD, Stateful
 
 
 @dataclass(eq=False)
 class Hold(Stateful, table=HOLD):
     link: PrefillLink
     arrivals: list[Arrival]
+    sender_exited: bool = False
 
     def __post_init__(self) -> None:
         self.slots = sum(arrival.slots for arrival in self.arrivals if arrival.slot is not None)
+
+
+class Fence(ABC):
+    """A wire's evidence that nothing from a drained sender can still land. No method may block."""
+
+    @abstractmethod
+    def start(self, hold: Hold) -> None:
+        """The hold's sender has no write left for it, or has exited."""
+
+    @abstractmethod
+    def passed(self) -> list[Hold]:
+        """Take the holds that nothing can reach any more."""
+
+    @abstractmethod
+    def question(self) -> bytes | None:
+        """What to ask the wires of all the linked senders, if anything."""
+
+    @abstractmethod
+    def hear(self, link: PrefillLink, note: bytes) -> None:
+        """A sender's wire has opened the link with `note`, or has answered a question."""
 
 
 class Withheld:
@@ -41,8 +63,9 @@ class Withheld:
 
     def sender_drained(self, epoch: str, link_id: str | None = None) -> None:
         """The process `epoch` has finished with one link or, without `link_id`, has exited."""
-        for hold in self.awaiting_sender():
-            if hold.link.epoch == epoch and link_id in (None, hold.link.id):
+        for hold in [hold for hold in self.holds if hold.link.epoch == epoch]:
+            hold.sender_exited |= link_id is None
+            if hold.state == "awaiting_sender" and link_id in (None, hold.link.id):
                 self._fence(hold)
 
     def release(self, hold: Hold) -> None:

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from sgl_disagg_ext.addresses import is_loopback
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
-from sgl_disagg_ext.protocol._connector import Connector
-from sgl_disagg_ext.protocol._routing import Route
+from sgl_disagg_ext.protocol.connector import Connector
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming
 from sgl_disagg_ext.protocol.receiver import Receiver
+from sgl_disagg_ext.protocol.routing import Route
 from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.withheld import Hold
-from sgl_disagg_ext.transfer._decode_io import DecodeIO
+from sgl_disagg_ext.transfer.decode_io import DecodeIO
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.reactor import OnHealth, Reactor
 
@@ -30,13 +30,13 @@ class DecodeRank(Reactor):
         super().__init__("sgl-disagg-decode", node.copier.bind_thread)
         self.node = node
         self.client = BootstrapClient(node.settings, node.limits.peer_timeout / 3, guarded=True)
+        self._fence = node.wire.fence(self.in_background)
         self.receiver = Receiver(
             node.shard, node.addresses, node.staging, node.limits, node.reports, self
         )
-        self._connector = Connector(self.receiver, DecodeIO(self, node, self.client))
+        self._connector = Connector(self.receiver, DecodeIO(self, node, self.client), self._fence)
         self._on_health = on_health
-        # TCP acknowledges a write to a GPU while its last copy may still be on the default stream.
-        self._lands_late = node.engine.copies_through_host
+        self._lands_late = node.wire.lands_on_default_stream
         if node.settings.token and not (node.settings.prefill_hosts or is_loopback(node.host)):
             logger.warning(
                 "Decode sends SGL_DISAGG_TOKEN to whichever host a request names. "
@@ -82,7 +82,7 @@ class DecodeRank(Reactor):
         return self.node.aux.blocks
 
     def start_fence(self, hold: Hold) -> None:
-        self._connector.start_fence(hold)
+        self._fence.start(hold)
 
     def _scatter(self, arrival: Arrival) -> bytes:
         """Runs on a waiter. Returns the digests of what is in the pool, if the link wants them."""

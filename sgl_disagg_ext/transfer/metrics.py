@@ -4,10 +4,10 @@ import logging
 from functools import partial
 from typing import Any, get_args
 
-from sgl_disagg_ext.protocol._timeline import path_name
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.states import Cause, Failure, Room
-from sgl_disagg_ext.transfer._peer_metrics import PeerMetrics
+from sgl_disagg_ext.protocol.timeline import path_name
+from sgl_disagg_ext.transfer.peer_metrics import PeerMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ GAUGES = {
     "slots_in_use": "Staging slots that are taken, withheld ones included.",
     "slots_withheld": "Staging slots that a late write may still reach.",
     "tokens_withheld": "KV tokens whose pages a late write may still reach.",
+    "mapped_bytes": "Bytes of decode's memory that the mapped wire keeps mapped.",
     "healthy": "0 while the rank cannot serve.",
     "retraction_store_bytes": "Bytes in the retraction store.",
     "retraction_store_capacity_bytes": "The retraction store's budget.",
@@ -44,7 +45,7 @@ _KNOWN_LABELS = {
 
 
 class Metrics(Observer):
-    def __init__(self, role: str, rank: str) -> None:
+    def __init__(self, role: str, rank: str, transport: str) -> None:
         # Importing this fixes its storage mode, so it must wait until SGLang has chosen one.
         import prometheus_client as prometheus
 
@@ -64,6 +65,11 @@ class Metrics(Observer):
             name: metric(prometheus.Gauge, name, text, multiprocess_mode="livesum")
             for name, text in GAUGES.items()
         }
+        text = "Always 1. Its label names the rank's transport."
+        family = metric(
+            prometheus.Gauge, "transport", text, "transport", multiprocess_mode="livesum"
+        )
+        family.labels(role, rank, transport).set(1)
         text = "From a request's first chunk to its last byte in place."
         self._seconds = metric(prometheus.Histogram, "transfer_seconds", text, buckets=_SECONDS)
         text = "Bytes of the requests that sgl_disagg_transfer_seconds has timed."

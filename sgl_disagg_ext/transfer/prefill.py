@@ -1,30 +1,29 @@
-"""A prefill rank: runs the sender's state machine against real sockets, kernels and Mooncake."""
+"""A prefill rank: runs the sender's state machine against real sockets, kernels and a wire."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import zmq
 
 from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import Pollable, block_until
-from sgl_disagg_ext.protocol._acceptor import Acceptor, Departed
-from sgl_disagg_ext.protocol._ahead import Forecast
-from sgl_disagg_ext.protocol._facts import Facts
-from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Connections, Speed
+from sgl_disagg_ext.layout.pieces import Copy
+from sgl_disagg_ext.protocol.acceptor import Acceptor
+from sgl_disagg_ext.protocol.ahead import Forecast
+from sgl_disagg_ext.protocol.facts import Facts
+from sgl_disagg_ext.protocol.messages import PROBE_BYTES, Speed
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.topology import RankRecord
-from sgl_disagg_ext.protocol.writes import Descriptors
-from sgl_disagg_ext.transfer._carrier import Carrier
-from sgl_disagg_ext.transfer._offers import Computed, Offers
-from sgl_disagg_ext.transfer._speed_test import measure
-from sgl_disagg_ext.transfer._workers import Workers
+from sgl_disagg_ext.transfer.carrier import Carrier
 from sgl_disagg_ext.transfer.node import Node
+from sgl_disagg_ext.transfer.offers import Computed, Offers
 from sgl_disagg_ext.transfer.reactor import (
     OnHealth,
     Reactor,
@@ -32,7 +31,9 @@ from sgl_disagg_ext.transfer.reactor import (
     read_frames,
     send_frames,
 )
-from sgl_disagg_ext.wire.sockets import connections_to
+from sgl_disagg_ext.transfer.speed_test import measure
+from sgl_disagg_ext.transfer.workers import Workers
+from sgl_disagg_ext.wire.base import Peer
 
 logger = logging.getLogger(__name__)
 
@@ -59,11 +60,14 @@ class PrefillRank(Reactor):
         self.record = RankRecord(node.shard.position, node.epoch, node.host, self._bind())
         if node.settings.token is None and not is_loopback(node.host):
             logger.warning("%s accepts any peer. Set SGL_DISAGG_TOKEN.", self.record.name)
-        transports = node.engine.protocol, node.engine.assumed_transport
-        self._acceptor = Acceptor(
-            self.sender, self, node.epoch, node.settings.token or "", transports
+        # Decode looks for this rank's epoch in its test write.
+        node.copier.write([(node.staging.probe_cell(0), node.epoch.encode())])
+        self._peers: WeakKeyDictionary[DecodeLink, Peer] = WeakKeyDictionary()
+        identity = node.epoch, node.settings.token or "", node.wire.transport
+        self._acceptor = Acceptor(self.sender, self, *identity)
+        self._carrier = Carrier(
+            node, self.sender, self._acceptor, self._peers, self._writers, self._crashed
         )
-        self._carrier = Carrier(node, self.sender, self._acceptor, self._writers, self._crashed)
         self._offers = Offers(self, self.sender, node.aux, self._crashed)
         self.listen(self._socket, partial(read_frames, self._socket, self._acceptor.read))
         self._thread.start()
@@ -103,40 +107,39 @@ class PrefillRank(Reactor):
                 time.sleep(0.01)
         if not self.sender.writes:
             super().close()
-        self.node.engine.close()
+        self.node.wire.close()
         self._writers.close()
         self._layers.close()
 
     def transmit(self, route: bytes, frame: bytes) -> bool:
         return send_frames(self._socket, route, frame)
 
-    def greet(self, link: DecodeLink, then: Callable[[Connections | Exception], None]) -> None:
-        if link.state == "opening":
-            hello = link.hello
-            link.session = self.node.engine.session_for(hello.session, hello.epoch, hello.link)
-        self._writers.run(partial(self._write_greeting, link), then)
+    def attach(self, link: DecodeLink) -> None:
+        self._peers[link] = self.node.wire.connect(link.hello, self.node.limits)
+
+    def probe(self, link: DecodeLink, then: Callable[[bytes | Exception], None]) -> None:
+        cells = self.node.staging.probe_cell(0), link.hello.staging.probe_cell(link.hello.probe)
+        self._writers.run(
+            partial(self._peers[link].probe, Copy.of_bytes(*cells, PROBE_BYTES)), then
+        )
+
+    def answer(self, link: DecodeLink, question: bytes) -> bytes:
+        return self._peers[link].answer(question)
 
     def time_link(self, link: DecodeLink, then: Callable[[Speed | Exception], None]) -> None:
-        def may_write() -> bool:
-            return link.is_open and time.monotonic() <= self._acceptor.links_trusted_until
+        def write(copies: list[Copy]) -> bool:
+            trusted = link.is_open and time.monotonic() <= self._acceptor.links_trusted_until
+            return trusted and peer.write(copies)
 
-        self._writers.run(partial(measure, self.node, link, may_write), then)
+        peer = self._peers[link]
+        self._writers.run(partial(measure, self.node.staging, link.hello, write), then)
 
-    def data_connections(self, link: DecodeLink) -> Connections:
-        return connections_to(link.hello.data_port)
+    def detach(self, link: DecodeLink) -> None:
+        def report(error: Exception | None) -> None:
+            if error is not None:
+                logger.warning("Could not clean up after a decode rank: %r", error)
 
-    def close_data_connections(self, departed: Departed) -> None:
-        engine, source = self.node.engine, self.node.staging.spare
-        if departed.adapters:
-            self._on_a_writer(lambda: engine.disconnect(departed.adapters))
-        else:
-            self._on_a_writer(lambda: block_until(engine.hang_up(departed.session, source)))
-
-    def abandon(self, link: DecodeLink) -> None:
-        self._on_a_writer(lambda: self.node.engine.abandon(link.session))
-
-    def cut_slow_handshakes(self, links: list[DecodeLink]) -> None:
-        self._on_a_writer(lambda: self.node.engine.cut_slow_handshakes([x.session for x in links]))
+        self._writers.run(self._peers[link].close, report)
 
     def _offer_ahead(self, requests: Forecasts, below: int, error: Exception | None) -> None:
         for outgoing, forecast in requests:
@@ -146,20 +149,6 @@ class PrefillRank(Reactor):
                 self.sender.offer_ahead(outgoing, forecast, below)
             except Exception as raised:
                 self._crashed(outgoing, raised)
-
-    def _on_a_writer(self, work: Callable[[], None]) -> None:
-        def report(error: Exception | None) -> None:
-            if error is not None:
-                logger.warning("Could not clean up after a decode rank: %r", error)
-
-        self._writers.run(work, report)
-
-    def _write_greeting(self, link: DecodeLink) -> Connections:
-        node = self.node
-        greeting = Descriptors([node.staging.spare], [link.hello.staging.spare], [SPARE_BYTES])
-        if not node.engine.greet(link.session, greeting, node.limits.greeting_timeout):
-            raise ConnectionError(node.engine.why_unreachable())
-        return self.data_connections(link)
 
     def _bind(self) -> int:
         for port in self.node.settings.control_port_range() or [0]:
@@ -196,5 +185,6 @@ class PrefillRank(Reactor):
             rooms=len(sender.rooms),
             peers=len(sender.links),
             slots_in_use=sender.slots.in_use,
+            mapped_bytes=self.node.wire.mapped_bytes,
             healthy=not self._complaint,
         )

@@ -18,7 +18,7 @@ from typing import Any
 import zmq
 
 from sgl_disagg_ext.protocol.channel import MAX_FRAME_BYTES
-from sgl_disagg_ext.transfer._workers import Workers
+from sgl_disagg_ext.transfer.workers import Workers
 
 logger = logging.getLogger(__name__)
 

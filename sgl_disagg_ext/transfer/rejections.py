@@ -14,7 +14,7 @@ from sgl_disagg_ext.protocol.channel import lone_frame
 from sgl_disagg_ext.protocol.messages import Reject
 from sgl_disagg_ext.protocol.states import failure
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.transfer._workers import Workers
+from sgl_disagg_ext.transfer.workers import Workers
 
 logger = logging.getLogger(__name__)
 

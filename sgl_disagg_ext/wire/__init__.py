@@ -1,1 +1,1 @@
-"""The only package that knows Mooncake. The rest of the backend sees `interface.Wire`."""
+"""How bytes get from one rank to another. The rest of the backend sees only `base.Wire`."""

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from sgl_disagg_ext.cli.main import app
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools._check.verdict import judge
+from sgl_disagg_ext.tools.check.verdict import judge
 from tests.workload.commands import public_data
 
 CHECKPOINTS = {
@@ -95,7 +95,7 @@ def test_a_line_that_cannot_be_read_names_the_cause(line, cause):
 
 
 def test_it_imports_neither_sglang_nor_torch():
-    code = "import sys, sgl_disagg_ext.cli._check; assert not {'sglang', 'torch'} & {*sys.modules}"
+    code = "import sys, sgl_disagg_ext.cli.check; assert not {'sglang', 'torch'} & {*sys.modules}"
 
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

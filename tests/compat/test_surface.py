@@ -1,79 +1,26 @@
-"""All that each release offered is still there. `inside_surface.py` checks the plugin."""
+"""All that the manual of the last release showed is still there."""
 
-import importlib
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from sgl_disagg_ext import api
-from sgl_disagg_ext.protocol.slots import SlotPool
-from tests.compat.surface import RELEASES, broken_in, interfaces, takes_the_same_calls
+from tests.compat.surface import interfaces
 
 REPOSITORY = Path(__file__).parents[2]
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda file: file.stem)
 
 
-@each_release
-def test_every_name_remains_and_takes_the_same_calls(release):
-    assert broken_in(release, plugin=False) == []
+def test_every_flag_setting_metric_route_and_name_remains():
+    released = set(Path(__file__).with_name("released.txt").read_text().splitlines())
 
-
-@each_release
-def test_every_flag_setting_metric_and_route_remains(release):
-    released = set(json.loads(release.read_text())["interfaces"])
-
-    assert {line.split()[0] for line in released} == {"flag", "setting", "metric", "route"}
+    assert {line.split()[0] for line in released} == {"api", "flag", "setting", "metric", "route"}
     assert released - set(interfaces()) == set()
 
 
-def test_a_lost_name_is_noticed(monkeypatch):
-    monkeypatch.delattr(SlotPool, "take")
-
-    assert broken_in(RELEASES[0], plugin=False) == [
-        "sgl_disagg_ext.protocol.slots.SlotPool.take is gone"
-    ]
-
-
-@pytest.mark.parametrize(
-    ("today", "same"),
-    [
-        ("a b=1 *c=2 *d=3", True),
-        ("a=0 b=1 c=2", True),
-        ("b=1 a=0 *c=2", False),
-        ("a b=5 *c=2", False),
-        ("a b=1", False),
-        ("a b=1 *c=2 *d", False),
-    ],
-)
-def test_a_changed_signature_is_noticed(today, same):
-    assert takes_the_same_calls(["a", "b=1", "*c=2"], today.split()) is same
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("transfer.engine", "wire.engine"),
-        ("doctor", "tools.doctor"),
-        ("doctor.host", "tools.doctor.host"),
-    ],
-)
-def test_an_old_path_gives_the_very_module_that_moved(old, new):
-    modules = [importlib.import_module(f"sgl_disagg_ext.{name}") for name in (old, new)]
-
-    assert modules[0] is modules[1]
-
-
-def test_a_moved_package_has_no_module_that_it_lacked():
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("sgl_disagg_ext.doctor.absent")
-
-
-def test_a_moved_module_still_runs_as_a_command():
-    command = [sys.executable, "-m", "sgl_disagg_ext.plugin.selfcheck"]
+def test_the_self_check_runs_as_the_manual_shows():
+    command = [sys.executable, "-m", "sgl_disagg_ext.tools.doctor._selfcheck"]
     finished = subprocess.run(
         command, env={"SGLANG_PLUGINS": "other"}, cwd=REPOSITORY, capture_output=True
     )

@@ -7,7 +7,7 @@ import pytest
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.tools.doctor._links import Link, check_links, mark_slow, measure_links
+from sgl_disagg_ext.tools.doctor.links import Link, check_links, mark_slow, measure_links
 from tests.transfer.conftest import ranks
 from tests.transfer.ranks import begin
 

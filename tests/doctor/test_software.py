@@ -59,7 +59,7 @@ def test_a_missing_library_is_named(monkeypatch, host):
         raise ImportError("libibverbs.so.1: cannot open shared object file")
 
     with monkeypatch.context() as patch:
-        patch.setattr("sgl_disagg_ext.wire._library.importlib.import_module", fail)
+        patch.setattr("sgl_disagg_ext.wire.mooncake.library.importlib.import_module", fail)
         found = software.check_mooncake(host)
 
     assert "libibverbs.so.1" in found.detail

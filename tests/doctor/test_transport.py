@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from sgl_disagg_ext.tools.doctor import _transport as transport
-from sgl_disagg_ext.tools.doctor import system
+from sgl_disagg_ext.tools.doctor import system, transport
 from tests.transfer.test_start_up import without_rdma
 
 PEERMEM = {"sys/module/nvidia_peermem/refcnt": "0"}

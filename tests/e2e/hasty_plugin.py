@@ -4,7 +4,7 @@ import time
 
 
 def register():
-    from sgl_disagg_ext.transfer._passes import ForwardPass
+    from sgl_disagg_ext.transfer.passes import ForwardPass
 
     layer_begins = ForwardPass.layer_begins
 

@@ -6,9 +6,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from bench.release import export_release
 from sgl_disagg_ext.cli.main import app
-from tests.compat.history import needs_history
 from tests.e2e.harness import Pair, assert_matches_transformers
 
 
@@ -62,21 +60,6 @@ def test_the_links_of_all_dp_ranks_are_opened_and_timed(cluster, servers):
 
     found = [(x["prefill_rank"].split()[1], x["decode_rank"].split()[1]) for x in links]
     assert found == [("DP0", "DP0"), ("DP0", "DP1"), ("DP1", "DP0"), ("DP1", "DP1")]
-
-
-@pytest.mark.matrix
-@needs_history
-def test_a_released_decodes_link_is_timed_and_a_released_prefill_is_named(
-    cluster, servers, tmp_path_factory
-):
-    folder = export_release(tmp_path_factory.mktemp("old"), "sgl_disagg_ext")
-    old = cluster.pair(servers.model, cwd=folder)
-
-    links = doctor(servers.prefill, old.decode, "--links", exit_code=0, part="links")
-    found = failures(doctor(old.prefill, old.decode, "--links", exit_code=1))
-
-    assert [x["error"] for x in links if x["decode"] == "127.0.0.1"] == [None, None]
-    assert "upgrade sgl-disagg-ext on prefill" in found["Links"]["detail"]
 
 
 def test_a_decode_with_another_model_fails_with_the_difference(servers):

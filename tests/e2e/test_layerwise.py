@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from bench.release import export_release
-from tests.compat.history import needs_history
 from tests.e2e.harness import Pair, assert_matches_transformers, drafts
 from tests.e2e.harness.collector import Collector
 from tests.e2e.harness.layerwise import CHUNKS, DEEP, LAYERWISE
@@ -145,18 +143,3 @@ def test_a_layer_that_is_sent_one_step_too_soon_is_caught(cluster, models, tmp_p
 
     with pytest.raises(AssertionError, match=r"tokens \[|log-probabilities \["):
         assert_matches_transformers(pair, model, model.prompts(64))
-
-
-@matrix
-@needs_history
-def test_a_released_decode_gets_its_kv_after_the_pass(cluster, models, tmp_path_factory):
-    model = models("qwen3_5")
-    old = export_release(tmp_path_factory.mktemp("old"), "sgl_disagg_ext")
-    pair = cluster.pair(
-        model, 1, 2, prefill={"env": LAYERWISE, "flags": CHUNKS}, decode={"cwd": old}
-    )
-
-    assert_matches_transformers(pair, model, model.prompts(5, 300))
-
-    assert "runs release 0.1.0" in pair.prefill.log()
-    assert early_bytes(pair.prefill) == 0

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgl_disagg_ext.layout.pieces import Pieces
+from sgl_disagg_ext.layout.pieces import Copy, Pieces, Selection
 
 POOL_ROWS = 40
 
@@ -22,6 +22,8 @@ SHAPES = [
     Shape(16, 16, 1, 1),
     Shape(16, 256, 5, 7),
     Shape(16, 1152, 2, 33),
+    # A push has fewer programs than this has blocks, and a piece has several.
+    Shape(16, 2048, 13, 33),
     Shape(16, 64, 3, 5, skew=4),
     Shape(4, 4, 3, 9),
     Shape(4, 36, 4, 40),
@@ -36,8 +38,8 @@ SHAPES = [
 class Scene:
     """Pools and a slot, with gaps around them, in one array of random bytes."""
 
-    def __init__(self, memory_type, shape):
-        self.rng = rng = np.random.default_rng(shape)
+    def __init__(self, memory_type, shape, seed=0):
+        self.rng = rng = np.random.default_rng((*shape, seed))
         step, length = shape.alignment, shape.length
         strides = length + step * rng.integers(0, 4, shape.pieces)
         starts = 64 + shape.skew + np.arange(shape.pieces) * POOL_ROWS * (length + 4 * step)
@@ -101,8 +103,20 @@ def check_scatter(copier, memory_type):
         assert (scene.after() == expected).all(), shape
 
 
+def check_push(copier, memory_type):
+    """One launch has copies of every shape, whose two sides differ in rows and strides."""
+    pairs = [(Scene(memory_type, shape), Scene(memory_type, shape, seed=1)) for shape in SHAPES]
+    copies = [Copy(*(Selection(side.pieces, side.rows) for side in pair)) for pair in pairs]
+    assert finish(copier.push(copies)) == b""
+    for source, target in pairs:
+        expected = target.before.copy()
+        expected[target.in_pools] = source.before[source.in_pools]
+        assert (target.after() == expected).all(), source.pieces
+        assert (source.after() == source.before).all(), source.pieces
+
+
 def check_digests(copier, memory_type):
-    for shape in SHAPES:
+    for shape in (each for each in SHAPES if each.pieces < 10):
         scene = Scene(memory_type, shape)
         place = scene.pieces, scene.rows
         of_pools = digests(scene.before[scene.in_pools], shape.alignment, shape.length)
@@ -143,11 +157,17 @@ def check_rows_past_2_and_4_gib(copier, memory_type):
         memory.put(slot, arriving.ravel())
         finish(copier.scatter(pieces, rows, memory.address + slot))
         assert (np.array([memory.get(row * stride, length) for row in rows]) == arriving).all()
+        # Each row moves to the other half of the next one's place.
+        beside = pieces._replace(address=pieces.address + length)
+        finish(copier.push([Copy(Selection(pieces, rows), Selection(beside, np.roll(rows, 1)))]))
+        pushed = [memory.get(row * stride + length, length) for row in np.roll(rows, 1)]
+        assert (np.array(pushed) == arriving).all()
 
 
 CHECKS = [
     check_gather,
     check_scatter,
+    check_push,
     check_digests,
     check_digests_see_any_changed_byte,
     check_rows_past_2_and_4_gib,

@@ -18,34 +18,30 @@ def test_under_the_interpreter_the_kernels_agree_with_numpy():
     assert output.splitlines() == PASSED
 
 
-VARIANTS = [
-    *(("copy_kernel", {"UNIT": u, "GATHER": g}) for u in (16, 4, 1) for g in (True, False)),
-    *(("digest_kernel", {"UNIT": unit}) for unit in (4, 1)),
-]
-
-
-@pytest.mark.parametrize(("name", "constants"), VARIANTS, ids=str)
-def test_the_kernels_compile_for_sm_90_with_64_bit_addresses(
-    name, constants, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("architecture", [90, 100])
+@pytest.mark.parametrize("unit", [None, 4, 1], ids=["copy", "digest_4", "digest_1"])
+def test_the_kernels_compile_with_64_bit_addresses(unit, architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, compile
 
-    from sgl_disagg_ext.kernels import cuda_copier
+    from sgl_disagg_ext.kernels import cuda_copier as shipped
 
-    kernel = getattr(cuda_copier, name)
+    kernel, options = shipped.copy_kernel, {"num_warps": shipped.COPY_WARPS}
+    constants = {"BLOCK": shipped.COPY_BLOCK}
+    if unit is not None:
+        kernel, options = shipped.digest_kernel, {}
+        constants = {"BLOCK": shipped.DIGEST_BLOCK, "UNIT": unit}
     # The scalars' types are the kernel's own annotations, as at a launch.
     signature = {p.name: p.annotation or "*i64" for p in kernel.params}
-    source = ASTSource(kernel, signature, constants | {"BLOCK": cuda_copier.BLOCK})
-    compiled = compile(source, target=GPUTarget("cuda", 90, 32)).asm
-    assert compiled["cubin"] and ".target sm_90" in compiled["ptx"]
-    assert signature.get("slot", "i64") == "i64"
-    # The only 32-bit products allowed are scalars: a block's first unit, and a place in the table.
+    target = GPUTarget("cuda", architecture, 32)
+    compiled = compile(ASTSource(kernel, signature, constants), target, options).asm
+    assert compiled["cubin"] and f".target sm_{architecture}" in compiled["ptx"]
+    # The only 32-bit products allowed are scalars: counts of units, and places in the table.
     products = set(re.findall(r"arith\.muli [^:]*: (\S+)", compiled["ttir"]))
-    assert products - {"i32", "i64"} == {f"tensor<{cuda_copier.BLOCK}xi64>"}
-    assert "arith.trunci" not in compiled["ttir"]
-    if constants["UNIT"] == 16:
+    assert products - {"i32", "i64"} == {f"tensor<{constants['BLOCK']}xi64>"}
+    assert not re.search(r"arith\.trunci [^:]*: tensor", compiled["ttir"])
+    if unit is None:
         assert re.search(r"ld\.global\S*\.v4\.b32", compiled["ptx"])
         assert re.search(r"st\.global\S*\.v4\.b32", compiled["ptx"])

@@ -1,14 +1,13 @@
-import itertools
 import random
 
 import numpy as np
 import pytest
 
 from sgl_disagg_ext.layout.chunks import (
-    CHUNKS_IN_FLIGHT,
-    MAX_DIRECT_BYTES,
+    ChunkLimits,
     PathRule,
     direct_chunks,
+    direct_writes,
     packed_chunks,
 )
 from sgl_disagg_ext.layout.plan import Band, Side
@@ -53,18 +52,22 @@ def test_packed_chunks_are_even_and_leave_no_sliver():
     assert [chunk.stop_piece - chunk.first_piece for chunk in chunks] == [11, 11, 11]
 
 
-def test_direct_chunks_cover_a_band_once_in_unbroken_runs_within_the_window():
+@pytest.mark.parametrize("descriptors", [256, None])
+def test_direct_writes_cover_a_band_once_within_the_wires_limits(descriptors):
+    limits = ChunkLimits(0, 32 * MIB, descriptors)
     for rng, band, start, stop in cases():
         chance = rng.choice((0, 0.1, 1))
         jumps = [at for at in range(start + 1, stop) if rng.random() < chance]
-        chunks = list(direct_chunks(3, band, start, stop, np.array(jumps, dtype=np.int64)))
-        assert_tiles(chunks, band, start, stop)
-        for chunk in chunks:
-            runs = list(itertools.pairwise([chunk.start, *chunk.breaks, chunk.stop]))
-            assert len(runs) * (chunk.stop_piece - chunk.first_piece) * CHUNKS_IN_FLIGHT <= 1024
-            assert chunk.size(band) <= MAX_DIRECT_BYTES
-            inner = {at for first, end in runs for at in range(first + 1, end)}
-            assert inner.isdisjoint(jumps) if band.whole else not inner
+        writes = [
+            write
+            for chunk in direct_chunks(3, band, start, stop, 64 * MIB)
+            for write in direct_writes(chunk, band, jumps, limits, limits.direct_bytes)
+        ]
+        assert_tiles([chunk for chunk, _ in writes], band, start, stop)
+        for chunk, runs in writes:
+            assert runs == 1 + sum(chunk.start < at < chunk.stop for at in jumps)
+            assert not descriptors or runs * (chunk.stop_piece - chunk.first_piece) <= descriptors
+            assert chunk.direct and chunk.size(band) <= limits.direct_bytes
 
 
 @pytest.mark.parametrize(

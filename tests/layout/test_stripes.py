@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
-from sgl_disagg_ext.layout._stripes import Stripe
 from sgl_disagg_ext.layout.compatibility import check_pair
-from sgl_disagg_ext.layout.geometry import GROUPED, KV, Layout, Part, Section, Stream
+from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Section, Stream
 from sgl_disagg_ext.layout.rows import RowMap
+from sgl_disagg_ext.layout.stripes import Stripe
 
 
 def layout(model=None, **shares):
@@ -54,10 +54,3 @@ def test_a_page_of_another_rank_is_never_read():
 def test_two_striped_sides_are_refused_by_name():
     with pytest.raises(LayoutError, match="shards its KV over 2, decode has --dcp-size 2"):
         check_pair(layout(group=2, stripe_rows=4), layout(group=2, stripe_rows=1))
-
-
-def test_a_layout_that_lost_its_groups_in_an_old_daemon_is_refused():
-    check_pair(layout({GROUPED: "on"}, group=2), layout())
-
-    with pytest.raises(LayoutError, match="upgrade the daemon"):
-        check_pair(layout({GROUPED: "on"}), layout())

@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from sgl_disagg_ext.tools.loadtest._phases import split_ttft
-from sgl_disagg_ext.tools.workload._route import Route
+from sgl_disagg_ext.tools.loadtest.phases import split_ttft
 from sgl_disagg_ext.tools.workload.driver import Attempt
 from sgl_disagg_ext.tools.workload.reply import MetaInfo, Reply
+from sgl_disagg_ext.tools.workload.route import Route
 
 
 def attempt(prefill_done=1015, decode_clock=0, behind_router=False):

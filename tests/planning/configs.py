@@ -8,8 +8,8 @@ import json
 import shlex
 from dataclasses import dataclass, field
 
-from sgl_disagg_ext.tools.planning._lines import read_lines, with_lines
 from sgl_disagg_ext.tools.planning.config import Config
+from sgl_disagg_ext.tools.planning.lines import read_lines, with_lines
 from sgl_disagg_ext.tools.planning.planner import plan_deployment
 from sgl_disagg_ext.tools.planning.source import Source
 from sgl_disagg_ext.tools.planning.wishes import Server, Wishes

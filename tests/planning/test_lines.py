@@ -4,9 +4,9 @@ import shlex
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools._check import launch_line
-from sgl_disagg_ext.tools.planning._flags import COUNTED, UNCOUNTED
-from sgl_disagg_ext.tools.planning._lines import read_lines, with_lines
+from sgl_disagg_ext.tools.check import launch_line
+from sgl_disagg_ext.tools.planning.flags import COUNTED, UNCOUNTED
+from sgl_disagg_ext.tools.planning.lines import read_lines, with_lines
 from sgl_disagg_ext.tools.planning.wishes import Server, Wishes
 from tests.cli.test_check import CHECKPOINTS
 from tests.planning.configs import DEEPSEEK, DEEPSEEK_DSA, LLAMA, QWEN, Checkpoint, plan_for

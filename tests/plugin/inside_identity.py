@@ -16,8 +16,8 @@ from sglang.srt.server_args import ServerArgs
 from transformers import Gemma3TextConfig, LlamaConfig
 
 from sgl_disagg_ext.errors import LayoutError
-from sgl_disagg_ext.plugin._identity import Identity, rope_of
-from sgl_disagg_ext.protocol._facts import require_same
+from sgl_disagg_ext.plugin.identity import Identity, rope_of
+from sgl_disagg_ext.protocol.facts import require_same
 
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
 

@@ -15,8 +15,8 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from bench.rig.shapes import attention_config
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.tools._check import launch_line
-from sgl_disagg_ext.tools._check.verdict import judge
+from sgl_disagg_ext.tools.check import launch_line
+from sgl_disagg_ext.tools.check.verdict import judge
 
 load_plugins()
 

@@ -13,6 +13,7 @@ from tests.protocol.wiring import (
     Decode,
     Prefill,
     Wire,
+    descriptors,
 )
 
 
@@ -119,7 +120,7 @@ def test_a_prefill_whose_writes_keep_failing_cannot_take_every_slot():
 
 
 def outstanding(prefill):
-    return sum(len(write.descriptors.lengths) for write in prefill.sender.writes)
+    return sum(len(descriptors(write).lengths) for write in prefill.sender.writes)
 
 
 def test_at_most_1024_descriptors_are_outstanding():

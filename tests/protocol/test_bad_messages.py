@@ -3,6 +3,7 @@
 import contextlib
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,6 +25,8 @@ from tests.protocol.wiring import (
     Decode,
     Prefill,
     Wire,
+    descriptors,
+    rows_of,
     shard,
 )
 
@@ -37,9 +40,14 @@ numbers = st.sampled_from([*EDGES, (1 << 64) - 1])
 tuples = st.lists(numbers, max_size=3).map(tuple)
 why = st.just(failure("aborted", "no reason"))
 
+
+def listed(*rows):
+    return np.array(rows, dtype="<i8").tobytes()
+
+
 GOOD_GRANTS = [
     m.Grant(0, 0, Chunk(0, 0, 4, 0, 40), False, slot=0),
-    m.Grant(0, 0, Chunk(0, 0, 4, 0, 80, (40,)), False, rows=(0, 200)),
+    m.Grant(0, 0, Chunk(0, 0, 4, 0, 80, True), False, rows=listed(*range(40), *range(200, 240))),
 ]
 
 
@@ -51,8 +59,8 @@ def altered(good, **fields):
 
 def bad_grants(good):
     edges = dict.fromkeys(("band", "first_piece", "stop_piece", "start", "stop"), numbers)
-    chunks = altered(good.chunk, breaks=st.none() | tuples, ahead=st.just(True), **edges)
-    rows = st.tuples(numbers, numbers) | tuples
+    chunks = altered(good.chunk, direct=st.booleans(), ahead=st.just(True), **edges)
+    rows = st.sampled_from(EDGES).map(lambda last: listed(*range(79), last)) | st.binary(max_size=9)
     return altered(
         good,
         generation=numbers,
@@ -81,10 +89,8 @@ to_prefill = st.one_of(
     ),
 )
 
-WHOLE = m.Span("kv", 0, 80, (40,))
-spans = altered(
-    WHOLE, stream=st.just("swa"), start=numbers, stop=numbers, breaks=st.none() | tuples
-)
+WHOLE = m.Span("kv", 0, 80)
+spans = altered(WHOLE, stream=st.just("swa"), start=numbers, stop=numbers)
 to_decode = st.one_of(
     altered(
         m.Ready(0, (WHOLE,), 80, FIRST_TOKEN),
@@ -102,7 +108,7 @@ to_decode = st.one_of(
     ),
     st.builds(m.Written, st.integers(0, 3), st.sampled_from(["done", "done", "failed", "skipped"])),
     as_one_choice(
-        st.builds(m.Welcome, numbers, st.booleans()),
+        st.builds(m.Welcome, numbers, st.booleans(), numbers, numbers, st.binary(max_size=2)),
         st.builds(m.Matched, numbers),
         st.builds(m.Fail, numbers, why),
         st.builds(m.Flushed, st.text(max_size=2)),
@@ -147,15 +153,17 @@ def test_prefill_reads_only_what_it_offered_and_writes_only_registered_memory(me
             break
         writes += prefill.start_writes()
     for write in writes:
-        assert set(write.rows.tolist()) <= set(PAGES)
-        for source, target, size in zip(*write.descriptors, strict=True):
-            if write.slot is None:
+        assert set(rows_of(write)) <= set(PAGES)
+        for source, target, size in zip(*descriptors(write), strict=True):
+            if write.gather is None:
                 assert rows_touched(prefill.regions, source, size) <= set(PAGES)
                 assert inside(decode.regions, target, size)
             else:
                 assert size <= write.slots * MIB
                 assert inside([prefill.staging.region], source, size)
-                assert inside([decode.staging.region], target, size)
+                assert inside(
+                    decode.regions if write.direct else [decode.staging.region], target, size
+                )
         prefill.sender.wrote(write, True)
     wire.cut()
     assert not (prefill.sender.rooms or prefill.sender.slots.in_use)
@@ -211,11 +219,10 @@ def grant(good, **changes):
         (grant(0, stop=80, slot=7), "does not fit the staging"),
         (grant(0, slot=8), "slot 8 is not one of decode's 8"),
         (grant(0, slot=None), "slot None"),
-        (grant(1, rows=(0, ROWS - 39)), f"row {ROWS} is outside"),
-        (grant(1, rows=(0,)), "do not tile"),
-        (grant(1, breaks=(90,)), "do not tile"),
-        (grant(1, breaks=(39,)), "not contiguous"),
-        (grant(1, breaks=tuple(range(1, 80)), rows=tuple(range(80))), "descriptors"),
+        (grant(1, rows=listed(*range(79), ROWS)), f"row {ROWS} is outside"),
+        (grant(1, rows=listed(*range(79), -1)), "row -1 is outside"),
+        (grant(1, rows=listed(0)), "one row for each position"),
+        (grant(1, first_piece=1, early=True), "leaves out some of its band"),
     ],
 )
 def test_a_bad_grant_fails_its_request_and_starts_no_write(bad, complaint):
@@ -247,7 +254,7 @@ def test_grants_past_the_window_break_the_link():
 def test_a_bad_offer_fails_its_request_and_draws_no_grant(span, tokens, aux, complaint):
     wire = Wire(Prefill(), Decode())
     incoming = wire.decode.open(1, wire, pages=PAGES)
-    tell(wire.decode.receiver, wire.to_prefill, m.Ready(0, (m.Span(*span, None),), tokens, aux))
+    tell(wire.decode.receiver, wire.to_prefill, m.Ready(0, (m.Span(*span),), tokens, aux))
     wire.decode.receiver.grant()
     assert complaint in incoming.failure.detail
     assert not wire.to_prefill.arrivals
@@ -257,8 +264,8 @@ def test_prefill_ranks_that_disagree_within_the_last_page_fail_the_request():
     decode = Decode(shard(page_size=16))
     longer, shorter = (Wire(Prefill(shard(tp=2, tp_rank=rank)), decode) for rank in range(2))
     incoming = decode.open(1, longer, shorter, pages=[3])
-    tell(decode.receiver, longer.to_prefill, m.Ready(0, (m.Span("kv", 0, 16, None),)))
-    tell(decode.receiver, shorter.to_prefill, m.Ready(0, (m.Span("kv", 0, 10, None),), 10))
+    tell(decode.receiver, longer.to_prefill, m.Ready(0, (m.Span("kv", 0, 16),)))
+    tell(decode.receiver, shorter.to_prefill, m.Ready(0, (m.Span("kv", 0, 10),), 10))
     decode.receiver.grant()
     assert "16" in incoming.failure.detail and "10" in incoming.failure.detail
 
@@ -288,11 +295,11 @@ def paths_to_numbers(tree, path=()):
 
 
 def test_no_number_in_a_hello_draws_an_unexpected_error():
-    own, encoded = shard(), msgspec.json.encode(Decode().hello("link", "epoch"))
+    own, encoded = shard(), msgspec.msgpack.encode(Decode().hello("link", "epoch"))
     accepted = 0
-    for *parents, last in paths_to_numbers(msgspec.json.decode(encoded)):
+    for *parents, last in paths_to_numbers(msgspec.msgpack.decode(encoded)):
         for number in (-1, 0, 3, 64, 1 << 30, (1 << 64) - 1):
-            node = tree = msgspec.json.decode(encoded)
+            node = tree = msgspec.msgpack.decode(encoded)
             for key in parents:
                 node = node[key]
             node[last] = number

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sgl_disagg_ext.protocol._facts import About
+from sgl_disagg_ext.protocol.facts import About
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import AUX, Decode, Prefill, Wire, shard
 

@@ -6,7 +6,16 @@ import pytest
 
 from sgl_disagg_ext.protocol.slots import SlotPool
 from sgl_disagg_ext.protocol.states import Status
-from tests.protocol.wiring import LARGE, MIB, TOKEN_BYTES, Decode, Prefill, Wire, shard
+from tests.protocol.wiring import (
+    LARGE,
+    MIB,
+    TOKEN_BYTES,
+    Decode,
+    Prefill,
+    Wire,
+    descriptors,
+    shard,
+)
 
 # A piece of 256 tokens fills a slot, and there are four pieces.
 PAGES = range(1024)
@@ -36,7 +45,7 @@ def test_chunks_grow_with_the_staging():
 
     _, incoming = wire.offered(1, PAGES)
 
-    assert [write.descriptors.lengths for write in wire.write_all()] == [[4 * MIB]] * 4
+    assert [descriptors(write).lengths for write in wire.write_all()] == [[4 * MIB]] * 4
     assert incoming.status is Status.SUCCESS
 
 
@@ -50,7 +59,7 @@ def test_fragmented_staging_makes_smaller_writes_of_the_same_bytes(side):
     _, incoming = wire.offered(1, PAGES)
     writes = wire.write_all()
 
-    assert [write.descriptors.lengths for write in writes] == [[MIB]] * 16
+    assert [descriptors(write).lengths for write in writes] == [[MIB]] * 16
     assert (incoming.status, incoming.bytes) == (Status.SUCCESS, len(PAGES) * TOKEN_BYTES)
     assert slots.in_use == 12
 

@@ -1,10 +1,9 @@
 """The steps of a forward pass cost few chunks."""
 
 import pytest
-from msgspec.structs import replace
 
 from sgl_disagg_ext.layout.geometry import Layout, Part, Position, Section, Shard, Stream
-from sgl_disagg_ext.protocol._ahead import Forecast
+from sgl_disagg_ext.protocol.ahead import Forecast
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import AUX, Decode, Prefill, Wire
 
@@ -20,7 +19,6 @@ class Pass:
         layout = Layout({}, 1, 1, (Stream("kv", 1, tuple(parts)),), {"first_token": 4})
         own = Shard(layout, Position())
         self.wire = Wire(Prefill(own, slots=64, ahead_tokens=1), Decode(own, slots=64))
-        self.wire.to_decode.hello = replace(self.wire.to_decode.hello, takes_ahead=True)
         self.outgoing, self.incoming = self.wire.requested(1, PAGES)
         self.forecast = Forecast(0, len(PAGES), PAGES, [])
         self.layer_bytes = sum(row_bytes) * len(PAGES)
@@ -53,7 +51,7 @@ def test_the_steps_that_come_while_the_link_lags_are_merged():
 
     for layer in range(LAYERS):
         running.offer(layer + 1)
-    layers_written = [len(write.pieces.address) for write in running.wire.write_all()]
+    layers_written = [len(write.gather.pieces.address) for write in running.wire.write_all()]
 
     assert layers_written == [1, 1, 1, 1, 1, LAYERS - 5]
     running.assert_needs_only_the_last_offer()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sgl_disagg_ext.protocol._orphans import Orphans
 from sgl_disagg_ext.protocol.limits import GRACE_SECONDS
+from sgl_disagg_ext.protocol.orphans import Orphans
 from tests.protocol.wiring import Decode, Prefill, Wire
 
 

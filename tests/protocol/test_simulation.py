@@ -3,17 +3,25 @@
 from collections import Counter
 
 import pytest
+from msgspec import msgpack
+from msgspec.structs import replace
 
-from sgl_disagg_ext.protocol import _transitions
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol._ahead import AheadOffers
-from sgl_disagg_ext.protocol._connector import Connector
-from sgl_disagg_ext.protocol._fences import Fences
-from sgl_disagg_ext.protocol._writing import Writing
+from sgl_disagg_ext.protocol import transitions
+from sgl_disagg_ext.protocol.ahead import AheadOffers
+from sgl_disagg_ext.protocol.connector import Connector
 from sgl_disagg_ext.protocol.incoming import Incoming, PrefillMember
+from sgl_disagg_ext.protocol.outgoing import Granted
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.withheld import Withheld
+from sgl_disagg_ext.protocol.writing import Writing
+from sgl_disagg_ext.wire.mooncake.fences import (
+    CleanRecordFence,
+    ConnectionFence,
+    Note,
+    QueuePairFence,
+)
 from tests.protocol.simulation.checks import Violation
 from tests.protocol.simulation.schedule import BETWEEN_PASSES, HARMFUL, HARMLESS, run_schedule
 
@@ -24,7 +32,8 @@ MUST_OCCUR = {
     *("retry after checksum", "retry after write_failed", "recurring room", "several prefills"),
     *("larger than the slots", "unequal TP", "unequal pages", "pipeline", "prefix"),
     *("early grant", "chunk of several slots", "grant written in parts", "overdue write"),
-    *("closed data connections", "unreachable", "RDMA", "mismatch"),
+    *("closed data connections", "unreachable", "mismatch", "tcp", "rdma", "efa", "mapped"),
+    *("grants in one write", "gathered direct write", "early window"),
     *("success", "aborted", "rejected", "peer_lost", "timeout", "write_failed", "checksum"),
 }
 
@@ -63,20 +72,21 @@ def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(see
 def test_that_holds_with_faults_in_the_middle_of_a_layered_pass(seeds):
     seen = run_schedules(seeds, layerwise=True)
     assert seen.keys() >= {*HARMFUL, *BETWEEN_PASSES, "chunk ahead", "withdrawal", "early grant"}
+    assert "early grant written ahead" in seen
     assert "internal" not in seen
 
 
 def test_the_schedules_take_every_transition_of_every_table(monkeypatch):
-    on, taken = _transitions.Stateful.on, set()
+    on, taken = transitions.Stateful.on, set()
 
     def noting(record, event):
         taken.add((id(record.table), record.state, event))
         on(record, event)
 
-    monkeypatch.setattr(_transitions.Stateful, "on", noting)
+    monkeypatch.setattr(transitions.Stateful, "on", noting)
     run_schedules(range(600))
 
-    tables = {name: table for name, table in vars(_transitions).items() if name.isupper()}
+    tables = {name: table for name, table in vars(transitions).items() if name.isupper()}
     untaken = [
         (name, state, event)
         for name, table in tables.items()
@@ -84,11 +94,7 @@ def test_the_schedules_take_every_transition_of_every_table(monkeypatch):
         for event in events
         if (id(table), state, event) not in taken
     ]
-    assert (len(tables), untaken) == (9, [])
-
-
-def test_a_flush_that_comes_late_on_a_cut_link_does_not_displace_the_next_links():
-    assert run_schedule(27756)["withheld pages"] > 0
+    assert (len(tables), untaken) == (10, [])
 
 
 def test_a_seed_always_gives_the_same_schedule():
@@ -127,15 +133,29 @@ def overlook_a_connection_that_is_not_accepted_yet(monkeypatch):
 
 
 def show_only(monkeypatch, wanted):
-    start = Fences.__init__
-    monkeypatch.setattr(
-        Fences, "__init__", lambda own, sockets: start(own, lambda: [*filter(wanted, sockets())])
-    )
+    start = ConnectionFence.__init__
+
+    def blinkered(own, sockets):
+        start(own, lambda: [*filter(wanted, sockets())])
+
+    monkeypatch.setattr(ConnectionFence, "__init__", blinkered)
+
+
+def mishear(monkeypatch, fence, **changes):
+    hear = fence.hear
+
+    def altered(own, link, note):
+        hear(own, link, msgpack.encode(replace(msgpack.decode(note, type=Note), **changes)))
+
+    monkeypatch.setattr(fence, "hear", altered)
 
 
 def believe_a_claim_from_before_the_failure(monkeypatch):
-    claim = Fences.claim
-    monkeypatch.setattr(Fences, "claim", lambda own, epoch, _, to: claim(own, epoch, 1 << 60, to))
+    mishear(monkeypatch, ConnectionFence, census=1 << 60)
+
+
+def take_a_failed_efa_write_for_a_finished_one(monkeypatch):
+    mishear(monkeypatch, CleanRecordFence, has_failed=False)
 
 
 def take_a_lost_link_for_a_dead_sender(monkeypatch):
@@ -149,7 +169,7 @@ def take_a_lost_link_for_a_dead_sender(monkeypatch):
 
 
 def take_a_failed_rdma_write_for_a_finished_one(monkeypatch):
-    monkeypatch.setattr(Connector, "start_fence", lambda own, hold: own.fences.start(hold))
+    monkeypatch.setattr(QueuePairFence, "start", lambda own, hold: own._tried(hold, None))
 
 
 def never_ask_a_silent_sender(monkeypatch):
@@ -176,13 +196,13 @@ def hide_an_abort_while_writing(monkeypatch):
 
 
 def keep_the_slot_of_a_skipped_write(monkeypatch):
-    skip = Sender.skip
+    skip = Sender.not_carried
 
     def forgetful(sender, write):
         write.slot = None
         skip(sender, write)
 
-    monkeypatch.setattr(Sender, "skip", forgetful)
+    monkeypatch.setattr(Sender, "not_carried", forgetful)
 
 
 def leave_early_grants_unanswered(monkeypatch):
@@ -208,6 +228,7 @@ def never_time_out(monkeypatch):
         (believe_a_claim_from_before_the_failure, "late write"),
         (take_a_lost_link_for_a_dead_sender, "late write"),
         (take_a_failed_rdma_write_for_a_finished_one, "late write"),
+        (take_a_failed_efa_write_for_a_finished_one, "late write"),
         (never_ask_a_silent_sender, "stuck"),
         (ignore_checksums, "wrong bytes"),
         pytest.param(hide_an_abort_while_writing, "wrong bytes", marks=pytest.mark.slow),
@@ -240,11 +261,21 @@ def send_again_while_withdrawn_chunks_can_land(monkeypatch):
     monkeypatch.setattr(PrefillMember, "awaits_withdrawn_chunks", False)
 
 
+def write_again_while_withdrawn_writes_still_run(monkeypatch):
+    monkeypatch.setattr(Granted, "paused", property(lambda _: False, lambda *_: None))
+
+
+def keep_what_a_wrong_forecast_wrote_to_an_early_grant(monkeypatch):
+    monkeypatch.setattr(Writing, "_start_over", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
         offer_a_layer_one_step_too_soon,
         trust_the_forecast,
+        keep_what_a_wrong_forecast_wrote_to_an_early_grant,
+        pytest.param(write_again_while_withdrawn_writes_still_run, marks=pytest.mark.slow),
         pytest.param(overlook_that_a_request_started_over, marks=pytest.mark.slow),
         pytest.param(send_again_while_withdrawn_chunks_can_land, marks=pytest.mark.matrix),
     ],

@@ -1,8 +1,16 @@
 """What a write may still reach stays out of use until there is evidence that it cannot."""
 
+from sgl_disagg_ext.layout.chunks import PathRule
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.states import Status, failure
-from tests.protocol.wiring import DIRECT, ROWS, TOKENS_PER_SLOT, Decode, Prefill, Wire
+from tests.protocol.wiring import (
+    DIRECT,
+    ROWS,
+    Decode,
+    Prefill,
+    Wire,
+    descriptors,
+)
 
 ABORTED = failure("aborted", "the client went away")
 
@@ -53,12 +61,27 @@ def test_after_a_lost_link_pages_need_the_senders_word_and_a_fence_and_no_timer(
     assert incoming.settled
 
 
+def test_a_flush_that_comes_late_on_a_dying_link_does_not_displace_the_next_links():
+    wire = direct_wire()
+    wire.offered(1, range(8))
+    (write,) = wire.prefill.start_writes()
+    dying = Wire(wire.prefill, wire.decode)
+    wire.cut()
+    again = Wire(wire.prefill, wire.decode)
+
+    wire.prefill.sender.handle(dying.to_decode, m.Flush(wire.to_prefill.id))
+    wire.prefill.sender.wrote(write, False)
+    again.talk()
+
+    assert len(wire.decode.fences) == 1
+
+
 def test_a_failed_packed_write_is_sent_again_into_another_slot():
     wire = Wire(Prefill(), Decode())
     _, incoming = wire.offered(1, range(8))
     (failed,) = wire.write_once(succeeded=False)
     (repeated,) = wire.write_once()
-    assert repeated.grant.slot != failed.grant.slot
+    assert descriptors(repeated).targets != descriptors(failed).targets
     assert incoming.status is Status.SUCCESS
     assert wire.decode.receiver.withheld.slots == 1
 
@@ -80,7 +103,7 @@ def test_a_chunk_that_keeps_failing_its_checksum_names_the_buffer():
     _, incoming = wire.offered(1, range(8))
     for _ in range(3):
         (write,) = wire.prefill.start_writes()
-        wire.prefill.sender.wrote(write, True, bytes(32))
+        wire.prefill.sender.wrote(write, True, [bytes(32)])
         wire.talk()
     assert incoming.failure.cause == "checksum"
     assert "kv/v of layer 1, positions 0 to 8" in incoming.failure.detail
@@ -92,7 +115,7 @@ def test_past_the_cap_the_direct_path_is_off_until_the_pages_return():
 
     def paths(room):
         wire.offered(room, range(8))
-        return {write.grant.chunk.direct for write in wire.write_all()}
+        return {write.direct for write in wire.write_all()}
 
     for room, over in ((1, False), (2, True)):
         wire.offered(room, range(ROWS // 16))
@@ -105,14 +128,14 @@ def test_past_the_cap_the_direct_path_is_off_until_the_pages_return():
 
 
 def test_with_every_slot_withheld_packed_requests_fail_and_direct_ones_go_on():
-    decode = Decode(slots=2, rule=DIRECT)
+    decode, scattered = Decode(slots=2, rule=PathRule(16 << 10)), range(0, 128, 2)
     for _ in range(2):
         silent = Wire(Prefill(), decode)
-        silent.offered(1, range(TOKENS_PER_SLOT))
+        silent.offered(1, scattered)
         silent.cut()
-    _, packed = Wire(Prefill(), decode).offered(2, range(8))
+    _, packed = Wire(Prefill(), decode).offered(2, scattered)
     wire = direct_wire(decode)
-    _, direct = wire.offered(3, range(0, 2048, 2))
+    _, direct = wire.offered(3, range(2048))
     decode.receiver.tick()
     wire.write_all()
     assert packed.failure.cause == "no_slots"

@@ -15,6 +15,7 @@ from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.states import lost_peer
 from sgl_disagg_ext.protocol.topology import RankRecord
+from sgl_disagg_ext.wire.mooncake.descriptors import descriptors_of
 
 MIB = 1 << 20
 ROWS = 4096
@@ -24,9 +25,10 @@ TOKEN_BYTES = 2 * 2 * 4 * HEAD_BYTES
 TOKENS_PER_SLOT = MIB // TOKEN_BYTES
 AUX = {"first_token": b"abcd"}
 PACKED, DIRECT = PathRule(float("inf")), PathRule(0)
+SMALL_CHUNKS = ChunkLimits(0, 32 * MIB, 256)
 # What a rank on a fast wire has.
 LARGE = {"chunks": ChunkLimits(256 * MIB, 256 * MIB, 2048)}
-EARLY = {"early_grants": True}
+MAPPED = {"slots": 0, "rule": DIRECT, "chunks": ChunkLimits(0, 1024 * MIB, None)}
 
 _numbers = itertools.count(1)
 
@@ -38,17 +40,27 @@ def shard(tp=1, tp_rank=0, pp=1, pp_rank=0, page_size=1):
     return Shard(layout, Position(tp_rank=tp_rank, pp_rank=pp_rank, pp_size=pp))
 
 
+def descriptors(write):
+    return descriptors_of(write.copies)
+
+
+def rows_of(write):
+    return [row for _, part in write.parts if not part.digest_only for row in part.sources.tolist()]
+
+
 class Rank(Observer):
     def __init__(self, own=None, slots=8, rule=PACKED, **limits):
         self.shard = own or shard()
         self.epoch = f"epoch{next(_numbers)}"
-        self.limits = Limits(rule=rule, **limits)
+        self.limits = Limits(rule=rule, **{"chunks": SMALL_CHUNKS} | limits)
         kv, tp_size = self.shard.layout.streams[0], self.shard.layout.tp_size
         self.regions = [
             Region(next(_numbers) << 32, ROWS * part.row_bytes(tp_size)) for part, _ in kv.buffers()
         ]
         self.addresses = AddressMap(self.shard.layout, {"kv": self.regions})
-        self.staging = m.Staging(Region(next(_numbers) << 32, slots * MIB + 256), MIB, slots)
+        self.staging = m.Staging(
+            Region(next(_numbers) << 32, slots * MIB + m.SPARE_BYTES), MIB, slots
+        )
 
 
 class Prefill(Rank):
@@ -70,9 +82,13 @@ class Prefill(Rank):
 
 
 class Decode(Rank):
-    def __init__(self, *args, **kwargs):
+    """Without `early`, it grants as if every request had found the line for early grants full."""
+
+    def __init__(self, *args, early=False, **kwargs):
         super().__init__(*args, **kwargs)
         self.receiver = Receiver(self.shard, self.addresses, self.staging, self.limits, self, self)
+        if not early:
+            self.receiver._granting.grant_early = lambda rule: None
         self.landings, self.fences, self.stored_aux = [], [], []
 
     def open(self, room, *wires, pages=None, prefix=0, facts=None):
@@ -93,10 +109,12 @@ class Decode(Rank):
             shard=self.shard,
             regions=self.addresses.regions,
             staging=self.staging,
-            session=self.epoch,
             transport="tcp",
-            data_port=0,
-            server=self.limits.about.server,
+            wire=b"",
+            probe=0,
+            server=self.limits.about.server or self.epoch,
+            address="",
+            facts={},
         )
 
     def land(self, arrival):
@@ -121,7 +139,7 @@ class Wire:
         self.to_prefill.server = prefill.limits.about.server or prefill.epoch
         hello = decode.hello(self.to_prefill.id, prefill.epoch)
         self.to_decode = DecodeLink(prefill.shard, hello, Channel(FROM_DECODE))
-        prefill.sender.add_link(self.to_decode)
+        prefill.sender.add_link(self.to_decode, b"")
         self.talk()
 
     def talk(self):
@@ -168,4 +186,8 @@ class Wire:
         for frame in near.channel.seal():
             for message in far.channel.open(frame):
                 self.heard.append(message)
-                machine.handle(far, message)
+                if isinstance(message, m.Welcome):
+                    far.on("welcome")
+                    machine.open_link(far, message)
+                else:
+                    machine.handle(far, message)

@@ -14,8 +14,7 @@ from pathlib import Path
 from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.wire.engine import Engine
-from sgl_disagg_ext.wire.transport import TransportRequest
+from sgl_disagg_ext.wire.registry import Site, start_wire
 from tests.transfer.ranks import ROOMS, spec
 from tests.transfer.remote import DecodeCommands, PrefillCommands, Remote
 from tests.waiting import wait_for
@@ -26,6 +25,7 @@ PAGES = list(range(512))
 # Imports take long under emulation, so the ranks are forked from this process.
 FORK = multiprocessing.get_context("fork")
 import_module("prometheus_client")
+import_module("sgl_disagg_ext.wire.mooncake.wire")
 
 
 class OnAdapter:
@@ -35,8 +35,9 @@ class OnAdapter:
         self._adapter = adapter
         super().__init__(*arguments)
 
-    def start_engine(self, host):
-        return Engine(host, TransportRequest.resolve(Settings.from_env(), self._adapter, False))
+    def start_wire(self, spec):
+        where = {"host": spec.host, "copier": self.copier, "ib_devices": self._adapter}
+        return start_wire(Site(settings=Settings.from_env(), **where))
 
 
 class Prefill(OnAdapter, PrefillCommands):
@@ -64,7 +65,7 @@ class Decode(OnAdapter, DecodeCommands):
         return self.rooms[room].failure is not None
 
     def skip_the_fence(self):
-        self.rank._connector._io.disconnect_adapters = lambda adapters: None
+        self.rank._fence._disconnect = lambda adapters: None
 
 
 class Ranks:

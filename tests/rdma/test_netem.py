@@ -8,7 +8,7 @@ import pytest
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.tools.doctor._links import measure_links
+from sgl_disagg_ext.tools.doctor.links import measure_links
 from tests.e2e.harness.zygote_main import enter_namespace
 from tests.network import Network
 from tests.rdma.fabric import FORK, PAGES, SHAPE, attempt
@@ -28,7 +28,7 @@ class OnHost:
         self.lines = []
         handler = logging.Handler()
         handler.emit = lambda record: self.lines.append(record.getMessage())
-        logging.getLogger("sgl_disagg_ext.transfer._reports").addHandler(handler)
+        logging.getLogger("sgl_disagg_ext.transfer.reports").addHandler(handler)
         super().__init__(*arguments)
 
     def slow_transfers(self, peer):

@@ -78,10 +78,10 @@ def test_a_write_for_a_dead_decode_does_not_reach_its_successor(ranks, abandoned
     if not abandoned:
         frozen.keep_retrying()
     stop_before_a_write(frozen, decode)
-    old_address = decode.greeting_address()
+    old_address = decode.probe_address()
     decode.kill()
     successor = ranks.decode(environment=one_port)
-    assert successor.greeting_address() == old_address
+    assert successor.probe_address() == old_address
     successor.fill(999, PAGES)
 
     frozen.resume()

@@ -14,7 +14,9 @@ ROOMS = itertools.count(1)
 
 
 def spec(path="auto", token=None, withhold_limit=0.25, **fields):
-    settings = Settings(staging_mb=8, path=path, token=token)
+    """The `path` "mapped" stands for the mapped wire, which has only the direct path."""
+    choice = {"transport": path} if path == "mapped" else {"path": path}
+    settings = Settings(staging_mb=8, token=token, **choice)
     settings = msgspec.structs.replace(settings, withhold_limit=withhold_limit)
     return Spec(**{"settings": settings} | fields)
 
@@ -56,10 +58,10 @@ class Spy:
 
 
 class Spied:
-    def start_engine(self, host):
-        engine = super().start_engine(host)
-        self.spy = Spy(engine)
-        return engine
+    def start_wire(self, spec):
+        wire = super().start_wire(spec)
+        self.spy = None if spec.settings.is_mapped else Spy(wire.engine)
+        return wire
 
 
 class Prefill(Spied, BarePrefill):
@@ -126,6 +128,8 @@ class Transfer:
 
 
 class Ranks:
+    prefill_class, decode_class = Prefill, Decode
+
     def __init__(self):
         self._started = []
 
@@ -133,12 +137,16 @@ class Ranks:
         group = []
         for tp_rank in range(tp_size):
             address = group[0].address if group else None
-            group.append(Prefill(spec(tp_rank=tp_rank, tp_size=tp_size, **fields), address))
+            group.append(
+                self.prefill_class(spec(tp_rank=tp_rank, tp_size=tp_size, **fields), address)
+            )
         self._started += group
         return group
 
     def decodes(self, tp_size=1, **fields):
-        group = [Decode(spec(tp_rank=r, tp_size=tp_size, **fields)) for r in range(tp_size)]
+        group = [
+            self.decode_class(spec(tp_rank=r, tp_size=tp_size, **fields)) for r in range(tp_size)
+        ]
         self._started += group
         return group
 

@@ -56,7 +56,11 @@ class PrefillCommands(Commands, BarePrefill):
             self.rank.send(outgoing, self.computed(room, pages))
 
     def signal_after(self, chunks, number, pid=None):
-        self._signal_at(self.node.engine, "deliver", chunks, number, pid)
+        wire = self.node.wire
+        owner, method = (
+            (wire.engine, "deliver") if wire.costs.needs_staging else (self.copier, "push")
+        )
+        self._signal_at(owner, method, chunks, number, pid)
 
     def freeze_with_a_grant_in_hand(self):
         """On waking, the writer gets a head start on the thread that would hear of a lost link."""
@@ -67,11 +71,11 @@ class PrefillCommands(Commands, BarePrefill):
             awake.set()
             time.sleep(_HEAD_START_SECONDS)
 
-        def carry_after_a_freeze(group):
+        def carry_after_a_freeze(*arguments):
             carrier._carry = carry
             self.rank.post(freeze)
             awake.wait()
-            return carry(group)
+            return carry(*arguments)
 
         carrier._carry = carry_after_a_freeze
 
@@ -82,7 +86,7 @@ class PrefillCommands(Commands, BarePrefill):
         return self.rank.sender.slots.in_use
 
     def keep_retrying(self):
-        self.node.engine.abandon = lambda session: None
+        self.node.wire.engine.abandon = lambda session: None
 
     def writes_running(self):
         return len(self.rank.sender.writes)
@@ -94,11 +98,14 @@ class DecodeCommands(Commands, BareDecode):
         if await_status(incoming, Status.WAITING_FOR_INPUT) is not Status.FAILED:
             self.request(incoming, pages)
 
-    def greeting_address(self):
-        return self.node.engine.session, self.node.staging.spare
+    def probe_address(self):
+        return self.node.wire.engine.session, self.node.staging.spare
 
     def data_address(self):
-        return self.node.engine.data_port, self.pools[0].ctypes.data
+        return self.node.wire.engine.data_port, self.pools[0].ctypes.data
+
+    def grant_nothing_early(self):
+        self.rank.receiver._granting.grant_early = lambda rule: None
 
     def settled(self, room):
         return self.rooms[room].settled

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from bench.bare import await_status
-from sgl_disagg_ext.protocol._facts import About
+from sgl_disagg_ext.protocol.facts import About
 from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import free_port

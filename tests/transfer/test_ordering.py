@@ -6,7 +6,7 @@ import time
 import pytest
 
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
-from sgl_disagg_ext.protocol.messages import SPARE_BYTES
+from sgl_disagg_ext.protocol.messages import PROBE_BYTES
 from sgl_disagg_ext.protocol.states import Status, failure
 from tests.transfer.ranks import Gate, begin
 from tests.waiting import wait_for
@@ -31,7 +31,7 @@ def test_both_ends_of_every_descriptor_are_registered(ranks, path, prefill_tp, d
     begin(prefills, decodes, range(1500), range(1500)).assert_arrives()
     begin(prefills, decodes, range(1500), shuffled).assert_arrives()
 
-    registered = {decode.node.engine.session: decode.spy.registered for decode in decodes}
+    registered = {decode.node.wire.address: decode.spy.registered for decode in decodes}
     for prefill in prefills:
         assert prefill.metric("chunks_total", path=path) >= 2
         assert max(prefill.spy.batches) * CHUNKS_IN_FLIGHT <= 1024
@@ -49,7 +49,7 @@ def test_the_first_tokens_metadata_does_not_travel_through_mooncake(ranks):
         assert not any(rank.first_tokens.ctypes.data in region for region in rank.spy.registered)
 
 
-@pytest.mark.parametrize("path", ["packed", "direct"])
+@pytest.mark.parametrize("path", ["packed", "direct", "mapped"])
 def test_sending_waits_for_sglangs_event(ranks, path):
     prefills, decodes = ranks.pair(path=path)
     event = Gate()
@@ -83,7 +83,7 @@ def test_the_wire_waits_for_the_gather(ranks):
     sizes = {len(source) for _, source, _ in prefills[0].spy.writes}
     gate.is_open = True
 
-    assert sizes == {SPARE_BYTES}
+    assert sizes == {PROBE_BYTES}
     transfer.assert_arrives()
 
 
@@ -95,7 +95,7 @@ def test_slot_reuse_and_success_wait_for_the_scatter(ranks):
     large = begin(prefills, decodes, LARGE_PAGES)
     wait_for(lambda: len(gate.jobs) > 1)
     time.sleep(WHILE)
-    slots = [target.start for _, _, target in prefills[0].spy.writes if len(target) > SPARE_BYTES]
+    slots = [target.start for _, _, target in prefills[0].spy.writes if len(target) > PROBE_BYTES]
 
     assert len(slots) == len(set(slots))
     assert small.incoming[0].status is small.outgoing[0].status is Status.TRANSFERRING

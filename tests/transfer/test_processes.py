@@ -1,7 +1,9 @@
-"""Between processes on real Mooncake: huge pools, and peers that die or freeze in mid-transfer."""
+"""Between processes on each wire: huge pools, and peers that die or freeze in mid-transfer."""
 
+import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.slow
 # 192 MiB: six direct chunks, or 192 packed ones.
 BIG = {"layers": 6, "head_bytes": 8192, "pages": 1024, "limits": {"peer_timeout": 2}}
 PAGES = list(range(1024))
-PATHS = pytest.mark.parametrize("path", ["packed", "direct"])
+PATHS = pytest.mark.parametrize("path", ["packed", "direct", "mapped"])
 # Long enough for whatever a resumed process still had to write.
 AFTERMATH = 1.0
 
@@ -59,7 +61,7 @@ def interrupted(remotes, path, victim, number):
 def next_owner_keeps_its_bytes(remotes, path, frozen, decode):
     """Room 3 comes from another prefill. It takes room 2's pages as soon as decode frees them."""
     healthy = remotes.prefill(spec(path, **BIG))
-    if path == "direct" and not decode.settled(2):
+    if path != "packed" and not decode.settled(2):
         frozen.resume()
         wait_for(lambda: decode.settled(2))
     decode.delay_scatters()
@@ -85,7 +87,7 @@ def test_a_frozen_prefills_late_writes_reach_nothing(remotes, path):
     prefill, decode = interrupted(remotes, path, "prefill", signal.SIGSTOP)
     withheld = "slots_withheld" if path == "packed" else "tokens_withheld"
     wait_for(lambda: decode.metric(withheld))
-    if path == "direct":
+    if path != "packed":
         assert "may still write to them" in wait_for(decode.complaint)
 
     assert next_owner_keeps_its_bytes(remotes, path, prefill, decode)
@@ -119,7 +121,7 @@ def test_a_killed_prefill_frees_what_it_could_have_reached(remotes, path):
     move(3, [remotes.prefill(spec(path, **BIG))], [decode], PAGES, PAGES)
 
 
-@PATHS
+@pytest.mark.parametrize("path", ["packed", "direct"])
 def test_a_frozen_decode_resumes_with_its_pages_safe(remotes, path):
     prefill, decode = interrupted(remotes, path, "decode", signal.SIGSTOP)
     # Prefill has freed the pages that its stalled writes will read.
@@ -136,7 +138,25 @@ def test_a_frozen_decode_resumes_with_its_pages_safe(remotes, path):
     wait_for(lambda: not (decode.slots_in_use() or prefill.slots_in_use()))
 
 
-@PATHS
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "killed"])
+def test_prefill_unmaps_a_decode_that_it_has_lost_and_serves_the_next(remotes, number):
+    prefill, decode = interrupted(remotes, "mapped", "decode", number)
+
+    wait_for(lambda: not prefill.metric("mapped_bytes"))
+    held = Path(f"/proc/{prefill.process.pid}/maps").read_text()
+    held += "".join(map(os.readlink, Path(f"/proc/{prefill.process.pid}/fd").iterdir()))
+    assert "memfd:sgl-disagg" not in held
+    if number == signal.SIGSTOP:
+        decode.resume()
+        wait_for(lambda: decode.settled(2))
+    else:
+        decode = remotes.decode(spec("mapped", **BIG))
+    move(3, [prefill], [decode], PAGES, PAGES)
+    assert "memfd:sgl-disagg" in Path(f"/proc/{prefill.process.pid}/maps").read_text()
+    wait_for(lambda: prefill.metric("mapped_bytes") > 192 << 20)
+
+
+@pytest.mark.parametrize("path", ["packed", "direct"])
 def test_prefill_outlives_a_killed_decode(remotes, path):
     prefill, _ = interrupted(remotes, path, "decode", signal.SIGKILL)
 
@@ -175,8 +195,8 @@ def test_peers_that_come_and_go_leave_no_descriptors_or_threads(remotes, leaving
         move(room, [prefill], [decode], [1], [2])
         visitor.kill()
 
-    # The first peer starts ZeroMQ's two threads, and leaves a few descriptors for good.
-    wait_for(lambda: staying.process.num_threads() <= threads + 2)
+    # The first peer starts ZeroMQ's two threads and the caretaker, and leaves a few descriptors.
+    wait_for(lambda: staying.process.num_threads() <= threads + 3)
     wait_for(lambda: len(staying.process.net_connections("tcp")) <= sockets + 1)
     wait_for(lambda: staying.process.num_fds() <= descriptors + 5)
 

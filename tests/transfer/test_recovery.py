@@ -16,7 +16,7 @@ from sgl_disagg_ext.protocol import channel
 from sgl_disagg_ext.protocol.messages import Done, Ping
 from sgl_disagg_ext.protocol.states import Status, failure
 from sgl_disagg_ext.tools.launch.metrics import Metrics
-from sgl_disagg_ext.transfer import _decode_io
+from sgl_disagg_ext.transfer import decode_io
 from tests.transfer.ranks import ROOMS, begin
 from tests.waiting import wait_for
 
@@ -193,11 +193,38 @@ def test_the_control_socket_needs_the_token_too(ranks):
 
 def test_another_protocol_version_shows_both(ranks, monkeypatch):
     prefills, decodes = ranks.pair()
-    monkeypatch.setattr("sgl_disagg_ext.bootstrap.client.PROTOCOL_VERSION", 2)
+    monkeypatch.setattr("sgl_disagg_ext.bootstrap.client.PROTOCOL_VERSION", 1)
 
     (why,) = begin(prefills, decodes).outcomes()
 
-    assert "the protocol version differs: prefill has 1, decode has 2" in why.detail
+    assert "the protocol version differs: prefill has 2, decode has 1" in why.detail
+
+
+def test_a_frame_of_protocol_1_is_refused_by_name_and_prefill_lives_on(linked):
+    prefills, decodes = linked()
+
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.setsockopt(zmq.RCVTIMEO, 10_000)
+        dealer.connect(f"tcp://127.0.0.1:{prefills[0].rank.record.port}")
+        dealer.send(b"SGLX\x01" + channel.lone_frame(Ping())[5:])
+        (refusal,) = channel.Channel(channel.FROM_PREFILL).open(dealer.recv())
+
+    assert refusal.failure.detail == "the peer speaks protocol version 1, and this rank version 2"
+    begin(prefills, decodes).assert_arrives()
+
+
+@pytest.mark.parametrize("path", ["direct", "mapped"])
+def test_a_test_write_that_lands_elsewhere_keeps_every_request_off_the_link(ranks, path):
+    prefills, (decode,) = ranks.pair(path=path)
+    read = decode.copier.read
+    decode.copier.read = lambda ranges: read([(at + 512, size) for at, size in ranges])
+
+    (why,) = begin(prefills, [decode]).outcomes()
+
+    assert (why.cause, "test write did not land" in why.detail) == ("write_failed", True)
+    assert not any(pool.any() for pool in decode.pools)
+    decode.copier.read = read
+    wait_for(lambda: not any(begin(prefills, [decode]).outcomes()))
 
 
 def test_malformed_control_frames_are_refused(linked):
@@ -207,7 +234,7 @@ def test_malformed_control_frames_are_refused(linked):
         b"",
         b"SGLX",
         b"SGLX\x02\x90",
-        b"SGLX\x01" + b"\x91" * 9999,
+        b"SGLX\x02" + b"\x91" * 9999,
         channel.lone_frame(Ping()),
     ]
     frames += [valid[:5] + draw.randbytes(draw.randrange(1, 64)) for _ in range(200)]
@@ -240,14 +267,14 @@ def test_a_bootstrap_port_that_never_answers_holds_up_no_other_prefill(linked):
 
 def test_a_socket_that_cannot_be_made_is_tried_again(ranks, monkeypatch):
     prefills, decodes = ranks.pair()
-    make, errors = _decode_io.control_socket, [zmq.ZMQError(errno.EMFILE)]
+    make, errors = decode_io.control_socket, [zmq.ZMQError(errno.EMFILE)]
 
     def short_of_files(*arguments):
         if errors:
             raise errors.pop()
         return make(*arguments)
 
-    monkeypatch.setattr(_decode_io, "control_socket", short_of_files)
+    monkeypatch.setattr(decode_io, "control_socket", short_of_files)
 
     begin(prefills, decodes).assert_arrives()
 

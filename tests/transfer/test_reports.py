@@ -4,17 +4,17 @@ import logging
 
 import pytest
 
-from sgl_disagg_ext.protocol._timeline import Step
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.states import failure
-from sgl_disagg_ext.transfer._peer_metrics import MAX_PEERS, MAX_STRANGERS
-from sgl_disagg_ext.transfer._reports import LINES_A_WINDOW, WINDOW_SECONDS, Reports
+from sgl_disagg_ext.protocol.timeline import Step
 from sgl_disagg_ext.transfer.metrics import Metrics
+from sgl_disagg_ext.transfer.peer_metrics import MAX_PEERS, MAX_STRANGERS
+from sgl_disagg_ext.transfer.reports import LINES_A_WINDOW, WINDOW_SECONDS, Reports
 
 
 class Rank:
     def __init__(self):
-        self.now, self.metrics = 0.0, Metrics("prefill", "TP0")
+        self.now, self.metrics = 0.0, Metrics("prefill", "TP0", "tcp")
         self.reports = Reports("prefill", self.metrics, 1.0, lambda: self.now)
 
     def end(self, peer, *steps, offers=(), cause=None, met=True, rid="r"):

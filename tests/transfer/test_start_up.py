@@ -12,9 +12,9 @@ from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import free_port
-from sgl_disagg_ext.wire._library import load_mooncake
-from sgl_disagg_ext.wire.engine import Engine
-from sgl_disagg_ext.wire.transport import TransportRequest
+from sgl_disagg_ext.wire.mooncake.engine import Engine
+from sgl_disagg_ext.wire.mooncake.library import load_mooncake
+from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
 from tests.transfer.ranks import Prefill
 from tests.transfer.remote import CONTEXT
 
@@ -23,7 +23,7 @@ without_rdma = pytest.mark.skipif(os.path.isdir("/sys/class/infiniband"), reason
 
 def transport_or_error(*resolved):
     try:
-        return Engine("127.0.0.1", TransportRequest.resolve(*resolved, {})).transport
+        return Engine("127.0.0.1", TransportRequest.resolve(*resolved, {})).protocol
     except ConfigError as error:
         return str(error)
 
@@ -85,7 +85,9 @@ def test_a_registration_error_stops_start_up(ranks):
     (decode,), memory = ranks.decodes(), np.zeros(4096, np.uint8)
 
     with pytest.raises(ConfigError, match=r"could not register 2 buffers.*overlap"):
-        decode.node.engine.register([Region(memory.ctypes.data + at, 2048) for at in (0, 1024)])
+        decode.node.wire.engine.register(
+            [Region(memory.ctypes.data + at, 2048) for at in (0, 1024)]
+        )
 
 
 def test_a_missing_mooncake_says_what_to_install(monkeypatch):

@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 # There are more descriptors than connections, so Mooncake opens new ones for the later of them.
-SHAPE = spec("direct", layers=16, pages=64, limits={"early_grants": False})
+SHAPE = spec("direct", layers=16, pages=64)
 PAGES = list(range(64))
 # This is longer than the pause that prefill overlooks, and shorter than any real restart.
 RESTART_SECONDS = 2.5
@@ -60,6 +60,7 @@ def successor_at(remotes, host, address):
 @pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "control"])
 def test_a_grant_from_before_a_freeze_is_not_written_to_the_successor(host, remotes, guarded):
     decode, frozen = remotes.start(DecodeOnTwoPorts, host), remotes.start(Prefill, host)
+    decode.grant_nothing_early()
     move(1, [frozen], [decode], PAGES, PAGES)
     if not guarded:
         frozen.trust_links_blindly()

@@ -11,9 +11,9 @@ from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.protocol.channel import Channel
 from sgl_disagg_ext.protocol.messages import Ping
 from sgl_disagg_ext.protocol.states import Status
-from sgl_disagg_ext.transfer import _workers as workers
+from sgl_disagg_ext.transfer import workers
 from sgl_disagg_ext.transfer.aux_rows import AuxRows
-from sgl_disagg_ext.wire._costs import RDMA_COSTS
+from sgl_disagg_ext.wire.costs import RDMA_COSTS
 from tests.transfer.ranks import Gate, begin
 from tests.waiting import wait_for
 

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sgl_disagg_ext.protocol.writes import Descriptors
-from sgl_disagg_ext.wire import _batches as batches
-from tests.transfer.ranks import begin, spec
+from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.wire.mooncake import batches, sessions
+from sgl_disagg_ext.wire.mooncake.descriptors import Descriptors
+from tests.transfer.ranks import spec
 from tests.waiting import wait_for
 
 UNREGISTERED = 8
@@ -18,9 +19,9 @@ class Frozen:
 
     def __init__(self, ranks, remotes):
         (prefill,), self.peer = ranks.prefills(), remotes.decode(spec())
-        self.engine, source = prefill.node.engine, prefill.node.staging.spare
-        self.session, target = self.peer.greeting_address()
-        assert self.engine.greet(self.session, Descriptors([source], [target], [8]), 10)
+        self.engine, source = prefill.node.wire.engine, prefill.node.staging.spare
+        self.session, target = self.peer.probe_address()
+        assert self.engine.probe(self.session, Descriptors([source], [target], [8]), 10)
         # Reading from nowhere fails on this side, without the peer's help.
         self.batch = Descriptors([UNREGISTERED, source], [target, target], [8, 8])
         self.peer.process.suspend()
@@ -59,11 +60,12 @@ def test_closing_ends_a_wait_without_calling_the_write_finished(ranks, remotes):
             waiting.result(timeout=10)
 
 
-def test_a_mooncake_that_hides_those_methods_still_works_and_says_so(ranks, monkeypatch, caplog):
-    monkeypatch.setattr(batches, "_METHODS", ("no_such_symbol",))
-    prefills, decodes = ranks.pair(path="direct")
+@pytest.mark.parametrize(
+    ("module", "name", "missing"),
+    [(batches, "_METHODS", ("no_such_symbol",)), (sessions, "_REMOVE", "no_such_symbol")],
+)
+def test_a_mooncake_that_lacks_a_method_stops_start_up(ranks, monkeypatch, module, name, missing):
+    monkeypatch.setattr(module, name, missing)
 
-    begin(prefills, decodes).assert_arrives()
-
-    assert prefills[0].spy.batches == []
-    assert "cannot report on a batch" in caplog.text
+    with pytest.raises(ConfigError, match=r"lacks a C\+\+ method.*no_such_symbol"):
+        ranks.decodes()

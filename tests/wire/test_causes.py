@@ -1,6 +1,7 @@
 """Errors name what really keeps a transport from working. Mooncake's answers are injected."""
 
 import os
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,11 +9,14 @@ import pytest
 from msgspec.structs import replace
 
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.kernels import cuda_driver
+from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.regions import Region
-from sgl_disagg_ext.wire import _causes as causes
-from sgl_disagg_ext.wire import engine
-from sgl_disagg_ext.wire.transport import TransportRequest
+from sgl_disagg_ext.wire.mooncake import causes, engine
+from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
+from sgl_disagg_ext.wire.mooncake.wire import MooncakeWire
 from tests.transfer.ranks import Spy, begin
+from tests.waiting import wait_for
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, expandable_segments:True"}
 
@@ -21,6 +25,8 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, expandable_segme
 def reporting(monkeypatch):
     """Starts a real engine over TCP, whose description of itself has been changed."""
     ask = engine.ask_segment
+    monkeypatch.setattr(cuda_driver, "Driver", lambda: None)
+    monkeypatch.setattr(cuda_driver, "allocation_of", lambda _, at: range(at, at + 1))
 
     def start(**changes):
         monkeypatch.setattr(engine, "ask_segment", lambda *at: replace(ask(*at), **changes))
@@ -33,23 +39,26 @@ def reporting(monkeypatch):
 
 def test_the_transport_and_data_port_are_mooncakes_own_answer(ranks):
     (decode,) = ranks.decodes()
-    wire = decode.node.engine
+    wire = decode.node.wire.engine
 
-    assert (wire.transport, wire.protocol, wire.assumed_transport) == ("tcp",) * 3
+    assert decode.node.wire.transport == wire.protocol == "tcp"
     assert wire.data_port not in (0, wire.handshake_port)
-    assert wire._segment().publishes(decode.node.staging.region)
-    assert not wire._segment().publishes(Region(8, 8))
+    assert wire._segment().buffer_of(decode.node.staging.region)
+    assert not wire._segment().buffer_of(Region(8, 8))
 
 
-def test_tcp_into_a_gpu_copies_in_large_slices(reporting):
-    assert reporting().copies_through_host
+def test_tcp_into_a_gpu_copies_in_large_slices():
+    wire = MooncakeWire("127.0.0.1", TransportRequest(protocol="tcp", cuda=True), HostCopier())
+    Spy(wire.engine)
+
+    assert wire.lands_on_default_stream
     assert int(os.environ["MC_TCP_SLICE_SIZE"]) >= 1 << 20
 
 
 def test_both_kinds_of_nvlink_share_their_costs_but_do_not_pair(ranks, reporting):
-    assert reporting(protocol="nvlink_intra").transport == reporting(protocol="nvlink").transport
+    assert reporting(protocol="nvlink_intra").costs is reporting(protocol="nvlink").costs
     prefills, decodes = ranks.pair()
-    decodes[0].node.engine.protocol = "nvlink_intra"
+    decodes[0].node.wire.transport = "nvlink_intra"
 
     (why,) = begin(prefills, decodes).outcomes()
 
@@ -62,6 +71,40 @@ def test_mnnvl_memory_that_peers_cannot_map_stops_decode_only(reporting):
     wire.register([Region(memory.ctypes.data, 2048)])
     with pytest.raises(ConfigError, match="SGLANG_MOONCAKE_CUSTOM_MEM_POOL=NVLINK"):
         wire.register([Region(memory.ctypes.data + 2048, 2048)], writable=True)
+
+
+@pytest.mark.parametrize("protocol", ["nvlink", "nvlink_intra"])
+def test_a_pool_whose_writes_would_be_shifted_stops_decode(reporting, monkeypatch, protocol):
+    """Over TCP, Mooncake publishes a region's own address, as it does with MC_USE_NVLINK_IPC."""
+    wire, block = reporting(protocol=protocol), np.zeros(4096, np.uint8)
+    whole = range(block.ctypes.data, block.ctypes.data + len(block))
+    monkeypatch.setattr(cuda_driver, "allocation_of", lambda *_: whole)
+
+    wire.register([Region(whole.start, 2048)], writable=True)
+    with pytest.raises(ConfigError, match=r"would misplace KV.*Unset MC_USE_NVLINK_IPC"):
+        wire.register([Region(whole.start + 2048, 2048)], writable=True)
+
+
+@pytest.mark.parametrize(("protocol", "waits"), [("nvlink", 1), ("efa", 0)])
+def test_a_failed_nvlink_write_is_reported_only_after_the_device_has_finished(
+    ranks, reporting, protocol, waits
+):
+    reporting(protocol=protocol)
+    (prefill,), _ = pair = ranks.pair(path="direct")
+    begin(*pair).assert_arrives()
+    running = []
+    prefill.copier.synchronize = lambda: running.append(len(prefill.rank.sender.writes))
+    prefill.spy.before_write = lambda *_: True
+
+    failed = begin(*pair, range(4))
+
+    assert [why.cause for why in failed.outcomes()] == ["write_failed"] * 2
+    assert running == [1] * waits
+    if protocol == "efa":
+        time.sleep(2.5)
+        assert not failed.incoming[0].settled
+        prefill.close()
+    wait_for(lambda: failed.incoming[0].settled)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +127,7 @@ def test_a_failed_registration_names_its_transports_cause(
         wire.register([Region(4096, 4096)])
 
 
-def test_a_failed_greeting_names_its_transports_cause(ranks, reporting):
+def test_a_failed_probe_names_its_transports_cause(ranks, reporting):
     reporting(protocol="nvlink_intra")
     prefills, decodes = ranks.pair()
     prefills[0].spy.send_probe = lambda session: -1

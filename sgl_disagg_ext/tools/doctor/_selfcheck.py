@@ -1,6 +1,7 @@
 """Loads the plugin as an SGLang server would, and reports whether every hook took hold.
 
-`python -m sgl_disagg_ext.tools.doctor._selfcheck [FILE]` writes the verdict as JSON.
+`python -m sgl_disagg_ext.tools.doctor._selfcheck [FILE]` writes the verdict as JSON. The manual
+shows that command, so this module keeps its name.
 """
 
 import logging
@@ -12,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from sgl_disagg_ext import BACKEND_NAME
-from sgl_disagg_ext.plugin._selfcheck import import_sglang, load_and_verify
+from sgl_disagg_ext.plugin.selfcheck import import_sglang, load_and_verify
 from sgl_disagg_ext.tools.doctor.check import Check, failed, passed
 from sgl_disagg_ext.tools.doctor.software import PLUGIN
 

@@ -9,13 +9,12 @@ import aiohttp
 
 from sgl_disagg_ext.protocol.topology import Topology
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.tools.doctor import _transport as transport
-from sgl_disagg_ext.tools.doctor import software, system
-from sgl_disagg_ext.tools.doctor._dp_links import open_links
-from sgl_disagg_ext.tools.doctor._links import Link, check_links, measure_links
+from sgl_disagg_ext.tools.doctor import software, system, transport
 from sgl_disagg_ext.tools.doctor.check import Check, skipped
 from sgl_disagg_ext.tools.doctor.compatibility import check_compatibility
+from sgl_disagg_ext.tools.doctor.dp_links import open_links
 from sgl_disagg_ext.tools.doctor.host import Host
+from sgl_disagg_ext.tools.doctor.links import Link, check_links, measure_links
 from sgl_disagg_ext.tools.doctor.ranks import check_control_ports, check_topology
 from sgl_disagg_ext.tools.doctor.request import check_request
 from sgl_disagg_ext.tools.doctor.servers import Launched, check_server

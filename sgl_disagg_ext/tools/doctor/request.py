@@ -9,7 +9,7 @@ from sgl_disagg_ext.tools.workload.client import Client, generate_body
 from sgl_disagg_ext.tools.workload.diagnosis import Tally, diagnose_stall
 from sgl_disagg_ext.tools.workload.probe import probe_servers
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
-from sgl_disagg_ext.wire._library import PORT_RANGE
+from sgl_disagg_ext.wire.mooncake.library import PORT_RANGE
 
 _PROMPT_TOKENS = 96
 # Prefill makes the first token; decode makes the others from what was transferred.

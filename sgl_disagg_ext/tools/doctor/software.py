@@ -9,10 +9,11 @@ from pathlib import Path
 import msgspec
 
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin._release import check_sglang, installed_version
+from sgl_disagg_ext.plugin.release import check_sglang, installed_version
 from sgl_disagg_ext.tools.doctor.check import Check, failed, passed, refused, skipped, warned
 from sgl_disagg_ext.tools.doctor.host import Host
-from sgl_disagg_ext.wire._library import load_mooncake
+from sgl_disagg_ext.tools.doctor.system import NOT_FOR_MAPPED, uses_mapped_wire
+from sgl_disagg_ext.wire.mooncake.library import load_mooncake
 
 PLUGIN = "Plugin and hooks"
 _SELF_CHECK = (sys.executable, "-m", "sgl_disagg_ext.tools.doctor._selfcheck")
@@ -60,6 +61,8 @@ def check_plugin(host: Host) -> Check:
 
 
 def check_mooncake(host: Host) -> Check:
+    if uses_mapped_wire(host):
+        return passed("Mooncake", NOT_FOR_MAPPED)
     versions = {name: installed_version(name) for name in (*_CUDA_BUILDS, _HOST_BUILD)}
     builds = {name: version for name, version in versions.items() if version}
     found = " and ".join(f"{name} {version}" for name, version in builds.items())

@@ -7,14 +7,16 @@ from sgl_disagg_ext.settings import MIB, Settings
 from sgl_disagg_ext.tools.doctor.check import Check, failed, passed, refused, skipped, warned
 from sgl_disagg_ext.tools.doctor.host import Host
 from sgl_disagg_ext.tools.launch.ports import is_free
-from sgl_disagg_ext.wire._causes import CUDA_IPC, MNNVL, asks_for_nvlink
-from sgl_disagg_ext.wire._library import (
+from sgl_disagg_ext.wire.mooncake.causes import CUDA_IPC, MNNVL, asks_for_nvlink
+from sgl_disagg_ext.wire.mooncake.library import (
     PORT_BOUNDS,
     PORT_RANGE,
     accepts_port_bound,
     check_environment,
 )
-from sgl_disagg_ext.wire.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
+
+NOT_FOR_MAPPED = "not needed, as the mapped wire is chosen"
 
 _ACCEPT_TCP = "or set SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP"
 _LARGE_GPU_BYTES = 1 << 40
@@ -27,16 +29,25 @@ def read_settings(host: Host) -> Settings:
     return Settings.from_env(host.environ)
 
 
+def uses_mapped_wire(host: Host) -> bool:
+    """Invalid settings have a check of their own."""
+    try:
+        return read_settings(host).is_mapped
+    except ConfigError:
+        return False
+
+
 def check_settings(host: Host) -> Check:
     try:
         settings = read_settings(host)
-        _transport(host)
-        check_environment(host.environ)
+        if not settings.is_mapped:
+            _transport(host)
+            check_environment(host.environ)
     except ConfigError as error:
         return refused("Settings", error, "Correct the variable, or unset it.")
     token = "no token" if settings.token is None else "a token"
     largest = Settings.from_env(host.environ, gpu_bytes=_LARGE_GPU_BYTES if host.gpus else 0)
-    staging = " to ".join(map(str, sorted({settings.staging_mb, largest.staging_mb})))
+    staging = " to ".join(map(str, sorted({x.staging_bytes // MIB for x in (settings, largest)})))
     detail = f"transport {settings.transport}, {staging} MiB of staging, {token}"
     return passed("Settings", detail)
 
@@ -44,6 +55,8 @@ def check_settings(host: Host) -> Check:
 def check_rdma(host: Host, protocol: str | None = None) -> Check:
     """`protocol` is the transport that Mooncake chose, if it has been asked."""
     name = "RDMA devices"
+    if uses_mapped_wire(host):
+        return passed(name, NOT_FOR_MAPPED)
     try:
         request = _transport(host)
     except ConfigError:
@@ -72,6 +85,8 @@ def check_rdma(host: Host, protocol: str | None = None) -> Check:
 
 def check_locked_memory(host: Host) -> Check:
     name = "Locked memory"
+    if uses_mapped_wire(host):
+        return passed(name, NOT_FOR_MAPPED)
     try:
         over_tcp = _transport(host).protocol == TCP
     except ConfigError:
@@ -94,16 +109,17 @@ def check_ports(host: Host) -> Check:
         control = read_settings(host).control_port_range()
     except ConfigError:
         return skipped(name, "needs valid settings")
-    bounds = [host.environ.get(variable, str(port)) for variable, port in PORT_BOUNDS.items()]
-    if not all(map(accepts_port_bound, bounds)) or int(bounds[0]) > int(bounds[1]):
-        return failed(
-            name,
-            f"Mooncake does not accept the port range {bounds[0]!r} to {bounds[1]!r}",
-            f"Set {PORT_RANGE} to a range within 1024–32767.",
-        )
-    data = range(int(bounds[0]), int(bounds[1]) + 1)
-    ranks = max(host.gpus, 1)
-    needs = [("Mooncake's", data, 2 * ranks, PORT_RANGE)]
+    ranks, needs, data_ports = max(host.gpus, 1), [], "no data ports"
+    if not uses_mapped_wire(host):
+        bounds = [host.environ.get(variable, str(port)) for variable, port in PORT_BOUNDS.items()]
+        if not all(map(accepts_port_bound, bounds)) or int(bounds[0]) > int(bounds[1]):
+            return failed(
+                name,
+                f"Mooncake does not accept the port range {bounds[0]!r} to {bounds[1]!r}",
+                f"Set {PORT_RANGE} to a range within 1024–32767.",
+            )
+        data = range(int(bounds[0]), int(bounds[1]) + 1)
+        needs, data_ports = [("Mooncake's", data, 2 * ranks, PORT_RANGE)], f"data on {_span(data)}"
     if control is not None:
         needs.append(("control", control, ranks, "SGL_DISAGG_CONTROL_PORTS"))
     for kind, ports, needed, variable in needs:
@@ -115,7 +131,7 @@ def check_ports(host: Host) -> Check:
         fix = "Run: sysctl -w net.ipv4.ip_local_port_range='32768 60999'"
         return warned(name, f"only {count:,} ports are left for outgoing connections", fix)
     where = "any port" if control is None else _span(control)
-    return passed(name, f"data on {_span(data)}, control on {where}")
+    return passed(name, f"{data_ports}, control on {where}")
 
 
 def check_open_files(host: Host) -> Check:

@@ -6,9 +6,9 @@ from importlib.resources import files
 import jinja2
 
 from sgl_disagg_ext.tools.loadtest import chart, figures
-from sgl_disagg_ext.tools.loadtest._slowest_table import slowest_table
 from sgl_disagg_ext.tools.loadtest.plots import step_charts, sweep_charts
 from sgl_disagg_ext.tools.loadtest.results import Run
+from sgl_disagg_ext.tools.loadtest.slowest_table import slowest_table
 from sgl_disagg_ext.tools.loadtest.summary import summarize
 
 _HEADLINE = (figures.TTFT_P50, figures.TPOT_P50, figures.THROUGHPUT, figures.GOODPUT)

@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from sgl_disagg_ext.tools.loadtest._phases import Phases
+from sgl_disagg_ext.tools.loadtest.phases import Phases
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
 from sgl_disagg_ext.tools.loadtest.transfer import Transfer
-from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH
 from sgl_disagg_ext.tools.workload.client import ServerInfo
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 from sgl_disagg_ext.tools.workload.driver import Ending, Status
+from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH
 from sgl_disagg_ext.tools.workload.store import Format, read_records
 from sgl_disagg_ext.tools.workload.textfile import InputError
 

@@ -10,8 +10,8 @@ from rich.console import Console
 
 from sgl_disagg_ext import __version__
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools.loadtest._flush import choose_flushed, flush_caches
-from sgl_disagg_ext.tools.loadtest._phases import split_ttft
+from sgl_disagg_ext.tools.loadtest.flush import choose_flushed, flush_caches
+from sgl_disagg_ext.tools.loadtest.phases import split_ttft
 from sgl_disagg_ext.tools.loadtest.results import (
     RESULTS_FORMAT,
     PlannedStep,

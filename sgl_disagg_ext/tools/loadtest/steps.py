@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from sgl_disagg_ext.tools.loadtest.scenario import MAX_CONCURRENCY, Scenario
-from sgl_disagg_ext.tools.workload._openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.client import generate_body
 from sgl_disagg_ext.tools.workload.driver import Request
+from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.prompts import Content, Prompt, read_prompts
 from sgl_disagg_ext.tools.workload.synthetic import random_tokens, spread_lengths
 from sgl_disagg_ext.tools.workload.trace import read_trace, scaled_length, trace_tokens

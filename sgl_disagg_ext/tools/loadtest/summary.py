@@ -6,14 +6,14 @@ from collections.abc import Iterable
 import msgspec
 import numpy as np
 
-from sgl_disagg_ext.tools.loadtest._slowest import SlowRequest, slowest_requests
 from sgl_disagg_ext.tools.loadtest.results import RequestRecord, Run, RunHeader, StepResults
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
+from sgl_disagg_ext.tools.loadtest.slowest import SlowRequest, slowest_requests
 from sgl_disagg_ext.tools.loadtest.transfer import Transfer
-from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH
 from sgl_disagg_ext.tools.workload.causes import count_causes
 from sgl_disagg_ext.tools.workload.client import ServerInfo
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
+from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH
 
 
 class Counts(msgspec.Struct):

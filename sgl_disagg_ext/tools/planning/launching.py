@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import bare_host, join_address
-from sgl_disagg_ext.settings import default_staging_mb
-from sgl_disagg_ext.tools.planning._costs import DEFAULT_CHUNK_TOKENS
+from sgl_disagg_ext.settings import MAPPED, default_staging_mb
+from sgl_disagg_ext.tools.planning.costs import DEFAULT_CHUNK_TOKENS
 from sgl_disagg_ext.tools.planning.pools import Pools
 from sgl_disagg_ext.tools.planning.source import Source
 from sgl_disagg_ext.tools.planning.storage import Storage
@@ -36,7 +36,9 @@ def server_launch(
     environment = {}
     # The default depends on the GPU and on the transport, which the plan does not know.
     defaults = {default_staging_mb(0), default_staging_mb(int(server.gpu_memory_gib * GIB))}
-    if defaults != {wishes.staging_mb}:
+    if not wishes.staging_mb:
+        environment["SGL_DISAGG_TRANSPORT"] = MAPPED
+    elif defaults != {wishes.staging_mb}:
         environment["SGL_DISAGG_STAGING_MB"] = str(wishes.staging_mb)
     if storage.convolution_dtype == "float32":
         environment["SGLANG_MAMBA_CONV_DTYPE"] = "float32"

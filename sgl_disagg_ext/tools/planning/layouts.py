@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Section, Stream
 from sgl_disagg_ext.layout.rows import ceil_div
 from sgl_disagg_ext.layout.states import blocked_convolution, mamba2_convolution
-from sgl_disagg_ext.tools.planning._compressed import RATIO, REQUEST_STATE, compressed_streams
+from sgl_disagg_ext.tools.planning.compressed import RATIO, REQUEST_STATE, compressed_streams
 from sgl_disagg_ext.tools.planning.model import (
     Compressed,
     Heads,

@@ -5,16 +5,16 @@ from dataclasses import replace
 from msgspec import Struct
 
 from sgl_disagg_ext.settings import MIB
-from sgl_disagg_ext.tools.planning._costs import Costs
-from sgl_disagg_ext.tools.planning._overlap import Overlap, estimate_overlap
-from sgl_disagg_ext.tools.planning._sides import Side, work_out
-from sgl_disagg_ext.tools.planning._unknowns import find_unknowns
+from sgl_disagg_ext.tools.planning.costs import Costs
 from sgl_disagg_ext.tools.planning.launching import Launch, router_command, server_launch
+from sgl_disagg_ext.tools.planning.overlap import Overlap, estimate_overlap
 from sgl_disagg_ext.tools.planning.pools import Pools, size_decode, size_prefill
 from sgl_disagg_ext.tools.planning.routes import Transfer, plan_between_stages
+from sgl_disagg_ext.tools.planning.sides import Side, work_out
 from sgl_disagg_ext.tools.planning.source import Source
 from sgl_disagg_ext.tools.planning.storage import Storage
 from sgl_disagg_ext.tools.planning.traps import find_traps
+from sgl_disagg_ext.tools.planning.unknowns import find_unknowns
 from sgl_disagg_ext.tools.planning.weights import Weights
 from sgl_disagg_ext.tools.planning.wishes import Wishes
 

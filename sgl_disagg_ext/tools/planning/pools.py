@@ -11,8 +11,8 @@ from sgl_disagg_ext.decode.sizing import DEFAULT_MAX_RUNNING, size_mamba_pool
 from sgl_disagg_ext.layout.geometry import Layout
 from sgl_disagg_ext.layout.rows import ceil_div
 from sgl_disagg_ext.settings import MIB
-from sgl_disagg_ext.tools.planning._costs import DEFAULT_CHUNK_TOKENS, Costs, costs_of
 from sgl_disagg_ext.tools.planning.config import ModelError
+from sgl_disagg_ext.tools.planning.costs import DEFAULT_CHUNK_TOKENS, Costs, costs_of
 from sgl_disagg_ext.tools.planning.wishes import GIB, Server, Wishes
 
 # SGLang's defaults.

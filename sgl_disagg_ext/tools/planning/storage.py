@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from sgl_disagg_ext.tools.planning._quantization import Quantization, read_quantization
 from sgl_disagg_ext.tools.planning.config import Config, ModelError
 from sgl_disagg_ext.tools.planning.model import Compressed, Heads, Latent, Model
+from sgl_disagg_ext.tools.planning.quantization import Quantization, read_quantization
 from sgl_disagg_ext.tools.planning.wishes import Tuning, Wishes
 
 # An element of the last holds two values.

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from sgl_disagg_ext.tools.planning._quantization import Quantization
 from sgl_disagg_ext.tools.planning.config import Config
 from sgl_disagg_ext.tools.planning.launching import GPUS_PER_NODE, fits_one_node
 from sgl_disagg_ext.tools.planning.model import Compressed, Heads, Latent, Model
 from sgl_disagg_ext.tools.planning.pools import Pools
+from sgl_disagg_ext.tools.planning.quantization import Quantization
 from sgl_disagg_ext.tools.planning.storage import Storage
 from sgl_disagg_ext.tools.planning.wishes import Wishes
 

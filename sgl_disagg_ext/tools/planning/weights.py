@@ -6,11 +6,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sgl_disagg_ext.tools.planning._quantization import Quantization, read_quantization
-from sgl_disagg_ext.tools.planning._tensors import Tensor, language_tensors
 from sgl_disagg_ext.tools.planning.config import Config, ModelError
 from sgl_disagg_ext.tools.planning.model import Model
+from sgl_disagg_ext.tools.planning.quantization import Quantization, read_quantization
 from sgl_disagg_ext.tools.planning.storage import DTYPE_BYTES, checkpoint_dtype
+from sgl_disagg_ext.tools.planning.tensors import Tensor, language_tensors
 from sgl_disagg_ext.tools.planning.wishes import GIB, Server
 
 _TABLES = ("embedding", "lm_head")

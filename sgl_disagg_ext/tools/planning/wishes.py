@@ -111,6 +111,7 @@ class Wishes:
     input_len: int = 4096
     output_len: int = 512
     mem_fraction_static: float = 0.85
+    # It is 0 on the mapped wire, and on no other.
     staging_mb: int = 256
     weights_gib: float | None = None
     model_path: str | None = None

@@ -9,10 +9,10 @@ from typing import Any
 from rich.console import Console
 
 from sgl_disagg_ext.tools.verify.answers import Answer, Sampling, answer_from
-from sgl_disagg_ext.tools.workload._openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.client import Client, generate_body
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Ending, Limits, Request, Status
+from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.progress import show_progress
 from sgl_disagg_ext.tools.workload.prompts import Prompt
 from sgl_disagg_ext.tools.workload.reply import RequestFailed

@@ -7,7 +7,7 @@ import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.verify.answers import Sampling, SavedAnswers, read_answers
-from sgl_disagg_ext.tools.workload._openai_request import OpenAiRequest
+from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.prompts import Prompt, read_prompts
 from sgl_disagg_ext.tools.workload.synthetic import random_tokens
 

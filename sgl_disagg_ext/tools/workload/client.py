@@ -11,11 +11,11 @@ import aiohttp
 import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools.workload._openai_request import CHAT_PATH, endpoint_of
-from sgl_disagg_ext.tools.workload._route import Route
 from sgl_disagg_ext.tools.workload.http import HttpError, fetch, open_session, post_generate
+from sgl_disagg_ext.tools.workload.openai_request import CHAT_PATH, endpoint_of
 from sgl_disagg_ext.tools.workload.prompts import Content
 from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed
+from sgl_disagg_ext.tools.workload.route import Route
 from sgl_disagg_ext.tools.workload.target import Target
 
 _CONNECT_SECONDS = 30

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH, endpoint_of
-from sgl_disagg_ext.tools.workload._route import Route
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis, Tally, diagnose_stall, find_dead_side
+from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH, endpoint_of
 from sgl_disagg_ext.tools.workload.probe import probe_servers
 from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed
+from sgl_disagg_ext.tools.workload.route import Route
 
 Status = Literal["done", "failed", "timed_out"]
 Ending = Literal["completed", "stalled", "interrupted"]

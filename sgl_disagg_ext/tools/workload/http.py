@@ -10,8 +10,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from sgl_disagg_ext.tools.workload._openai_reply import OpenAiReplyReader
-from sgl_disagg_ext.tools.workload._openai_request import GENERATE_PATH, endpoint_of
+from sgl_disagg_ext.tools.workload.openai_reply import OpenAiReplyReader
+from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH, endpoint_of
 from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed, error_message, parse_reply
 
 MAX_REPLY_BYTES = 64 * 2**20

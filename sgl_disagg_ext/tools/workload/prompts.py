@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from sgl_disagg_ext.tools.workload._openai_records import (
+from sgl_disagg_ext.tools.workload.openai_records import (
     batch_requests,
     chat_request,
     given_fields,
     is_conversation,
 )
-from sgl_disagg_ext.tools.workload._openai_request import OpenAiRequest
+from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.textfile import MAX_RECORDS, InputError, json_records, read_text
 
 PROMPT_FIELDS = ("prompt", "question", "text", "instruction", "input", "input_ids", "messages")

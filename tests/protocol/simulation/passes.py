@@ -1,6 +1,6 @@
 """A prefill's forward passes, layer by layer, with SGLang's prefix cache at work between them."""
 
-from sgl_disagg_ext.protocol._ahead import Forecast
+from sgl_disagg_ext.protocol.ahead import Forecast
 from tests.protocol.simulation import model as models
 from tests.protocol.simulation.world import Queue
 

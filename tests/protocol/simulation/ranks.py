@@ -3,20 +3,20 @@
 Nothing here decides anything about a request, a link or withheld memory.
 """
 
-import dataclasses
-
+import msgspec
 from msgspec.structs import replace
 
 from sgl_disagg_ext.errors import Unavailable
 from sgl_disagg_ext.layout.regions import AddressMap, Region
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol._acceptor import Acceptor
-from sgl_disagg_ext.protocol._connector import Connector
-from sgl_disagg_ext.protocol._facts import About
+from sgl_disagg_ext.protocol.acceptor import Acceptor
+from sgl_disagg_ext.protocol.connector import Connector
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.topology import RankRecord
+from sgl_disagg_ext.wire.base import SendersWord
+from sgl_disagg_ext.wire.mooncake import fences
 from tests.protocol.simulation.checks import require
 from tests.protocol.simulation.control import Connection
 from tests.protocol.simulation.wire import Lane, Transfer
@@ -36,9 +36,9 @@ def require_a_fault_behind(why):
 class WatchedSender(Sender):
     """It also invites larger chunks than it has room for, as if its staging were fragmented."""
 
-    def add_link(self, link, connections):
+    def add_link(self, link, note):
         link.hello = replace(link.hello, staging=link.route.decode.memory.staging)
-        super().add_link(link, connections)
+        super().add_link(link, note)
 
     def send(self, link, message):
         if isinstance(message, m.Welcome):
@@ -56,11 +56,9 @@ class WatchedSender(Sender):
 class WatchedReceiver(Receiver):
     """Notes who was last given each slot, from the grants that it sends."""
 
-    def handle(self, link, message):
-        if isinstance(message, m.Welcome):
-            theirs = self.observer.connections[link].prefill.memory.staging
-            message = replace(message, slot_bytes=theirs.slot_bytes)
-        super().handle(link, message)
+    def open_link(self, link, welcome):
+        theirs = self.observer.connections[link].prefill.memory.staging
+        super().open_link(link, replace(welcome, slot_bytes=theirs.slot_bytes))
 
     def send(self, link, message):
         if isinstance(message, m.Grant) and message.slot is not None:
@@ -80,8 +78,9 @@ class Rank(Observer):
         self.shard, self.memory = shard, memory
         self.addresses = AddressMap(shard.layout, memory.regions)
         self.epoch = f"{self.world.rng.getrandbits(64):x}"
-        self.adapters = (f"{server.address}:{shard.group_rank}@nic",) if self.world.rdma else ()
-        self.limits = dataclasses.replace(server.limits, about=About(adapters=self.adapters))
+        on_rdma = self.world.transport == "rdma"
+        self.adapters = (f"{server.address}:{shard.group_rank}@nic",) if on_rdma else ()
+        self.limits = server.limits
         self.alive = True
         self.requests = {}
         self.lanes = []
@@ -116,20 +115,16 @@ class PrefillRank(Rank):
         self.machine = self.sender = WatchedSender(
             shard, self.addresses, memory.staging, self.limits, self
         )
-        self.links = Acceptor(self.sender, self, self.epoch, "", ("tcp", "tcp"))
+        self.links = Acceptor(self.sender, self, self.epoch, "", self.world.transport)
+        # The decode ranks to which a write has failed.
+        self.failed = set()
         self.record = RankRecord(shard.position, self.epoch, server.address, 1 + shard.group_rank)
         self.world.listeners[self.record.host, self.record.port] = self
 
     def at_rest(self):
         sender = self.sender
         dead = any(route.is_cut or link.closed for route, link in self.links.links.items())
-        busy = (
-            sender.rooms
-            or len(sender.lobby)
-            or sender.writes
-            or sender.doubted
-            or self.links.departed
-        )
+        busy = sender.rooms or len(sender.lobby) or sender.writes or sender.doubted
         return not (self.alive and (busy or dead))
 
     def check_baseline(self):
@@ -145,29 +140,61 @@ class PrefillRank(Rank):
 
     def advance(self):
         while (write := self.sender.next_write()) is not None:
+            granted, part = write.parts[0]
             facts = {
-                "early grant": write.grant.early,
-                "chunk ahead": write.grant.chunk.ahead,
+                "early grant": granted.grant.early,
+                "chunk ahead": part.chunk.ahead,
+                "early grant written ahead": granted.grant.early and part.chunk.ahead,
                 "chunk of several slots": write.slots > 1,
-                "grant written in parts": write.grant.chunk != write.granted.grant.chunk,
+                "grant written in parts": part.chunk != granted.grant.chunk,
+                "grants in one write": len({granted for granted, _ in write.parts}) > 1,
+                "gathered direct write": write.direct and write.gather is not None,
+                "early window": granted.grant.early
+                and write.link.plan[part.chunk.band].stream == "swa",
             }
             self.world.seen.update(fact for fact, holds in facts.items() if holds)
-            self.kernels.put(self.step, self._gather, write, write.slot is not None)
+            self.kernels.put(self.step, self._gather, write)
 
     def transmit(self, route, frame):
         return route.send(self, frame)
 
-    def greet(self, link, then):
+    def attach(self, link):
+        """A lane is opened with the first write."""
+
+    def probe(self, link, then):
         def write():
-            if self.world.strikes("failed greeting") or not decode.alive:
+            if self.world.strikes("failed probe") or not decode.alive:
                 then(ConnectionError("no route"))
                 return
             if not self.lanes_to(decode):
                 Lane(self, decode).accepted = True
-            then(self.data_connections(link))
+            if link.is_open or not self.world.strikes("misplaced probe"):
+                decode.probes[link.hello.link] = self.epoch.encode()
+            then(self.answer(link, msgspec.msgpack.encode(0)))
 
         decode = link.route.decode
         self.world.soon(self.step, write)
+
+    def answer(self, link, question):
+        decode, census = link.route.decode, msgspec.msgpack.decode(question)
+        live = [
+            lane.address for lane in self.lanes if lane.decode is decode and lane.open_on_prefill
+        ]
+        return msgspec.msgpack.encode(
+            fences.Note(census, live, self.adapters, decode in self.failed)
+        )
+
+    def detach(self, link):
+        """Some time later, the connections to a rank that has not come back are closed."""
+
+        def hang_up():
+            if all(route.decode is not decode for route in self.links.links):
+                self.world.seen["closed data connections"] += 1
+                for lane in self.lanes:
+                    lane.hung_up |= lane.decode is decode
+
+        decode = link.route.decode
+        self.world.at(self.world.now + self.limits.bootstrap_timeout, hang_up)
 
     def time_link(self, link, then):
         raise NotImplementedError("no schedule runs `doctor`")
@@ -180,38 +207,32 @@ class PrefillRank(Rank):
             if lane.decode is decode and not (lane.hung_up or lane.broken)
         ]
 
-    def data_connections(self, link):
-        ours = (lane for lane in self.lanes if lane.decode is link.route.decode)
-        return tuple(lane.address for lane in ours if lane.open_on_prefill)
-
-    def close_data_connections(self, departed):
-        self.world.seen["closed data connections"] += 1
-        for lane in self.lanes:
-            lane.hung_up |= lane.decode.session == departed.session
-
-    def abandon(self, link):
-        """A write here is never retried, and no handshake hangs."""
-
-    cut_slow_handshakes = abandon
-
-    def _gather(self, write, packed):
-        if packed:
-            self.memory.gather(write.pieces, write.rows, write.descriptors.sources[0])
-        digests = self.memory.digests(write.pieces, write.rows) if write.grant.checksum else b""
-        if write.depart():
+    def _gather(self, write):
+        if write.gather is not None:
+            self.memory.gather(*write.gather, write.staged_at)
+        digests = [self.memory.digests(*selection) for selection in write.digested]
+        if not write.depart():
+            self.sender.not_carried(write)
+        elif write.copies:
             Transfer(self, write.link.route.decode, write, digests)
         else:
-            self.sender.not_carried([write])
+            self.sender.wrote(write, True, digests)
 
 
 class DecodeRank(Rank):
     def __init__(self, server, shard, memory):
         super().__init__(server, shard, memory)
-        self.session = f"{self.epoch}:1"
         self.machine = self.receiver = WatchedReceiver(
             shard, self.addresses, memory.staging, self.limits, self, self
         )
-        self.links = Connector(self.receiver, self)
+        self.fence = {
+            "tcp": lambda: fences.ConnectionFence(self.data_sockets),
+            "rdma": lambda: fences.QueuePairFence(self.disconnect_adapters, self.in_background),
+            "efa": fences.CleanRecordFence,
+            "mapped": SendersWord,
+        }[self.world.transport]()
+        self.links = Connector(self.receiver, self, self.fence)
+        self.probes = {}
         self.slot_holders = {}
         self.connections = {}
         self.aux = {}
@@ -246,11 +267,13 @@ class DecodeRank(Rank):
 
     def start_fence(self, hold):
         self.world.seen["withheld pages" if hold.arrivals[0].slot is None else "withheld slot"] += 1
-        self.links.start_fence(hold)
+        self.fence.start(hold)
+
+    def read_probe(self, link, then):
+        self.kernels.put(self.step, then, self.probes.get(link.id, b""))
 
     def data_sockets(self):
-        """RDMA has none, so there a fence cannot see what is still in the network."""
-        return [] if self.adapters else [found for lane in self.lanes if (found := lane.socket())]
+        return [found for lane in self.lanes if (found := lane.socket())]
 
     def disconnect_adapters(self, peer_adapters):
         if self.world.strikes("failed disconnect"):
@@ -291,14 +314,12 @@ class DecodeRank(Rank):
             shard=self.shard,
             regions=self.memory.regions,
             staging=m.Staging(Region(1, 2 * LEGAL_SLOT_BYTES), LEGAL_SLOT_BYTES, 1),
-            session=self.session,
-            transport="tcp",
-            data_port=0 if self.adapters else 1,
-            adapters=self.adapters,
+            transport=self.world.transport,
+            wire=b"",
+            probe=0,
             server=self.server.address,
+            address=self.server.address,
             facts={},
-            # A decode without this limit stands for release 0.1.0.
-            takes_ahead=bool(self.limits.ahead_tokens),
         )
 
     def transmit(self, link, frame):

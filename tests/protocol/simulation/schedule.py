@@ -14,7 +14,8 @@ HARMFUL = {
     "lost frame": 0.02,
     "slow write": 0.15,
     "failed write": 0.15,
-    "failed greeting": 0.15,
+    "failed probe": 0.15,
+    "misplaced probe": 0.1,
     "failed disconnect": 0.3,
     "corruption": 0.1,
     "cut": 0.6,
@@ -28,6 +29,7 @@ HARMFUL = {
 }
 # These are harmless too. Only a prefill that sends layer by layer meets them.
 BETWEEN_PASSES = {"swapped pages": 0.2, "started over": 0.05}
+SLOTS = (1, 2, 4, 8, 16, 40)
 TP_PAIRS = ((1, 1), (1, 1), (1, 1), (1, 2), (1, 2), (2, 1), (2, 1), (3, 1), (2, 2), (3, 2))
 
 
@@ -82,7 +84,10 @@ class Schedule:
         prefill_pp, decode_pp = (1, 1)
         if prefill_tp * decode_tp < 3:
             prefill_pp, decode_pp = rng.choice(((1, 1),) * 6 + ((2, 1), (2, 1), (2, 2)))
-        path = PathRule(rng.choice((0, 0, 12, float("inf"), float("inf"))))
+        mapped = world.transport == "mapped"
+        path = PathRule(0 if mapped else rng.choice((0, 0, 12, 12, float("inf"), float("inf"))))
+        sizes = [(0, 4096, 256), (4096, 200, 16), (4096, 4096, 256)]
+        chunks = [ChunkLimits(packed, direct, None if mapped else n) for packed, direct, n in sizes]
 
         def build(kind, tp, pp):
             limits = Limits(
@@ -92,13 +97,11 @@ class Schedule:
                 withhold_limit=rng.choice((0.0, 0.25)),
                 checksum=rng.random() < (0.7 if "corruption" in world.faults else 0.1),
                 rule=path,
-                # The first is release 0.1.0's.
-                chunks=rng.choice((ChunkLimits(), ChunkLimits(4096, 200, 16), ChunkLimits(4096))),
-                early_grants=rng.random() < 0.7,
+                chunks=rng.choice(chunks),
                 write_timeout=self.timeout if self.calm else rng.choice((1, self.timeout)),
                 ahead_tokens=rng.choice((0, 1, 1, 1, 1, 1, 8)) if self.layerwise else 0,
             )
-            sizes = {"page": rng.choice((1, 2, 4)), "slots": rng.choice((1, 2, 4, 8, 16, 40))}
+            sizes = {"page": rng.choice((1, 2, 4)), "slots": 0 if mapped else rng.choice(SLOTS)}
             slot_bytes = rng.choice((48, 96, 256, 1024))
             return kind(world, self.model, limits, tp=tp, pp=pp, slot_bytes=slot_bytes, **sizes)
 
@@ -167,7 +170,7 @@ class Schedule:
         facts = {
             "unequal TP": prefill.tp != decode.tp,
             "unequal pages": prefill.page != decode.page,
-            "RDMA": self.world.rdma,
+            self.world.transport: True,
             "pipeline": prefill.pp > 1,
             "prefix": request.prefix > 0,
             "several prefills": len(self.prefills) > 1,

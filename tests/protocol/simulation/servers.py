@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from sgl_disagg_ext.layout.geometry import Position, Shard
-from sgl_disagg_ext.protocol._routing import FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.channel import lone_frame
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.messages import Reject
 from sgl_disagg_ext.protocol.outgoing import Outgoing
+from sgl_disagg_ext.protocol.routing import FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.states import Status, failure
 from sgl_disagg_ext.protocol.topology import Serving, Topology
 from tests.protocol.simulation import model as models
@@ -170,7 +170,10 @@ class DecodeServer(Server):
 
     def submit(self, request, prefill):
         job = self.admit(request)
+        # Without the length, windows and states wait for their offer.
+        length = request.tokens if self.world.rng.random() < 0.8 else None
         for rank, incoming in job.rooms.items():
+            incoming.length = length
             rank.post(rank.links.routes.add, Route(incoming, prefill.address, FIND_DP_RANK))
         return job
 

@@ -1,6 +1,7 @@
-"""A model of Mooncake: TCP connections or RDMA queue pairs, and writes that fail and land late."""
+"""A model of the wires: connections or queue pairs, and writes that fail and land late."""
 
-from sgl_disagg_ext.protocol._fences import TcpSocket
+from sgl_disagg_ext.wire.mooncake.descriptors import descriptors_of
+from sgl_disagg_ext.wire.mooncake.fences import TcpSocket
 from tests.protocol.simulation.checks import require
 
 
@@ -31,13 +32,13 @@ class Lane:
 
 
 class Transfer:
-    """One write inside Mooncake. It cannot be cancelled, and reads its source as it lands."""
+    """One write on the wire. It cannot be cancelled, and reads its source as it lands."""
 
     def __init__(self, prefill, decode, write, digests):
         self.prefill, self.write = prefill, write
         self._world, self._decode, self._digests = prefill.world, decode, digests
         self._request = prefill.requests[write.outgoing]
-        self._left = list(zip(*write.descriptors, strict=True))
+        self._left = list(zip(*descriptors_of(write.copies), strict=True))
         world, idle = self._world, (lane for lane in prefill.lanes_to(decode) if not lane.busy)
         world.rng.shuffle(self._left)
         self._lane = next(idle, None) or Lane(prefill, decode)
@@ -48,7 +49,9 @@ class Transfer:
 
     @property
     def _reachable(self):
-        return self._decode.alive and not self._lane.broken
+        # On these, it is the sender's own device that moves the bytes.
+        stopped = self._world.transport in ("efa", "mapped") and not self.prefill.alive
+        return self._decode.alive and not (self._lane.broken or stopped)
 
     def _begin(self):
         world = self._world
@@ -60,8 +63,18 @@ class Transfer:
             return
         self._lane.failed = True
         self._land(world.rng.randrange(len(self._left)) if self._lane.accepted else 0)
+        self.prefill.failed.add(self._decode)
+        if world.transport == "mapped":
+            self._left.clear()
+        elif world.transport == "efa" and self.prefill.alive:
+            # Only this gives decode its memory back.
+            world.at(world.now + 6, self._restart_prefill)
         self.prefill.step(self.prefill.sender.wrote, self.write, False, self._digests)
         world.at(world.now + world.rng.choice((0.05, 4.0)) * world.rng.random(), self._finish)
+
+    def _restart_prefill(self):
+        if self.prefill.alive:
+            self.prefill.server.restart()
 
     def _finish(self):
         if not self._lane.open_on_prefill and self._reachable:
@@ -70,7 +83,7 @@ class Transfer:
         self._lane.accepted, self._lane.busy = True, False
 
     def _land(self, count):
-        grant, rng = self.write.grant, self._world.rng
+        grant, rng = self.write.parts[0][0].grant, self._world.rng
         for _ in range(count if self._reachable else 0):
             source, target, size = self._left.pop()
             data = self.prefill.memory.read(source, size)

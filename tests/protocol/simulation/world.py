@@ -13,7 +13,7 @@ class World:
 
     def __init__(self, seed):
         self.rng = random.Random(seed)
-        self.rdma = self.rng.random() < 0.3
+        self.transport = self.rng.choice(("tcp",) * 5 + ("rdma",) * 2 + ("mapped",) * 2 + ("efa",))
         self.now = 0.0
         self.faults = {}
         self.seen = Counter()

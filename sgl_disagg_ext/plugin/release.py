@@ -1,0 +1,159 @@
+"""What differs between SGLang's releases. The rest of this package asks `release()` for it.
+
+This loads in every SGLang process, so each method imports what it needs from SGLang itself.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from sgl_disagg_ext.errors import ConfigError
+
+# We hook SGLang's internals, which any release may change.
+TESTED_SGLANG = SpecifierSet(">=0.5.21,<1.1")
+
+_RETIRER = "managers.scheduler_components.request_retirer.RequestRetirer"
+
+
+class Release1_0:
+    last_resolution_step = "validate_training_free_loop"
+    # The targets of hooks, under `sglang.srt`.
+    checksum_factory = "disaggregation.checksum.KvChecksumComputer.for_kv_args"
+    health_check = "managers.tokenizer_manager.TokenizerManager.create_health_check_rid"
+    queued_abort = f"{_RETIRER}.abort"
+    rejection = f"{_RETIRER}.retire_unadmitted"
+    retraction = "managers.schedule_batch.retract_decode"
+    # Whether each health check calls `health_check`. If not, that is called once, at start-up.
+    hooks_each_health_check = True
+    # Whether `forecasts.py` knows this release's requests and pools.
+    forecasts_pages = True
+
+    def dp_size(self, parallel: Any) -> int:
+        return int(parallel.num_dp_ranks)
+
+    def transfer_of(self, queue: Any, req: Any) -> tuple[int, Any]:
+        """The tokens and the state payloads that a transfer of `req` would have now."""
+        from sglang.srt.disaggregation.utils import pre_alloc_fill_len
+
+        tokens = pre_alloc_fill_len(req)
+        return tokens, queue.state_transfer_payloads(req, total_prefix_len=0, seq_len=tokens)
+
+    def steps_in_flight(self, scheduler: Any) -> Any:
+        """The overlap scheduler's deque of steps whose results it has yet to take."""
+        return scheduler.inflight_steps
+
+    def batch_and_result(self, step: Any) -> tuple[Any, Any]:
+        return step.batch, step.result
+
+    def retract(self, original: Callable[..., Any], batch: Any, retirer: Any) -> Any:
+        return original(batch=batch, request_retirer=retirer)
+
+    def state_can_be_copied(self, allocator: Any) -> bool:
+        return allocator.state is None or bool(allocator.state.backs_up_state)
+
+    def spreads_the_index_by_token(self) -> bool:
+        """Under DCP, Kimi-K3.1 deals out the tokens of its sparse-attention index too."""
+        from sglang.srt.layers.dcp.layout import dsa_shards_index_k
+
+        return bool(dsa_shards_index_k())
+
+    def prepare_recompute(self, req: Any) -> None:
+        req.time_stats.set_retract_time()
+
+    def computed_output(self, req: Any) -> Any:
+        """The output tokens that have KV, which prefill gets as part of a recomputed prompt."""
+        return req.output_ids[:-1]
+
+
+class Release0_5(Release1_0):
+    last_resolution_step = "validate_deepep_v2_dispatch_token_budget"
+    checksum_factory = "disaggregation.checksum.KvChecksumComputer.__init__"
+    health_check = "managers.tokenizer_manager.TokenizerManager.init_disaggregation"
+    queued_abort = rejection = "managers.scheduler.Scheduler._release_aborted_request"
+    retraction = "managers.schedule_batch.ScheduleBatch.retract_decode"
+    hooks_each_health_check = False
+    forecasts_pages = False
+
+    def dp_size(self, parallel: Any) -> int:
+        """In 0.5.21, `dp_size` counts the groups of DP attention too."""
+        return int(max(parallel.dp_size, parallel.attn_dp_size))
+
+    def spreads_the_index_by_token(self) -> bool:
+        return False
+
+    def transfer_of(self, queue: Any, req: Any) -> tuple[int, Any]:
+        """These releases have no function for the payloads. Every other state is in KV pages."""
+        tokens, requests = queue._pre_alloc_fill_len(req), queue.req_to_token_pool
+        allocator, row = queue.token_to_kv_pool_allocator, req.kv.req_pool_idx
+        page_size, payloads = allocator.page_size, []
+        first_slots = requests.req_to_token[row, :tokens:page_size]
+        for kind in queue.kv_manager.kv_args.state_types:
+            if kind == "mamba":
+                slot = requests.req_index_to_mamba_index_mapping[row : row + 1]
+                indices = requests.translate_mamba_indices(slot)
+            elif kind in ("swa", "block_scale_swa"):
+                first_page = max(0, tokens - queue.scheduler.sliding_window_size) // page_size
+                slots = allocator.translate_swa_indices_for_transfer(first_slots[first_page:])
+                indices = slots // page_size
+            elif kind == "dsa_tail":
+                indices = first_slots.new_tensor([row])
+            else:
+                indices = first_slots // page_size
+            payloads.append(indices.cpu().numpy())
+        return tokens, payloads
+
+    def steps_in_flight(self, scheduler: Any) -> Any:
+        return getattr(scheduler, "result_queue", None)
+
+    def batch_and_result(self, step: Any) -> tuple[Any, Any]:
+        return step[0], step[1]
+
+    def retract(self, original: Callable[..., Any], batch: Any, retirer: Any) -> Any:
+        return original(batch)
+
+    def state_can_be_copied(self, allocator: Any) -> bool:
+        return True
+
+    def prepare_recompute(self, req: Any) -> None:
+        """Here the last token leaves the output until the recomputed KV has arrived."""
+        super().prepare_recompute(req)
+        if req.output_ids:
+            req.pd_rebootstrap_forced_output_id = req.output_ids.pop()
+        req.pd_rebootstrap_in_progress = True
+
+    def computed_output(self, req: Any) -> Any:
+        return req.output_ids
+
+
+# Each adapter serves from its release on.
+ADAPTERS = {Version("0"): Release0_5, Version("1.0.dev0"): Release1_0}
+
+
+def installed_version(*distributions: str) -> str | None:
+    for name in distributions:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def check_sglang(version: str | None) -> None:
+    if version is None or not TESTED_SGLANG.contains(version, prereleases=True):
+        found = "is not installed" if version is None else f"{version} is not a tested release"
+        raise ConfigError(f"SGLang {found}", fix=f"Run: pip install 'sglang{TESTED_SGLANG}'")
+
+
+def sglang_version() -> str | None:
+    return installed_version("sglang", "sglang-cpu")
+
+
+@cache
+def release() -> Release1_0:
+    """An unknown release gets the nearest adapter, and start-up then checks that it fits."""
+    version = Version(sglang_version() or "0")
+    return ADAPTERS[max(first for first in ADAPTERS if first <= version)]()

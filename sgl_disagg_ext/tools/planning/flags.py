@@ -1,0 +1,149 @@
+"""The flags of SGLang that change a plan, beside those that `check` reads."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+from sgl_disagg_ext.tools.check.launch_line import Flag
+from sgl_disagg_ext.tools.planning.wishes import MAX_TP
+
+# SGLang takes 8k for 8,000, and 8Ki for 8,192.
+_SCALES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
+_SCALED = re.compile(rf"(\d+(?:\.\d+)?)({'|'.join(_SCALES)})")
+_DTYPES = {"half": "float16", "float": "float32", "bf16": "bfloat16"}
+_PLAIN_DTYPES = ("bfloat16", "float16", "float32")
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        scaled = _SCALED.fullmatch(text)
+        try:
+            number = int(Decimal(scaled[1]) * _SCALES[scaled[2]]) if scaled else int(text)
+        except ValueError:
+            number = least - 1
+        if not least <= number <= most:
+            raise argparse.ArgumentTypeError(
+                f"{text!r:.40} is not a whole number from {least} to {most:,}"
+            )
+        return number
+
+    return read
+
+
+def _ratio(most: float) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not 1e-6 <= number <= most:
+            raise argparse.ArgumentTypeError(f"{text!r:.40} is not above 0 and up to {most:g}")
+        return number
+
+    return read
+
+
+def _kv_dtype(text: str) -> str | None:
+    return None if text == "auto" else _DTYPES.get(text, text)
+
+
+def _dtype(text: str) -> str | None:
+    if (name := _kv_dtype(text)) not in (None, *_PLAIN_DTYPES):
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not one of {', '.join(_PLAIN_DTYPES)}")
+    return name
+
+
+_RANKS, _COUNT, _NONE_OR_MORE = _whole(1, MAX_TP), _whole(1, 1 << 40), _whole(0, 1 << 24)
+
+COUNTED = {
+    "tp_size": Flag(_RANKS, ("--tensor-parallel-size", "--tp")),
+    "pp_size": Flag(_RANKS, ("--pipeline-parallel-size", "--pp")),
+    "dp_size": Flag(_RANKS, ("--data-parallel-size", "--dp")),
+    "ep_size": Flag(_RANKS, ("--expert-parallel-size", "--ep")),
+    "attn_dp_size": Flag(_RANKS, ("--attention-data-parallel-size",)),
+    "attn_cp_size": Flag(_RANKS, ("--attention-context-parallel-size",)),
+    "dcp_size": Flag(_RANKS, ("--decode-context-parallel-size",)),
+    "enable_dp_attention": Flag(),
+    "enable_dp_lm_head": Flag(),
+    "ep_num_redundant_experts": Flag(_NONE_OR_MORE),
+    "moe_a2a_backend": Flag(str),
+    "moe_dense_tp_size": Flag(_RANKS),
+    "cp_strategy": Flag(str),
+    "speculative_num_steps": Flag(_whole(1, 1024)),
+    "speculative_eagle_topk": Flag(_whole(1, 1024)),
+    "speculative_num_draft_tokens": Flag(_whole(1, 1024)),
+    "speculative_draft_model_path": Flag(str, ("--speculative-draft-model",)),
+    "speculative_draft_model_revision": Flag(str),
+    "enable_linear_replayssm_spec": Flag(),
+    "linear_replayssm_cache_len": Flag(_whole(1, 1024)),
+    "json_model_override_args": Flag(str),
+    "quantization": Flag(str),
+    "dtype": Flag(_dtype),
+    "kv_cache_dtype": Flag(_kv_dtype),
+    "mamba_ssm_dtype": Flag(_dtype),
+    "page_size": Flag(_whole(1, 1 << 16)),
+    "attention_backend": Flag(str),
+    "decode_attention_backend": Flag(str),
+    "dsa_prefill_backend": Flag(str, ("--nsa-prefill-backend",)),
+    "dsa_decode_backend": Flag(str, ("--nsa-decode-backend",)),
+    "mem_fraction_static": Flag(_ratio(1)),
+    "max_running_requests": Flag(_COUNT),
+    "max_total_tokens": Flag(_COUNT),
+    "max_mamba_cache_size": Flag(_COUNT),
+    "mamba_full_memory_ratio": Flag(_ratio(1e6)),
+    "swa_full_tokens_ratio": Flag(_ratio(1)),
+    "context_length": Flag(_COUNT),
+    "chunked_prefill_size": Flag(_whole(-1, 1 << 40)),
+    "disable_radix_cache": Flag(),
+    "disable_hybrid_swa_memory": Flag(),
+    "disable_overlap_schedule": Flag(),
+    "enable_scattered_sconv": Flag(),
+    "disaggregation_decode_extra_slots": Flag(_NONE_OR_MORE),
+    "num_reserved_decode_tokens": Flag(_NONE_OR_MORE),
+}
+
+# These change the weights or the pools in ways that plan does not count, so it names them.
+UNCOUNTED = {
+    **dict.fromkeys(
+        (
+            "enable_lora",
+            "enable_multi_layer_eagle",
+            "enable_int8_mamba_checkpoint",
+            "enable_fp4_indexer",
+            "enable_dsa_fp4_indexer",
+            "enable_deepseek_v4_fp4_indexer",
+            "enable_dense_mlp_attn_tp",
+            "enable_shared_experts_attn_tp",
+            "language_only",
+            "language_model_only",
+        ),
+        Flag(),
+    ),
+    **dict.fromkeys(
+        (
+            "lora_paths",
+            "cpu_offload_gb",
+            "offload_group_size",
+            "dwdp_size",
+            "shared_experts_dwdp_size",
+            "shared_experts_tp_size",
+            "dsv4_attn_backend",
+            "speculative_draft_kv_cache_dtype",
+            "speculative_draft_model_quantization",
+        ),
+        Flag(str),
+    ),
+    "dense_dwdp_size": Flag(str, ("--kda-dwdp-size",)),
+    "moe_dp_size": Flag(str, ("--moe-data-parallel-size",)),
+}
+UNCOUNTED_VARIABLES = (
+    "SGLANG_DSV4_COMPRESS_STATE_DTYPE",
+    "SGLANG_DSV4_FP4_DEQUANT",
+    "SGLANG_DSV4_KV_LAYOUT",
+    "SGLANG_ENABLE_EMBED_REPLICATION",
+    "SGLANG_OPT_USE_ONLINE_COMPRESS",
+    "SGLANG_PP_LAYER_PARTITION",
+    "SGLANG_SWA_EVICTION_INTERVAL",
+)

@@ -1,0 +1,1 @@
+"""The wire that Mooncake provides, over TCP, RDMA, EFA or NVLink. Nothing else knows Mooncake."""

@@ -1,0 +1,86 @@
+"""This process's own TCP sockets, Mooncake's among them, which Mooncake does not report.
+
+psutil reads the kernel's table instead, which drops a socket that was reset with bytes unread.
+"""
+
+import contextlib
+import multiprocessing.connection
+import os
+import socket
+from collections.abc import Iterator, Set
+
+from sgl_disagg_ext.addresses import join_address
+from sgl_disagg_ext.wire.mooncake.fences import TcpSocket
+
+# A peer's kernel answers these probes even if its process is frozen. A host that has rebooted, or
+# that gave the connection up during a partition, answers with a reset, and Mooncake then closes it.
+_PROBING = (
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 3),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 15_000),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+)
+
+
+def own_tcp_sockets() -> Iterator[TcpSocket]:
+    return (found for found, _ in _each_socket())
+
+
+def shut_down(inodes: Set[str]) -> None:
+    """Whoever waits on one of these sockets is woken with an error."""
+    for found, copy in _each_socket() if inodes else ():
+        if found.inode in inodes:
+            with contextlib.suppress(OSError):
+                copy.shutdown(socket.SHUT_RDWR)
+
+
+def sockets_on(port: int) -> list[TcpSocket]:
+    """The listener on `port` and what it has accepted. RDMA and NVLink have port 0, and none.
+
+    From here on the kernel probes those connections, so that a half-open one cannot stay for ever.
+    """
+    ours = []
+    for found, copy in _each_socket() if port else ():
+        if found.port == port:
+            ours.append(found)
+            if found.peer and not copy.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
+                for option in _PROBING:
+                    copy.setsockopt(*option)
+    return ours
+
+
+def connections_to(port: int) -> tuple[str, ...]:
+    """Our ends of the live connections to `port`."""
+    return (
+        tuple(found.local for found in own_tcp_sockets() if found.peer_port == port) if port else ()
+    )
+
+
+def _each_socket() -> Iterator[tuple[TcpSocket, socket.socket]]:
+    """With each comes a duplicate, which is open until the next."""
+    # With this type Python leaves the blocking mode, which the duplicate shares, as it is.
+    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+    for descriptor in os.listdir("/proc/self/fd"):
+        # Another thread may close a descriptor, and reuse its number, at any moment.
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                with contextlib.ExitStack() as stack:
+                    stack.callback(os.close, duplicate := os.dup(int(descriptor)))
+                    copy = socket.socket(socket.AF_INET6, kind, 0, duplicate)
+                    stack.callback(copy.detach)
+                    if copy.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP:
+                        yield _inspect(copy), copy
+
+
+def _inspect(copy: socket.socket) -> TcpSocket:
+    inode, local, peer = f"socket:[{os.fstat(copy.fileno()).st_ino}]", copy.getsockname(), None
+    with contextlib.suppress(OSError):
+        peer = copy.getpeername()
+    listening = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    backlog = listening and bool(multiprocessing.connection.wait([copy], 0))
+    remote, port = (_spell(peer), peer[1]) if peer else ("", 0)
+    return TcpSocket(inode, local[1], _spell(local), remote, port, listening, backlog)
+
+
+def _spell(address: tuple[str, int]) -> str:
+    return join_address(address[0].removeprefix("::ffff:"), address[1])

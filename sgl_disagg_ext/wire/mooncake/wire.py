@@ -1,0 +1,144 @@
+"""Mooncake's engine as a `Wire`, with the care that each of its transports needs."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sgl_disagg_ext.addresses import split_address
+from sgl_disagg_ext.errors import ProtocolError
+from sgl_disagg_ext.kernels.copier import Copier, block_until
+from sgl_disagg_ext.layout.geometry import Name
+from sgl_disagg_ext.layout.pieces import Copy
+from sgl_disagg_ext.layout.regions import Region
+from sgl_disagg_ext.protocol.limits import Limits
+from sgl_disagg_ext.protocol.messages import Hello
+from sgl_disagg_ext.protocol.withheld import Fence
+from sgl_disagg_ext.wire.base import InBackground, Peer, SendersWord, Wire, read_from_peer
+from sgl_disagg_ext.wire.mooncake import causes
+from sgl_disagg_ext.wire.mooncake.caretaker import Caretaker
+from sgl_disagg_ext.wire.mooncake.descriptors import descriptors_of
+from sgl_disagg_ext.wire.mooncake.engine import Engine
+from sgl_disagg_ext.wire.mooncake.fences import (
+    CleanRecordFence,
+    ConnectionFence,
+    Names,
+    Note,
+    QueuePairFence,
+)
+from sgl_disagg_ext.wire.mooncake.sockets import connections_to, sockets_on
+from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
+
+# On RDMA, a write that takes this long may be shaking hands again, in order to be retried.
+_SLOW_WRITE_SECONDS = 0.5
+
+
+class Endpoint(Struct, frozen=True):
+    session: Name
+    # Where TCP data connections arrive, or 0 on a transport that has none.
+    data_port: Annotated[int, Meta(ge=0, lt=65536)]
+    adapters: Names
+
+
+class MooncakeWire(Wire):
+    def __init__(self, host: str, request: TransportRequest, copier: Copier) -> None:
+        self.engine = engine = Engine(host, request)
+        self.transport, self.costs, self.address = engine.protocol, engine.costs, engine.session
+        # TCP reaches a GPU through a copy from host memory, and acknowledges before that has ended.
+        self.lands_on_default_stream = request.cuda and self.transport == TCP
+        self.copier = copier
+        self.peers: set[MooncakePeer] = set()
+        # By a peer's session: the epoch of the last process there to which a write has failed.
+        self.failed: dict[str, str] = {}
+
+    @cached_property
+    def caretaker(self) -> Caretaker:
+        return Caretaker(self.copier.bind_thread)
+
+    def register(self, regions: Sequence[Region], writable: bool) -> None:
+        self.engine.register(regions, writable)
+
+    def metadata(self) -> bytes:
+        engine = self.engine
+        return msgspec.msgpack.encode(Endpoint(engine.session, engine.data_port, engine.adapters))
+
+    def connect(self, hello: Hello, limits: Limits) -> Peer:
+        self.peers.add(peer := MooncakePeer(self, hello, limits))
+        return peer
+
+    def fence(self, in_background: InBackground) -> Fence:
+        if self.transport == TCP:
+            return ConnectionFence(partial(sockets_on, self.engine.data_port))
+        if self.engine.adapters:
+            return QueuePairFence(self.engine.disconnect, in_background)
+        return SendersWord() if self.transport in causes.NVLINK else CleanRecordFence()
+
+    def close(self) -> None:
+        self.engine.close()
+        if "caretaker" in vars(self):
+            self.caretaker.close()
+
+
+class MooncakePeer(Peer):
+    def __init__(self, wire: MooncakeWire, hello: Hello, limits: Limits) -> None:
+        self._wire, self._engine, self._caretaker = wire, wire.engine, wire.caretaker
+        self._epoch, self._limits = hello.epoch, limits
+        self._endpoint = endpoint = read_from_peer(hello.wire, Endpoint)
+        try:
+            host, handshake_port = split_address(endpoint.session)
+        except ValueError as error:
+            raise ProtocolError(f"the peer's Mooncake has no valid address: {error}") from None
+        self._data_address = host, endpoint.data_port or handshake_port
+        self._session = self._engine.session_for(endpoint.session, hello.epoch, hello.link)
+        # Once a probe has succeeded: the registered address from which it was made.
+        self._probed_from: int | None = None
+
+    def probe(self, copy: Copy) -> bytes:
+        descriptors, timeout = descriptors_of([copy]), self._limits.probe_timeout
+        with self._caretaker.watching(self._session, timeout):
+            if not self._engine.probe(self._session, descriptors, timeout):
+                raise ConnectionError(causes.why_unreachable(self._engine.protocol))
+        self._probed_from = descriptors.sources[0]
+        return self._note(census=0)
+
+    def write(self, copies: Sequence[Copy]) -> bool:
+        watching = self._caretaker.watching(self._session, _SLOW_WRITE_SECONDS)
+        with watching if self._endpoint.adapters else contextlib.nullcontext():
+            arrived = self._engine.deliver(self._session, descriptors_of(copies))
+        if not arrived:
+            self._wire.failed[self._endpoint.session] = self._epoch
+            if self._engine.protocol in causes.NVLINK:
+                # Mooncake gives up a batch while its earlier copies may still be in its streams.
+                self._wire.copier.synchronize()
+        return arrived
+
+    def answer(self, question: bytes) -> bytes:
+        return self._note(read_from_peer(question, int))
+
+    def close(self) -> None:
+        self._wire.peers.discard(self)
+        if self._probed_from is None:
+            return
+        if self._endpoint.adapters:
+            self._engine.abandon(self._session)
+        if self._endpoint.adapters or self._endpoint.data_port:
+            # Mooncake closes a data connection only after a failed write. During a partition that
+            # write would hang and hold up the peer's next link, so it is put off for a while.
+            hang_up = partial(self._hang_up, self._probed_from)
+            self._caretaker.later(self._limits.bootstrap_timeout, hang_up)
+
+    def _hang_up(self, source: int) -> None:
+        if any(peer._data_address == self._data_address for peer in list(self._wire.peers)):
+            return
+        if self._endpoint.adapters:
+            self._engine.disconnect(self._endpoint.adapters)
+        else:
+            block_until(self._engine.hang_up(self._session, source))
+
+    def _note(self, census: int) -> bytes:
+        connections = connections_to(self._endpoint.data_port)
+        has_failed = self._wire.failed.get(self._endpoint.session) == self._epoch
+        return msgspec.msgpack.encode(Note(census, connections, self._engine.adapters, has_failed))
