@@ -15,8 +15,8 @@ from bench.floors.cases import CASES
 from bench.floors.measure import BUILT_IN, Result, measure
 from bench.floors.report import print_times, print_verdicts, require_floors
 from bench.floors.verdicts import judge, judge_staging
-from bench.rig.driver import Contender, Outcome, Rig, Servers, call
-from bench.transfer.cells import Series, matching
+from bench.rig.driver import PER_LAYER, Contender, Outcome, Rig, Servers, call
+from bench.transfer.cells import DEPLOYED, MAPPED, Series, matching
 from sgl_disagg_ext.cli.output import stderr, stdout
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.settings import MIB, Settings
@@ -47,6 +47,7 @@ def main(
     staging = {"SGL_DISAGG_STAGING_MB": str(staging_mb)}
     if layerwise:
         stdout.print(_NOTICE)
+        cases = [case for case in cases if only or case not in DEPLOYED]
         report_overlap(profile or "400g", cases, rounds, staging, _checked_transfer)
         return
     results = _measure_all(names, cases, rounds, staging)
@@ -79,11 +80,20 @@ def _measure_all(
                 env = settings | PROFILES[name].env | {PROFILE_VARIABLE: name}
                 for case in cases:
                     stderr.print(f"{PROFILES[name].title}: {case.name}")
-                    # Where it slices heads, the floors compare us with its equal-TP time instead.
-                    equal_tp = case.prefill_tp == case.decode_tp
-                    rivals = {BUILT_IN: [Contender(BUILT_IN, "mooncake")]} if equal_tp else {}
+                    rivals = _rivals(case, on_nvlink=name == "nvlink")
                     results[name] += measure(rig, case, rivals, rounds, _checked_transfer, env)
     return results
+
+
+def _rivals(case: Series, on_nvlink: bool) -> dict[str, list[Contender]]:
+    rivals = {MAPPED.name: [MAPPED]} if on_nvlink else {}
+    # Where it slices heads, the floors compare us with its equal-TP time instead.
+    if case.prefill_tp == case.decode_tp:
+        rivals[BUILT_IN] = [
+            Contender(f"{BUILT_IN}, one batch", "mooncake"),
+            Contender(f"{BUILT_IN}, per layer", "mooncake", PER_LAYER),
+        ]
+    return rivals
 
 
 def _checked_transfer(servers: Servers, name: str, busy: bool) -> Outcome:

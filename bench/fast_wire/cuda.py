@@ -1,25 +1,36 @@
 """A model of the torch, Triton and driver calls that the CUDA copier makes. It moves no bytes."""
 
 import contextlib
+import ctypes
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from bench.fast_wire import profiles
 from bench.fast_wire.clock import Clock
+from bench.fast_wire.wire import Adapter
+from sgl_disagg_ext.kernels import cuda_driver
+from sgl_disagg_ext.kernels.triton_kernels import HEADER_WORDS
+
+# A rank's memory is one allocation. A peer's is mapped above it, at a multiple of this size that
+# names the peer's adapter.
+_ADDRESS_SPACE = 1 << 48
+_FIRST_ADDRESS = 4096
 
 
 class Gpu:
     """One stream's worth of a GPU: its work runs in order."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
+    def __init__(self, clock: Clock, adapter: Adapter) -> None:
+        self.clock, self.adapter = clock, adapter
         self.launches = 0
+        # The pinned table that was uploaded last.
+        self.table: Any = None
         self.idle_from = 0.0
 
     def call(self, name: str) -> None:
@@ -28,15 +39,20 @@ class Gpu:
         if released:
             self.clock.release(released)
 
-    def __getitem__(self, grid: tuple[int, int]) -> Callable[..., None]:
-        """As a Triton kernel."""
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        """As the copy kernel. One that writes to a peer also has to wait for the link."""
 
-        def launch(_: Any, __: Any, pieces: int, units: int, *___: Any, **constants: int) -> None:
+        def launch(_: Any, copies: int, **__: int) -> None:
             # The work is queued inside the call, before the caller has the GIL back.
             start = time.monotonic() + sum(profiles.CUDA_CALLS["launch"])
             start = max(start + profiles.KERNEL_LATENCY_SECONDS, self.idle_from)
-            size = pieces * units * constants["UNIT"]
+            table, words = self.table, HEADER_WORDS.value
+            size = sum(
+                table[at] * table[at + 1] * table[at + 2] for at in range(0, copies * words, words)
+            )
             self.idle_from = start + size / profiles.KERNEL_BYTES_PER_SECOND
+            if peer := table[table[words - 1]] // _ADDRESS_SPACE:
+                self.idle_from = max(self.idle_from, self.adapter.send(peer - 1, size, start))
             self.launches += 1
             self.call("launch")
 
@@ -46,33 +62,8 @@ class Gpu:
 class Tensor:
     """Its memory is real, so that addresses differ and pinned tables can be filled."""
 
-    def __init__(self, gpu: Gpu, memory: Any) -> None:
-        self._gpu = gpu
-        self.data_ptr, self.numel, self.numpy = memory.data_ptr, memory.numel, memory.numpy
-
-    def pin_memory(self) -> "Tensor":
-        self._gpu.call("pin")
-        return self
-
-    def to(self, *_: Any, **__: Any) -> "Tensor":
-        self._gpu.call("torch copy")
-        return self
-
-    copy_ = to
-
-
-class TorchEvent:
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._fires = gpu, 0.0
-
-    def record(self, stream: Any) -> None:
-        self._fires = self._gpu.idle_from
-        self._gpu.call("torch record")
-
-    def query(self) -> bool:
-        fired = time.monotonic() >= self._fires
-        self._gpu.call("torch query")
-        return fired
+    def __init__(self, memory: Any) -> None:
+        self.data_ptr = memory.data_ptr
 
 
 class Torch:
@@ -82,8 +73,7 @@ class Torch:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self.cuda = gpu, self
-        self.Stream = self.ExternalStream = self.set_device = lambda *_: None
-        self.Event = lambda: TorchEvent(gpu)
+        self.ExternalStream = self.set_device = lambda *_: None
         self.get_device_module = lambda _: self
 
     def synchronize(self, device: Any) -> None:
@@ -96,13 +86,7 @@ class Torch:
 
     def empty(self, size: int, dtype: Any, **_: Any) -> Tensor:
         self._gpu.call("allocate")
-        return Tensor(self._gpu, torch.empty(size, dtype=dtype))
-
-    zeros = empty
-
-    def from_numpy(self, array: Any) -> Tensor:
-        self._gpu.call("wrap array")
-        return Tensor(self._gpu, SimpleNamespace(data_ptr=None, numel=None, numpy=None))
+        return Tensor(torch.empty(size, dtype=dtype))
 
 
 class Driver:
@@ -111,11 +95,23 @@ class Driver:
         self._handles = itertools.count(2)
         self._fires: dict[int, float] = {}
 
-    def create(self, name: str, *_: Any) -> int:
+    def create(self, name: str, *arguments: Any) -> int:
+        if name == "cuMemRetainAllocationHandle":
+            raise cuda_driver.DriverError("the model has no virtual memory")
+        if name == "cuIpcOpenMemHandle_v2":
+            return int((arguments[0].data[0] + 1) * _ADDRESS_SPACE + _FIRST_ADDRESS)
+        if name == "cuMemGetAddressRange_v2":
+            size, address = arguments
+            size._obj.value = _ADDRESS_SPACE - _FIRST_ADDRESS
+            return int(address - address % _ADDRESS_SPACE + _FIRST_ADDRESS)
         return next(self._handles)
 
-    def call(self, name: str, first: Any, *_: Any) -> bool:
+    def call(self, name: str, first: Any, *rest: Any) -> bool:
         self._gpu.call("driver copy" if name.startswith("cuMem") else "driver event")
+        if name == "cuIpcGetMemHandle":
+            first._obj.data[0] = self._gpu.adapter.number
+        if name == "cuMemcpyHtoDAsync_v2":
+            self._gpu.table = ctypes.cast(rest[0], ctypes.POINTER(ctypes.c_int64))
         if name == "cuEventRecord":
             self._fires[first] = self._gpu.idle_from
         elif name == "cuEventSynchronize":
@@ -126,8 +122,12 @@ class Driver:
 def install_cuda(gpu: Gpu) -> None:
     """Gives the backend its shipped CUDA copier, with the model beneath it."""
     model, copier = Torch(gpu), import_module("sgl_disagg_ext.kernels.cuda_copier")
-    vars(copier).update(torch=model, copy_kernel=gpu, digest_kernel=gpu)
-    stream = import_module("sgl_disagg_ext.kernels.cuda_stream")
-    vars(stream).update(torch=model, Driver=lambda: Driver(gpu))
+    vars(copier).update(torch=model, copy_kernel=gpu, _launch_digest=lambda *_: None)
+    vars(import_module("sgl_disagg_ext.kernels.cuda_stream")).update(torch=model)
+    vars(cuda_driver).update(Driver=lambda: Driver(gpu))
     memory = import_module("sgl_disagg_ext.plugin.memory")
-    vars(memory).update(copier_for=lambda *_: copier.CudaCopier("cuda:0"))
+    start_wire = memory.start_wire
+    vars(memory).update(
+        copier_for=lambda *_: copier.CudaCopier("cuda:0"),
+        start_wire=lambda site: start_wire(dataclasses.replace(site, cuda=True)),
+    )

@@ -26,7 +26,7 @@ PROFILES = {
         title="NVLink",
         protocol="nvlink_intra",
         env={"MC_INTRANODE_NVLINK": "1"},
-        bytes_per_second=2000e9,
+        bytes_per_second=900e9,
         descriptor_seconds=9.5 * MICROSECOND,
         latency_seconds=300 * MICROSECOND,
     ),
@@ -51,13 +51,8 @@ CUDA_CALLS = {
     name: (held * MICROSECOND, released * MICROSECOND)
     for name, (held, released) in {
         "switch stream": (8, 0),
-        "wrap array": (2, 1),
         "allocate": (2, 4),
-        "pin": (2, 18),
-        "torch copy": (2, 12),
         "launch": (22, 8),
-        "torch record": (3, 5),
-        "torch query": (1, 1),
         "driver copy": (8, 0),
         "driver event": (3, 0),
     }.items()

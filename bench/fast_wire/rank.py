@@ -1,5 +1,6 @@
 """A rank of the rig that runs on the model. Its pools have addresses, but are never touched."""
 
+import contextlib
 import os
 import time
 from importlib import import_module
@@ -27,14 +28,14 @@ class UntouchedPools(Pools):
 
 
 class ModelRank(Rank):
-    pools_class = UntouchedPools
+    pools_class, shared_pools = UntouchedPools, contextlib.nullcontext
 
     def set_up(self, role: str, tp_rank: int, tp_size: int, **rest: Any) -> None:
         self._clock = Clock()
         self._has_a_core = tp_size < len(os.sched_getaffinity(0))
         number = tp_rank + (role == "decode") * ADAPTERS // 2
         self._adapter = Adapter(number, PROFILES[os.environ[PROFILE_VARIABLE]], self._clock)
-        self._model_gpu = Gpu(self._clock)
+        self._model_gpu = Gpu(self._clock, self._adapter)
         install_wire(self._adapter)
         install_cuda(self._model_gpu)
         super().set_up(role=role, tp_rank=tp_rank, tp_size=tp_size, **rest)

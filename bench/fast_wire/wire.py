@@ -1,14 +1,17 @@
 """A model of Mooncake's engine. It keeps time, and moves no bytes."""
 
+import contextlib
 import itertools
 import multiprocessing
 import sys
 import time
 from collections.abc import Sequence
+from importlib import import_module
 from types import ModuleType, SimpleNamespace
 
 from bench.fast_wire.clock import Clock
 from bench.fast_wire.profiles import ENGINE_CALL_SECONDS, Profile
+from sgl_disagg_ext.transfer.decode_io import DecodeIO
 
 ADAPTERS = 64
 # An engine's port names its adapter. Nothing listens on it.
@@ -28,22 +31,27 @@ class Adapter:
         self.profile, self.clock = profile, clock
         self.ports = itertools.count((number + 1) * _PORTS_PER_ADAPTER)
         self.calls = self.bytes = 0
-        self._number = number
+        self.number = number
         self._setting_up_until = 0.0
 
     def book(self, session: str, lengths: Sequence[int]) -> tuple[float, float]:
         """When the descriptors will have been set up, and when the write will be seen to end."""
         profile, size = self.profile, sum(lengths)
         peer = int(session.rpartition(":")[2]) // _PORTS_PER_ADAPTER - 1
-        self.calls += 1
-        self.bytes += size
         with _BOOKING:
             start = max(time.monotonic() + ENGINE_CALL_SECONDS, self._setting_up_until)
             set_up = self._setting_up_until = start + len(lengths) * profile.descriptor_seconds
-            sent = max(start, _SENDING[self._number], _RECEIVING[peer])
-            sent += size / profile.bytes_per_second
-            _SENDING[self._number] = _RECEIVING[peer] = sent
-        return set_up, max(set_up, sent) + profile.latency_seconds
+        return set_up, max(set_up, self.send(peer, size, start)) + profile.latency_seconds
+
+    def send(self, peer: int, size: int, start: float) -> float:
+        """When the link will have carried the last byte."""
+        with _BOOKING:
+            self.calls += 1
+            self.bytes += size
+            sent = max(start, _SENDING[self.number], _RECEIVING[peer])
+            sent += size / self.profile.bytes_per_second
+            _SENDING[self.number] = _RECEIVING[peer] = sent
+        return float(sent)
 
 
 class Engine:
@@ -105,6 +113,14 @@ class Batches:
         pass
 
 
+class Sessions:
+    """No peer restarts here, so each keeps its name."""
+
+    def __init__(self, library: str, engine: Engine) -> None:
+        self.submitting = contextlib.nullcontext
+        self.name_for = lambda session, process: session
+
+
 def install_wire(adapter: Adapter) -> None:
     class TransferEngine(Engine):
         def __init__(self) -> None:
@@ -113,5 +129,8 @@ def install_wire(adapter: Adapter) -> None:
     module = sys.modules["mooncake.engine"] = ModuleType("mooncake.engine")
     vars(module).update(TransferEngine=TransferEngine, SUPPORT_INTRA_NVLINK=True, __file__="")
     segment = SimpleNamespace(protocol=adapter.profile.protocol, adapters=())
-    ours = sys.modules["sgl_disagg_ext.wire.mooncake.engine"]
-    vars(ours).update(Batches=Batches, ask_segment=lambda *_: segment)
+    ours = import_module("sgl_disagg_ext.wire.mooncake.engine")
+    vars(ours).update(Batches=Batches, Sessions=Sessions, ask_segment=lambda *_: segment)
+    # No bytes move, so there is no memory to check and no test write to find.
+    ours.Engine._check_mappable = lambda *_: None
+    DecodeIO.read_probe = lambda io, link, then: io._reactor.post(then, link.epoch.encode())

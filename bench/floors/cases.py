@@ -1,7 +1,7 @@
 """What is measured on a fast wire."""
 
 from bench.rig.shapes import DENSE, HYBRID, MLA
-from bench.transfer.cells import Series
+from bench.transfer.cells import DEPLOYED, Series
 
 SHORT, MEDIUM, LONG = 128, 2048, 16384
 
@@ -13,4 +13,5 @@ CASES = (
     Series(HYBRID, 1, 4, 64, True, (MEDIUM, LONG)),
     Series(HYBRID, 4, 1, 64, True, (MEDIUM, LONG)),
     Series(HYBRID, 2, 4, 64, True, (MEDIUM, LONG)),
+    *DEPLOYED,
 )

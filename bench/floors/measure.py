@@ -45,6 +45,9 @@ class Result(Struct):
     page_size: int
     tokens: int
     samples: dict[str, Samples]
+    shuffled: bool = True
+    # For each rival, the fastest of its settings, which is the one that was timed.
+    settings: dict[str, str] = {}
 
     @property
     def ours(self) -> Samples:
@@ -61,15 +64,20 @@ def measure(
 ) -> list[Result]:
     """Each rival runs with whichever of its settings wins a short trial."""
     if series.prefill_tp == series.decode_tp and series.page_size > 1:
-        # Here we choose the direct path, so show what the other one would give and cost.
+        # Here we may choose the direct path, so show what the other one would give and cost.
         rivals = {**rivals, PACKED.name: [PACKED]}
     tp_sizes, page_sizes = (series.prefill_tp, series.decode_tp), (series.page_size,) * 2
     with Servers(rig, series.shape, tp_sizes, page_sizes, max(series.tokens), env) as servers:
         for contender in (OURS, *(each for settings in rivals.values() for each in settings)):
             servers.start(contender)
         run = _Run(servers, series, transfer)
-        chosen = {name: run.fastest(name, settings) for name, settings in rivals.items()}
-        return [run.result(tokens, {OURS.name: OURS} | chosen, rounds) for tokens in series.tokens]
+        results, chosen = [], {}
+        for tokens in series.tokens:
+            # A capped request is the same at every size, and can take minutes.
+            if not (chosen and series.built_in_cap):
+                chosen = {name: run.fastest(name, each, tokens) for name, each in rivals.items()}
+            results.append(run.result(tokens, {OURS.name: OURS} | chosen, rounds))
+        return results
 
 
 class _Run:
@@ -78,12 +86,12 @@ class _Run:
         self._plain = PlainWrites(servers)
         self._tokens = 0
 
-    def fastest(self, name: str, settings: Sequence[Contender]) -> Contender:
+    def fastest(self, name: str, settings: Sequence[Contender], tokens: int) -> Contender:
         def best_time(contender: Contender) -> float:
             times = (self._transfer(self._servers, contender.name, False) for _ in range(_TRIALS))
             return min(outcome.seconds for outcome in times)
 
-        self._assign(name, self._series.tokens[len(self._series.tokens) // 2])
+        self._assign(name, tokens)
         return settings[0] if len(settings) == 1 else min(settings, key=best_time)
 
     def result(self, tokens: int, contenders: dict[str, Contender], rounds: int) -> Result:
@@ -100,7 +108,8 @@ class _Run:
                 else:
                     self._record(contenders[name], samples[name])
         sizes = series.prefill_tp, series.decode_tp, series.page_size, tokens
-        return Result(series.name, series.shape.name, *sizes, samples)
+        settings = {name: contender.name for name, contender in contenders.items()}
+        return Result(series.name, series.shape.name, *sizes, samples, series.shuffled, settings)
 
     def _assign(self, name: str, tokens: int) -> int:
         """Returns the bytes that decode needs. Some requests take the built-in backend minutes."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from bench.floors.measure import BUILT_IN, PACKED, Result
 from bench.floors.verdicts import Verdict
+from bench.transfer.cells import MAPPED
 from bench.transfer.report import ratio
 from sgl_disagg_ext.cli.output import print_table, stdout
 from sgl_disagg_ext.errors import DisaggError
@@ -18,7 +19,7 @@ def print_times(setting: str, results: Sequence[Result]) -> None:
     )
     stdout.print("* Timed on a shorter request, and scaled by bytes.\n")
     print_table(
-        f"{setting}: what a request costs the schedulers, ours / built-in / ours, packed",
+        f"{setting}: what a request costs the schedulers, ours / built-in / packed / mapped",
         ["Case", "Tokens", "Scheduler µs", "Busy loop's lost ms", "Without its polls"],
         (
             [
@@ -59,9 +60,13 @@ def _times(result: Result, name: str) -> str:
         return ""
     times = (result.ours.bytes / samples.speed(condition) for condition in ("idle", "busy"))
     shorter = " *" if samples.bytes != result.ours.bytes else ""
-    return " / ".join(f"{seconds * 1e3:,.1f}" for seconds in times) + shorter
+    return " / ".join(f"{seconds * 1e3:,.2f}" for seconds in times) + shorter
 
 
 def _each(result: Result, name: str, scale: float, digits: int) -> str:
-    sides = result.ours, result.samples.get(BUILT_IN), result.samples.get(PACKED.name)
+    sides = (
+        result.ours,
+        result.samples.get(BUILT_IN),
+        *map(result.samples.get, (PACKED.name, MAPPED.name)),
+    )
     return " / ".join(f"{side.median(name) * scale:.{digits}f}" for side in sides if side)

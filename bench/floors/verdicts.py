@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from bench.floors.cases import LONG, SHORT
 from bench.floors.measure import BUILT_IN, STAGED, Result
+from bench.rig import deployed
+from bench.transfer.cells import MAPPED
 
 CONDITIONS = ("idle", "busy")
 MOST_STAGING_BYTES = 1 << 30
@@ -45,7 +47,9 @@ def _measures(
     result: Result, results: Sequence[Result], wire: float | None
 ) -> Iterator[tuple[str, float, float]]:
     ours, rivals = result.ours, result.samples
-    if result.prefill_tp != result.decode_tp:
+    if result.shape in deployed.NAMES:
+        yield from _of_a_deployed_model(result)
+    elif result.prefill_tp != result.decode_tp:
         yield from _against_equal_tp(result, results)
     elif result.page_size == _ORDINARY_PAGE:
         theirs, floor = rivals[BUILT_IN], 0.9 if result.tokens == SHORT else 1.0
@@ -61,6 +65,19 @@ def _measures(
         adapters = min(result.prefill_tp, result.decode_tp)
         for condition, floor in _OF_THE_WIRE.items():
             yield f"÷ wire, {condition}", ours.speed(condition) / (wire * adapters), floor
+
+
+def _of_a_deployed_model(result: Result) -> Iterator[tuple[str, float, float]]:
+    theirs, mapped = result.samples[BUILT_IN], result.samples.get(MAPPED.name)
+    floor = 5 if result.shuffled and result.tokens == deployed.LONG_PROMPT else 1.2
+    for condition in CONDITIONS:
+        rival = theirs.speed(condition)
+        yield f"Mooncake ÷ built-in, {condition}", result.ours.speed(condition) / rival, 0.95
+        if mapped is not None:
+            yield f"mapped ÷ built-in, {condition}", mapped.speed(condition) / rival, floor
+    if mapped is not None:
+        lost = theirs.median("seconds_lost") / mapped.median("seconds_lost")
+        yield "built-in's loop time lost ÷ mapped", lost, 1
 
 
 def _against_equal_tp(

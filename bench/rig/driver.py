@@ -22,6 +22,8 @@ from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.errors import DisaggError
 
 REPOSITORY = Path(__file__).parents[2]
+# In a built-in contender's `env`, this makes it write each layer in a call of its own.
+PER_LAYER = {"BENCH_PER_LAYER": "1"}
 # Enough for one rank to get a command.
 _NOTICE_SECONDS = 0.001
 

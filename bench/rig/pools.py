@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,8 +65,15 @@ class Pools:
     allocate = staticmethod(torch.zeros)
 
     def __init__(
-        self, shape: Shape, tp_size: int, page_size: int, tokens: int, device: str
+        self,
+        shape: Shape,
+        tp_size: int,
+        page_size: int,
+        tokens: int,
+        device: str,
+        around: Any = nullcontext,
     ) -> None:
+        """The pools are allocated within the context `around()`."""
         self.model = model_config(shape.config)
         self.draft_model = shape.draft_config and model_config(shape.draft_config)
         self.page_size, self.device = page_size, device
@@ -77,7 +85,7 @@ class Pools:
         self._shape, self._tp_size = shape, tp_size // get_parallel().attn_cp_size
         with Arena(device) as measured:
             self._build()
-        with Arena(device, measured.used, self.allocate) as self.arena:
+        with around(), Arena(device, measured.used, self.allocate) as self.arena:
             self._build()
         slots = self.size * self.dcp_size * self.shard_size
         sizes = {"size": slots, "page_size": self.allocator_page, "dtype": self.kv.dtype}

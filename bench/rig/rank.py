@@ -1,9 +1,12 @@
 """One rank's process. Each public method is a command that the driver can send."""
 
+import contextlib
+import ctypes
 import logging
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from sglang.srt.runtime_context import SpawnRanks, get_context, get_parallel, pu
 
 from bench.bare import metric_of
 from bench.rig import staging
+from bench.rig.driver import PER_LAYER
 from bench.rig.oracle import Oracle
 from bench.rig.pools import Pools
 from bench.rig.shapes import Request, Shape
@@ -25,9 +29,12 @@ from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.decode.store import RetractionStore
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.plugin import manager
-from sgl_disagg_ext.protocol.writes import Descriptors
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import free_port
+from sgl_disagg_ext.wire.mapped.host_memory import HostSharing
+from sgl_disagg_ext.wire.mapped.shared_tensors import SharedTensors
+from sgl_disagg_ext.wire.mapped.sharing import Export
+from sgl_disagg_ext.wire.mooncake.descriptors import Descriptors
 from sgl_disagg_ext.wire.mooncake.engine import Engine
 from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
 
@@ -38,6 +45,7 @@ _PATIENCE_SECONDS = 600
 
 class Rank:
     pools_class = Pools
+    shared_pools: Any = SharedTensors
 
     def set_up(
         self,
@@ -73,7 +81,9 @@ class Rank:
         # A draft on decode alone gets no KV, so the oracle does not hear of it.
         checked = shape if shape.draft_on_prefill else replace(shape, draft_config=None)
         shape = checked if role == "prefill" else shape
-        self._pools = self.pools_class(shape, tp_size, page_size, tokens, device)
+        # Every backend writes into the same pools, so they are where the mapped wire needs them.
+        around = self.shared_pools if role == "decode" else contextlib.nullcontext
+        self._pools = self.pools_class(shape, tp_size, page_size, tokens, device, around)
         self.oracle = Oracle(checked, self._pools, tp_rank, tp_size)
         self.scheduler = StandIn(role, self._pools, tp_rank, shape.kv_dtype)
         self._backends: dict[str, tuple[Any, Any, str]] = {}
@@ -102,6 +112,12 @@ class Rank:
             shared_engine._mooncake_transfer_engine = None
             shared_engine.init_mooncake_transfer_engine(self._host, self._gpu, self._ib_device)
         built = self.scheduler.build_manager(backend)
+        if PER_LAYER.keys() <= env.keys():
+            # This is what SGLANG_MOONCAKE_CUSTOM_MEM_POOL turns on, without its allocator. With
+            # NVLINK, the first token's metadata goes over ZeroMQ, from host memory only.
+            on_gpu = self.scheduler.metadata_buffers.output_ids.is_cuda
+            built.enable_custom_mem_pool = True
+            built.custom_mem_pool_type = "BAREX" if on_gpu else "NVLINK"
         if self.scheduler.enable_staging and self.scheduler.role == "decode":
             staging.attach_handler(self.scheduler, built)
         kind = KVClassType.SENDER if self.scheduler.role == "prefill" else KVClassType.RECEIVER
@@ -210,7 +226,7 @@ class Rank:
         backend = self._backends[name][0]
         self.scheduler.switch_to(backend)
         return {
-            "transport": backend.node.engine.transport,
+            "transport": backend.node.wire.transport,
             "pools": self._pools.arena.memory.device.type,
             "metadata": self.scheduler.metadata_buffers.output_ids.device.type,
         }
@@ -236,6 +252,29 @@ class Rank:
         _wait(lambda: all(write.query() for write in pending))
         if any(write.failed for write in pending):
             raise RuntimeError("Mooncake could not make the plain write")
+        return {"began": began, "ended": time.monotonic()}
+
+    def export_raw(self) -> Export:
+        memory = self._pools.arena.memory
+        return HostSharing().export([Region(memory.data_ptr(), memory.nbytes)])[0]
+
+    def map_raw(self, exports: dict[str, Export]) -> None:
+        """Each of `exports` is under its rank's session."""
+        self._mapped = {session: HostSharing().map(each) for session, each in exports.items()}
+        self._shifts = {x: self._mapped[x].address - y.region.address for x, y in exports.items()}
+        self._copiers = ThreadPoolExecutor(len(exports))
+
+    def copy_raw(self, writes: list[tuple[str, int, int, int]]) -> dict[str, float]:
+        """The same as `write_raw`, with one `memmove` into the peer's memory for each write."""
+        base, began = self._pools.arena.memory.data_ptr(), time.monotonic()
+        first, *others = (
+            (address + self._shifts[session], base + offset, size)
+            for session, offset, address, size in writes
+        )
+        running = [self._copiers.submit(ctypes.memmove, *each) for each in others]
+        ctypes.memmove(*first)
+        for each in running:
+            each.result()
         return {"began": began, "ended": time.monotonic()}
 
     def clock(self) -> float:

@@ -35,11 +35,13 @@ def main(
     protocol: Literal["tcp", "rdma"] = "tcp",
     ib_device: Annotated[str | None, typer.Option(help="As --disaggregation-ib-device.")] = None,
 ) -> None:
-    """Time mooncake_ext, SGLang's built-in backend and one plain write of the same bytes.
+    """Time our two wires, SGLang's built-in backend and one plain write of the same bytes.
 
     Example: python -m bench.transfer --only "dense P1→D4" --json results.json
     """
-    chosen = plan.matching(plan.GRID if grid else plan.DEFAULT + plan.RARER_LAYOUTS, only)
+    chosen = plan.matching(
+        plan.GRID if grid else plan.DEFAULT + plan.DEPLOYED + plan.RARER_LAYOUTS, only
+    )
     if tokens:
         chosen = [dataclasses.replace(each, tokens=tuple(sorted({*tokens}))) for each in chosen]
     check_writable(json, chart)

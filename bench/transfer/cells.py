@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.rig import layouts
-from bench.rig.driver import Contender
+from bench.rig import deployed, layouts
+from bench.rig.driver import PER_LAYER, Contender
 from bench.rig.shapes import DENSE, HYBRID, MLA, Shape
 from sgl_disagg_ext.errors import DisaggError
 
 OURS = Contender("ours")
 CHECKSUM = Contender("ours with checksums", checksum=True)
+MAPPED = Contender("ours, mapped", env={"SGL_DISAGG_TRANSPORT": "mapped"})
 
 GRID_TOKENS = (128, 512, 2048, 8192, 32768)
 # The built-in backend needs a descriptor for each token of each layer in these two cases.
@@ -55,12 +56,9 @@ class Series:
         }
         if self.built_in_cap:
             env["SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES"] = "256"
-        return [
-            Contender(
-                f"built-in, {lanes} lanes", "mooncake", env | {"MC_TCP_LANES_PER_PEER": lanes}
-            )
-            for lanes in ("1", "4", "16")
-        ]
+        lanes = {f"{n} lanes": {"MC_TCP_LANES_PER_PEER": str(n)} for n in (1, 4, 16)}
+        tunings = lanes | {"per layer": PER_LAYER}
+        return [Contender(f"built-in, {name}", "mooncake", env | x) for name, x in tunings.items()]
 
 
 def matching(cases: Sequence[Series], only: str) -> list[Series]:
@@ -81,6 +79,12 @@ DEFAULT = (
     Series(DENSE, 1, 1, 64, True, (128, 2048), busy_loop=True),
     Series(MLA, 1, 1, 64, False, (128, 2048)),
     Series(MLA, 1, 1, 64, True, (128, 2048)),
+)
+
+DEPLOYED = tuple(
+    Series(shape, 1, 1, page_size, shuffled, (deployed.SHORT_PROMPT, deployed.LONG_PROMPT))
+    for shape, page_size in deployed.PAGED
+    for shuffled in (False, True)
 )
 
 # P and D count all of a server's ranks.

@@ -8,12 +8,14 @@ from msgspec import Struct
 
 from bench.rig.driver import Contender, Outcome, Rig, Servers, call
 from bench.rig.shapes import Request
-from bench.transfer.cells import CHECKSUM, OURS, Series
+from bench.transfer.cells import CHECKSUM, MAPPED, OURS, Series
 from bench.transfer.plain import PlainWrites
 from sgl_disagg_ext.errors import DisaggError
 
 _TRIALS = 3
 _TRIAL_TOKENS = 32
+# The rank's commands for the two limits.
+_PLAIN_WRITE, _PLAIN_COPY = "write_raw", "copy_raw"
 
 
 class Timing(Struct):
@@ -57,22 +59,30 @@ class Cell(Struct):
     wire_over_needed: float
     staging_bytes: int
     busy_loop: dict[str, BusyLoop] = {}
+    # Only in host memory on one machine: the mapped wire, and one copy into the peer's memory.
+    mapped: Timing | None = None
+    copy: Timing | None = None
 
 
 def measure(rig: Rig, series: Series, rounds: int, on_round: Callable[[], None]) -> list[Cell]:
     tp_sizes, page_sizes = (series.prefill_tp, series.decode_tp), (series.page_size,) * 2
     with Servers(rig, series.shape, tp_sizes, page_sizes, max(series.tokens)) as servers:
-        return _Run(servers, series).cells(rounds, on_round)
+        can_map = rig.device == "cpu" and len(set(rig.hosts.values())) == 1
+        return _Run(servers, series, can_map).cells(rounds, on_round)
 
 
 class _Run:
-    def __init__(self, servers: Servers, series: Series) -> None:
+    def __init__(self, servers: Servers, series: Series, can_map: bool) -> None:
         self._servers, self._series = servers, series
         self._tokens = self._needed = 0
         self._timings: dict[tuple[str, int], Timing] = {}
         for contender in (OURS, CHECKSUM, *series.built_in_settings()):
             servers.start(contender)
         self._plain = PlainWrites(servers)
+        self._mapped: list[Contender | str] = [MAPPED, _PLAIN_COPY] if can_map else []
+        if can_map:
+            servers.start(MAPPED)
+            self._plain.map_peers()
 
     def cells(self, rounds: int, on_round: Callable[[], None]) -> list[Cell]:
         series, servers = self._series, self._servers
@@ -80,9 +90,9 @@ class _Run:
         for tokens in series.tokens[1:]:
             capped = series.built_in_cap
             built_in[tokens] = built_in[series.tokens[0]] if capped else self._best_built_in(tokens)
-        turns: dict[int, list[Contender | None]] = defaultdict(list)
+        turns: dict[int, list[Contender | str]] = defaultdict(list)
         for tokens in series.tokens:
-            turns[tokens] += [OURS, CHECKSUM, None]
+            turns[tokens] += [OURS, CHECKSUM, _PLAIN_WRITE, *self._mapped]
             if built_in[tokens] not in (rivals := turns[series.built_in_tokens(tokens)]):
                 rivals.append(built_in[tokens])
         wire = {tokens: self._warm_up(tokens) for tokens in series.tokens}
@@ -100,10 +110,12 @@ class _Run:
                 self._timings[OURS.name, tokens],
                 self._timings[CHECKSUM.name, tokens],
                 self._timings[built_in[tokens].name, series.built_in_tokens(tokens)],
-                self._timings["limit", tokens],
+                self._timings[_PLAIN_WRITE, tokens],
                 built_in[tokens].name,
                 wire[tokens],
                 max(call(servers.ranks, "staging_bytes", name=OURS.name)),
+                mapped=self._timings.get((MAPPED.name, tokens)),
+                copy=self._timings.get((_PLAIN_COPY, tokens)),
             )
             for tokens in series.tokens
         ]
@@ -138,23 +150,30 @@ class _Run:
         if tokens == self._series.tokens[0]:
             self._transfer(CHECKSUM)
             self._plain.time(self._needed)
+        if self._mapped:
+            # The first touch of each mapped page is a page fault.
+            self._transfer(MAPPED)
+            self._plain.time(self._needed, command=_PLAIN_COPY)
         return float((after - before) / self._needed)
 
-    def _record(self, contender: Contender | None) -> None:
-        key = (contender.name if contender else "limit", self._tokens)
+    def _record(self, contender: Contender | str) -> None:
+        key = (contender if isinstance(contender, str) else contender.name, self._tokens)
         timing = self._timings.setdefault(key, Timing(self._tokens, self._needed, []))
-        if contender is None:
-            timing.seconds.append(self._plain.time(self._needed))
+        if isinstance(contender, str):
+            timing.seconds.append(self._plain.time(self._needed, command=contender))
         else:
             outcome = self._transfer(contender)
             timing.seconds.append(outcome.seconds)
             timing.scheduler_seconds.append(outcome.scheduler_seconds)
 
     def _busy_loop(self, cell: Cell, built_in: Contender, rounds: int) -> dict[str, BusyLoop]:
-        results = {"ours": BusyLoop([], []), "built-in": BusyLoop([], [])}
+        contenders = {"ours": OURS, "built-in": built_in} | (
+            {"mapped": MAPPED} if self._mapped else {}
+        )
+        results = {name: BusyLoop([], []) for name in contenders}
         self._assign(cell.tokens)
         for _ in range(rounds):
-            for result, contender in zip(results.values(), (OURS, built_in), strict=True):
+            for result, contender in zip(results.values(), contenders.values(), strict=True):
                 outcome = self._transfer(contender, busy=True)
                 result.seconds_lost.append(outcome.seconds_lost)
                 result.transfer_seconds.append(outcome.seconds)

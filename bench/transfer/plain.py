@@ -1,4 +1,4 @@
-"""The limit: one engine write for each pair of ranks, between the same pools."""
+"""The limit: one engine write or one memory copy for each pair of ranks, in the same pools."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,13 @@ class PlainWrites:
         self._source_bytes = engines[0][2]
         self._raw = [(session, address) for session, address, _ in engines[len(servers.prefill) :]]
 
-    def time(self, needed: int, busy: bool = False) -> float:
+    def map_peers(self) -> None:
+        """After this, `time` can take the command "copy_raw"."""
+        sessions = (session for session, _ in self._raw)
+        exports = dict(zip(sessions, call(self._servers.decode, "export_raw"), strict=True))
+        call(self._servers.prefill, "map_raw", exports=exports)
+
+    def time(self, needed: int, busy: bool = False, command: str = "write_raw") -> float:
         """The seconds that `needed` bytes take. With `busy`, a decode rank counts meanwhile."""
         senders = self._servers.prefill
         counting = self._servers.decode[:1] if busy else []
@@ -24,7 +30,7 @@ class PlainWrites:
         call(self._servers.decode, "clear")
         post(counting, "count_for", seconds=_BUSY_SECONDS)
         for index, rank in enumerate(senders):
-            post([rank], "write_raw", writes=list(self._writes(index, size)))
+            post([rank], command, writes=list(self._writes(index, size)))
         replies = collect(senders)
         collect(counting)
         return float(max(r["ended"] for r in replies) - min(r["began"] for r in replies))

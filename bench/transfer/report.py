@@ -30,6 +30,18 @@ def print_report(cells: Sequence[Cell]) -> None:
     stdout.print(
         "* Timed on a shorter request: 512 tokens when it slices heads, otherwise 2,048.\n"
     )
+    if mapped := [(cell, cell.mapped, cell.copy) for cell in cells if cell.mapped and cell.copy]:
+        print_table(
+            "The mapped wire, in MiB/s",
+            ["Case", "Tokens", "Mapped", "One plain copy", "÷ built-in", "÷ copy"],
+            (
+                [
+                    *(cell.series, cell.tokens, _speed(ours), _speed(copy)),
+                    *(ratio(ours.speed / other.speed) for other in (cell.built_in, copy)),
+                ]
+                for cell, ours, copy in mapped
+            ),
+        )
     print_table(
         "Costs. Scheduler time is prefill's plus decode's",
         [
@@ -58,8 +70,8 @@ def print_report(cells: Sequence[Cell]) -> None:
             (
                 [
                     *(cell.series, cell.tokens, name),
-                    f"{statistics.median(loop.seconds_lost) * 1e3:.0f}",
-                    f"{statistics.median(loop.transfer_seconds) * 1e3:.0f}",
+                    f"{statistics.median(loop.seconds_lost) * 1e3:.1f}",
+                    f"{statistics.median(loop.transfer_seconds) * 1e3:.1f}",
                 ]
                 for cell, name, loop in busy
             ),

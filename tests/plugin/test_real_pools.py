@@ -203,8 +203,8 @@ def rig(tmp_path_factory):
 def assert_every_byte_arrives(rig, shape, tp_sizes, page_sizes, requests):
     longest = max(request.tokens for request in requests)
     with Servers(rig, shape, tp_sizes, page_sizes, longest) as servers:
-        for path in ("packed", "direct"):
-            servers.start(Contender(path, env={"SGL_DISAGG_PATH": path}, checksum=True))
+        for path, variable in (("packed", "PATH"), ("direct", "PATH"), ("mapped", "TRANSPORT")):
+            servers.start(Contender(path, env={f"SGL_DISAGG_{variable}": path}, checksum=True))
             for request in requests:
                 needed = servers.assign(request)
                 before = sum(call(servers.prefill, "bytes_counted", name=path))
@@ -216,7 +216,7 @@ def assert_every_byte_arrives(rig, shape, tp_sizes, page_sizes, requests):
                 # A window is sent from the start of its first page.
                 assert sent == needed or ("sliding_window" in shape.config and sent > needed)
         servers.assign(requests[0])
-        servers.transfer("packed")
+        servers.transfer("mapped")
 
         call(servers.decode, "retract")
 
