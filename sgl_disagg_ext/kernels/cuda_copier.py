@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import math
 import threading
+from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -75,21 +76,18 @@ class _Listing:
     """The contents of a launch's table, as `triton_kernels.py` describes them."""
 
     def __init__(self, copies: Sequence[Copy], digested: Selection | None) -> None:
-        headers = np.empty((len(copies), HEADER_WORDS.value), dtype=np.int64)
-        self.columns: list[Indices] = [headers.reshape(-1)]
-        self._words = headers.size
+        headers = array("q")
+        self.columns: list[Any] = [headers]
+        self._words = len(copies) * HEADER_WORDS.value
         self._first_words: dict[int, int] = {}
         # The most programs that any one of the copies can keep busy.
         self.blocks = 0
-        for header, (source, target) in zip(headers, copies, strict=True):
-            pieces, rows, length = (
-                len(source.pieces.address),
-                len(source.rows),
-                source.pieces.length,
-            )
+        for source, target in copies:
+            count, rows, length = len(source.pieces.address), len(source.rows), source.pieces.length
             unit = min(_widest_unit(source.pieces), _widest_unit(target.pieces))
-            header[:] = pieces, rows, length, unit, self.first_word(source), self.first_word(target)
-            self.blocks = max(self.blocks, pieces * -(-rows * length // unit // COPY_BLOCK))
+            places = self.first_word(source), self.first_word(target)
+            headers.extend((count, rows, length, unit, *places))
+            self.blocks = max(self.blocks, count * -(-rows * length // unit // COPY_BLOCK))
         if digested is not None:
             self.first_word(digested)
         self.size = self._words * _WORD

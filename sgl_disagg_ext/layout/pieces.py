@@ -20,6 +20,8 @@ class Pieces(NamedTuple):
     alignment: int
 
     def only(self, pieces: slice) -> "Pieces":
+        if pieces == slice(0, len(self.address)):
+            return self
         return Pieces(self.address[pieces], self.stride[pieces], self.length, self.alignment)
 
 

@@ -4,10 +4,9 @@ During a forward pass, the early layers have more final positions than the late 
 raises some pieces to a position, and what it adds is a few rectangles of pieces by positions.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Set
 from dataclasses import replace
-from functools import lru_cache
-from itertools import pairwise
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -17,25 +16,48 @@ from sgl_disagg_ext.layout.plan import Band, Indices, Plan, Side
 
 class Staircase:
     def __init__(self, band: Band) -> None:
-        self._buffers: list[int] = band.source.buffer.tolist()
-        self._reached = np.zeros(len(band), dtype=np.int64)
+        self._band = band
+        # Each step is a run of pieces, and the position up to which they have been offered.
+        self._steps = [(range(len(band)), 0)]
 
     def lies_within(self, buffers: Set[int]) -> bool:
         return set(self._buffers) <= buffers
 
     def rise(
         self, start: int, stop: int, buffers: Set[int] | None = None
-    ) -> Iterator[tuple[slice, int]]:
+    ) -> list[tuple[slice, int]]:
         """Offer `start` to `stop` of the source's `buffers`, or of all.
 
-        Returns each run of pieces for which that is news, with the first position that is.
+        Returns what had not been offered before: runs of pieces, each with its first new position.
         """
-        since = np.minimum(np.maximum(self._reached, start), stop)
-        if buffers is not None:
-            since[[buffer not in buffers for buffer in self._buffers]] = stop
-        self._reached[since < stop] = stop
-        edges = [0, *(np.diff(since).nonzero()[0] + 1).tolist(), len(since)]
-        return ((slice(a, b), int(since[a])) for a, b in pairwise(edges) if since[a] < stop)
+        news, steps = [], []
+        for pieces, reached in self._steps:
+            for run, is_offered in self._runs(pieces, buffers):
+                is_news = is_offered and max(reached, start) < stop
+                steps.append((run, stop if is_news else reached))
+                news += [(run, max(reached, start))] if is_news else []
+        self._steps = _joined(steps)
+        return [(slice(run.start, run.stop), since) for run, since in _joined(news)]
+
+    @cached_property
+    def _buffers(self) -> list[int]:
+        return list(self._band.source.buffer.tolist())
+
+    def _runs(self, pieces: range, buffers: Set[int] | None) -> list[tuple[range, int]]:
+        """Cuts `pieces` where they enter or leave `buffers`, and says which runs are in them."""
+        if buffers is None:
+            return [(pieces, True)]
+        return _joined((range(at, at + 1), self._buffers[at] in buffers) for at in pieces)
+
+
+def _joined(runs: Iterable[tuple[range, int]]) -> list[tuple[range, int]]:
+    """Neighbours with the same value become one."""
+    joined: list[tuple[range, int]] = []
+    for run, value in runs:
+        if joined and (joined[-1][0].stop, joined[-1][1]) == (run.start, value):
+            run = range(joined.pop()[0].start, run.stop)
+        joined.append((run, value))
+    return joined
 
 
 @lru_cache(maxsize=64)

@@ -43,6 +43,8 @@ class Stripe(NamedTuple):
 
     def own_positions(self, positions: range, rotation: int) -> range:
         """The stripe's own positions among these of the whole prompt."""
+        if self.ranks == 1:
+            return positions
         edges = positions.start, positions.stop
         return range(*(self.count_before(edge, rotation) for edge in edges))
 

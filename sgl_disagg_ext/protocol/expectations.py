@@ -10,7 +10,7 @@ from sgl_disagg_ext.layout.chunks import Chunk, PathRule, direct_chunks, packed_
 from sgl_disagg_ext.layout.geometry import KV, Layout
 from sgl_disagg_ext.layout.plan import Band
 from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.layout.rows import RowMap, ceil_div, check_rows, state_rows
+from sgl_disagg_ext.layout.rows import RowMap, ceil_div
 from sgl_disagg_ext.layout.staircase import Staircase, part_of
 from sgl_disagg_ext.protocol.facts import require_same
 from sgl_disagg_ext.protocol.incoming import Arrival, PrefillMember
@@ -104,14 +104,13 @@ def _learn_length(member: PrefillMember, tokens: int, layout: Layout, targets: A
     suffix = tokens - incoming.prefix
     if suffix < 0 or ceil_div(suffix, layout.page_size) != incoming.pages:
         raise _different_prompt(member, f"{tokens}", layout)
-    states = state_rows(layout, incoming.states, tokens)
-    for stream, located in states.items():
-        check_rows(stream, located.rows, targets.capacity[stream])
+    if incoming.length is None:
+        incoming.locate_states(layout, targets, tokens)
     kv_rows = ceil_div(tokens, layout.streams[0].row_tokens)
     furthest = max(max(x.offered.get(KV, 0), x.offered_ahead) for x in incoming.members)
     if furthest > kv_rows:
         raise ProtocolError(f"KV was offered up to {furthest}, but the prompt ends at {kv_rows}")
-    incoming.rows = {KV: incoming.rows[KV].clipped(0, kv_rows), **states}
+    incoming.rows[KV] = incoming.rows[KV].clipped(0, kv_rows)
     incoming.tokens = tokens
 
 

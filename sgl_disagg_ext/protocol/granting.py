@@ -56,6 +56,8 @@ class Granting:
 
     def grant(self) -> None:
         """Take the links in turn, and the requests of a link in turn."""
+        if not self.busy:
+            return
         self.busy = {link: None for link in self.busy if link.turns or link.chunks_in_flight}
         self._busy_servers = max(1, len({link.server for link in self.busy}))
         while ready := [link for link in self.busy if self._can_grant(link)]:

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.layout.chunks import Chunk, PathRule
 from sgl_disagg_ext.layout.compatibility import shared_aux
-from sgl_disagg_ext.layout.geometry import Shard
+from sgl_disagg_ext.layout.geometry import Layout, Shard
 from sgl_disagg_ext.layout.pairing import writes_aux
 from sgl_disagg_ext.layout.plan import Band, Indices, make_plan
-from sgl_disagg_ext.layout.regions import Pieces
-from sgl_disagg_ext.layout.rows import RowMap, ceil_div, run_breaks
+from sgl_disagg_ext.layout.regions import AddressMap, Pieces
+from sgl_disagg_ext.layout.rows import RowMap, ceil_div, check_rows, run_breaks, state_rows
 from sgl_disagg_ext.layout.staircase import Staircase
 from sgl_disagg_ext.protocol.channel import FROM_PREFILL, Channel
 from sgl_disagg_ext.protocol.machine import Link
@@ -89,6 +89,12 @@ class Incoming(Room, table=DECODE_REQUEST):
     def settled(self) -> bool:
         """Nothing can write to its pages any more, so they may be given to another request."""
         return not self.table[self.state]
+
+    def locate_states(self, layout: Layout, pools: AddressMap, tokens: int) -> None:
+        """Where a window lies depends on the prompt's exact length. Raises ProtocolError."""
+        for stream, located in state_rows(layout, self.states, tokens).items():
+            check_rows(stream, located.rows, pools.capacity[stream])
+            self.rows[stream] = located
 
     def goes_direct(self, band: Band, positions: range, rule: PathRule) -> bool:
         """Only decode's own rows count. Prefill gathers its rows if they are more scattered."""

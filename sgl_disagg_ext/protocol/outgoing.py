@@ -99,7 +99,7 @@ class DecodeMember(Stateful, table=DECODE_MEMBER):
         return all(
             stops.get(index, -1) >= located[band.stream].stop
             for index, band in enumerate(self.link.plan)
-            if band.stream in located
+            if band.stream in located and len(located[band.stream].rows)
         )
 
 

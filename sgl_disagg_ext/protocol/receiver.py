@@ -10,7 +10,7 @@ from sgl_disagg_ext.errors import LayoutError, ProtocolError
 from sgl_disagg_ext.layout.chunks import PathRule
 from sgl_disagg_ext.layout.geometry import KV, Shard
 from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows, state_rows
+from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows
 from sgl_disagg_ext.layout.staircase import in_layer_order
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.expectations import accept_ahead, accept_offer, includes, trim_to_offer
@@ -109,16 +109,15 @@ class Receiver(Machine[PrefillLink]):
             if prefix % layout.page_size:
                 raise ProtocolError(f"a prefix of {prefix} tokens does not end on a page")
             first_page = prefix // layout.page_size
-            rows = {KV: paged_rows(layout.streams[0], layout.page_size, indices, first_page)}
+            rows = paged_rows(layout.streams[0], layout.page_size, indices, first_page)
+            check_rows(KV, rows.rows, self.pools.capacity[KV])
+            incoming.rows, incoming.states = {KV: rows}, states
             if incoming.length is not None:
-                rows |= state_rows(layout, states, incoming.length)
-            for stream, located in rows.items():
-                check_rows(stream, located.rows, self.pools.capacity[stream])
+                incoming.locate_states(layout, self.pools, incoming.length)
         except ProtocolError as error:
             self.fail(incoming, failure("internal", error))
             return
-        incoming.rows = rows
-        incoming.prefix, incoming.pages, incoming.states = prefix, len(indices), states
+        incoming.prefix, incoming.pages = prefix, len(indices)
         incoming.deadline = self.now + self.limits.waiting_timeout
         incoming.on("request")
         incoming.timeline.enter("compute", self.now)
@@ -377,7 +376,7 @@ class Receiver(Machine[PrefillLink]):
 
     def _retire(self, incoming: Incoming, farewell: m.Done | m.Fail) -> None:
         self.rooms.pop(incoming, None)
-        self._line_has_moved = True
+        self._line_has_moved = bool(self._granting.in_line)
         for member in incoming.members:
             self._granting.in_line.pop(member, None)
             member.queue.clear()

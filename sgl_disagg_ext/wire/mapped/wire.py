@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.kernels.copier import Copier, block_until
-from sgl_disagg_ext.layout.pieces import Copy, Indices, Selection
+from sgl_disagg_ext.layout.pieces import Copy, Indices, Pieces, Selection
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.messages import Hello
@@ -27,6 +27,7 @@ from sgl_disagg_ext.wire.mapped.sharing import Export, Mapping, Sharing
 logger = logging.getLogger(__name__)
 
 MAX_EXPORTS = 8192
+_MOST_KNOWN = 128
 
 
 class Pools(Struct, frozen=True):
@@ -77,6 +78,7 @@ class MappedPeer(Peer):
         self._mappings: list[Mapping] = []
         # What to add to an address of each allocation in order to reach it from this process.
         self._shifts: Indices | None = None
+        self._known: dict[object, tuple[Pieces, int]] = {}
         self._changed = threading.Condition()
         self._users, self._closed = 0, False
         self.mapped_bytes, self.has_ended = 0, False
@@ -142,14 +144,24 @@ class MappedPeer(Peer):
 
     def _locate(self, target: Selection, shifts: Indices) -> Selection:
         """The same bytes in this process. Each piece must lie wholly within one mapping."""
-        pieces = target.pieces
+        here, last_row = self._located(target.pieces, shifts)
         # Read as unsigned, a negative row is also too large.
-        last_row = int(target.rows.view(np.uint64).max())
-        index = self._starts.searchsorted(pieces.address, side="right") - 1
-        room = self._stops[index] - pieces.address - pieces.length
-        if index.min() < 0 or int((room // pieces.stride).min()) < last_row:
-            raise ProtocolError(f"row {last_row} of a piece is outside decode's mapped memory")
-        return Selection(pieces._replace(address=pieces.address + shifts[index]), target.rows)
+        if (furthest := int(target.rows.view(np.uint64).max())) > last_row:
+            raise ProtocolError(f"row {furthest} of a piece is outside decode's mapped memory")
+        return Selection(here, target.rows)
+
+    def _located(self, pieces: Pieces, shifts: Indices) -> tuple[Pieces, int]:
+        """Also gives the last row that is mapped. Requests repeat their pieces, so it is kept."""
+        key = pieces.address.tobytes(), pieces.stride.tobytes(), *pieces[2:]
+        if (known := self._known.get(key)) is None:
+            index = self._starts.searchsorted(pieces.address, side="right") - 1
+            room = self._stops[index] - pieces.address - pieces.length
+            last_row = -1 if index.min() < 0 else int((room // pieces.stride).min())
+            known = pieces._replace(address=pieces.address + shifts[index]), last_row
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            self._known[key] = known
+        return known
 
 
 def _column(values: list[int]) -> Indices:
