@@ -1,4 +1,6 @@
-"""The CUDA pack and scatter kernels against a device-to-device copy and plain torch indexing.
+"""The CUDA kernel against a device-to-device copy and plain torch indexing.
+
+A push is the mapped wire's copy from pool to pool, on few SMs. Here both pools are on one GPU.
 
 Needs only torch, Triton and NumPy. A time runs from the first launch until the device is idle,
 so it includes the cost of launching.
@@ -16,10 +18,12 @@ import numpy as np
 import torch
 
 from sgl_disagg_ext.kernels.cuda_copier import CudaCopier
-from sgl_disagg_ext.layout.pieces import Pieces
+from sgl_disagg_ext.layout.pieces import Copy, Pieces, Selection
 
 MIB = 1 << 20
 TARGET = 0.7
+# A stand-in for a forward pass: this many products of square matrices, for each push beside it.
+_PRODUCTS = 4
 
 
 class Shape(NamedTuple):
@@ -57,6 +61,14 @@ class Contest:
         self._index = torch.from_numpy(self._rows).to(device)
         addresses = np.array([part.data_ptr() for part in self._wanted])
         self._pieces = Pieces(addresses, np.full(count, shape.row_bytes), shape.length, 16)
+        self._peer = torch.zeros_like(self._pools)
+        theirs = self._pieces._replace(
+            address=addresses - self._pools.data_ptr() + self._peer.data_ptr()
+        )
+        self._their_rows = np.random.default_rng(1).permutation(capacity)[:tokens]
+        self._push = [
+            Copy(Selection(self._pieces, self._rows), Selection(theirs, self._their_rows))
+        ]
         self.bytes = count * tokens * shape.length
 
     def contenders(self) -> dict[str, Callable[[], object]]:
@@ -65,6 +77,7 @@ class Contest:
             "copy": lambda: self._spare.copy_(self._slot),
             "pack": lambda: self._copier.gather(*place),
             "scatter": lambda: self._copier.scatter(*place),
+            "push": lambda: self._copier.push(self._push),
             "torch pack": self._torch_pack,
             "torch scatter": self._torch_scatter,
         }
@@ -82,6 +95,12 @@ class Contest:
             if not torch.equal(self._slot, self._spare):
                 raise SystemExit(f"The {ours} kernel moved the wrong bytes.")
 
+        moves["push"]()
+        self._copier.synchronize()
+        pushed = self._peer[:, torch.from_numpy(self._their_rows), -self._slot.shape[2] :]
+        if not torch.equal(pushed, self._slot):
+            raise SystemExit("The push moved the wrong bytes.")
+
     def _torch_pack(self) -> None:
         for part, packed in zip(self._wanted, self._slot, strict=True):
             torch.index_select(part, 0, self._index, out=packed)
@@ -89,6 +108,26 @@ class Contest:
     def _torch_scatter(self) -> None:
         for part, packed in zip(self._wanted, self._slot, strict=True):
             part.index_copy_(0, self._index, packed)
+
+
+def seconds_taken_from_a_pass(copier: CudaCopier, move: Callable[[], Any], options: Any) -> float:
+    """How much longer some matrix products take when one `move` runs beside them."""
+    on_gpu = options.device != "cpu"
+    side, dtype = (8192, torch.bfloat16) if on_gpu else (8, torch.float32)
+    matrix = torch.ones((side, side), dtype=dtype, device=options.device)
+
+    def timed(beside: Callable[[], Any]) -> float:
+        copier.synchronize()
+        began = time.perf_counter()
+        for _ in range(options.launches):
+            for _ in range(_PRODUCTS):
+                torch.mm(matrix, matrix)
+            beside()
+        copier.synchronize()
+        return (time.perf_counter() - began) / options.launches
+
+    _, *extra = (timed(move) - timed(lambda: None) for _ in range(1 + options.rounds))
+    return statistics.median(extra)
 
 
 def measure(copier: CudaCopier, shape: Shape, slot_mib: float, options: Any) -> dict[str, Any]:
@@ -114,19 +153,28 @@ def measure(copier: CudaCopier, shape: Shape, slot_mib: float, options: Any) -> 
         "bytes": contest.bytes,
         "seconds": seconds,
         "of_copy": of_copy,
+        "seconds_taken_from_a_pass": {
+            name: seconds_taken_from_a_pass(copier, contenders[name], options)
+            for name in ("push", "pack")
+        },
         "meets_target": min(of_copy["pack"], of_copy["scatter"]) >= TARGET,
     }
 
 
 def table(report: dict[str, Any]) -> str:
-    rows = [["shape", "MiB", *report["cells"][0]["seconds"], f"target {TARGET}"]]
+    rows = [
+        ["shape", "MiB", *report["cells"][0]["seconds"], f"target {TARGET}", "push µs of a pass"]
+    ]
     for cell in report["cells"]:
         rates = [
             f"{cell['bytes'] / taken['median'] / 1e9:.1f} ({cell['of_copy'][name]:.2f})"
             for name, taken in cell["seconds"].items()
         ]
+        cost = cell["seconds_taken_from_a_pass"]["push"]
         verdict = "met" if cell["meets_target"] else "missed"
-        rows.append([cell["shape"], f"{cell['bytes'] / MIB:.3g}", *rates, verdict])
+        rows.append(
+            [cell["shape"], f"{cell['bytes'] / MIB:.3g}", *rates, verdict, f"{cost * 1e6:.0f}"]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     title = (
         f"{report['device']}: GB/s and (fraction of the copy), "

@@ -16,7 +16,7 @@ from bench.floors.measure import Result, measure
 from bench.floors.report import print_times, print_verdicts, require_floors
 from bench.floors.verdicts import Verdict, judge, judge_staging
 from bench.gpu.contenders import CUDA_IPC, TCP, rivals
-from bench.gpu.kernels import chunk_sizes, judge_kernels, measure_kernels
+from bench.gpu.kernels import chunk_sizes, judge_kernels, measure_kernels, print_costs_to_a_pass
 from bench.gpu.machine import NoGpuError, find_gpu
 from bench.rig.driver import Outcome, Rig, Servers, call
 from bench.transfer.cells import OURS, Series, matching
@@ -52,7 +52,7 @@ def main(
         Literal["cuda", "cpu"], typer.Option(help="cpu rehearses, on short requests over TCP.")
     ] = "cuda",
 ) -> None:
-    """Time both backends between ranks on this machine's GPU, over CUDA IPC.
+    """Time our two wires and the built-in backend on this machine's GPU, over CUDA IPC.
 
     Exits with 1 if a floor is missed or a byte is wrong.
     """
@@ -69,7 +69,7 @@ def main(
             json.write_bytes(msgspec.json.encode(report))
 
     if only in ("", KERNELS):
-        stderr.print("Pack and scatter")
+        stderr.print("Pack, scatter and push")
         report.kernels = measure_kernels(chunk_sizes(CASES, settings), device, rounds)
         save()
     for results in _measure_cases(cases, device, rounds, report.failures) if cases else ():
@@ -79,6 +79,8 @@ def main(
     save()
     if report.results:
         print_times(report.setting, report.results)
+    if report.kernels:
+        print_costs_to_a_pass(report.setting, report.kernels)
     print_verdicts(report.setting, report.verdicts)
     if report.failures:
         raise DisaggError(f"These failed, as shown above: {'; '.join(report.failures)}.")
@@ -122,7 +124,7 @@ def _measure_cases(
     """A case that fails is noted in `failures`, and the others still run."""
     on_gpu = device == "cuda"
     rank_class = "bench.rig.rank:Rank" if on_gpu else "bench.gpu.rehearsal:RehearsalRank"
-    wire, transport = (CUDA_IPC, "nvlink") if on_gpu else (TCP, "tcp")
+    wire, transport = (CUDA_IPC, "nvlink_intra") if on_gpu else (TCP, "tcp")
 
     def checked_transfer(servers: Servers, name: str, busy: bool) -> Outcome:
         outcome = servers.transfer(name, busy)
@@ -139,7 +141,11 @@ def _measure_cases(
         with Rig(log, device=device, rank_class=rank_class) as rig:
             for case in cases:
                 stderr.print(case.name)
-                case = case if on_gpu else dataclasses.replace(case, tokens=(SHORT,))
+                case = (
+                    case
+                    if on_gpu
+                    else dataclasses.replace(case, tokens=(max(SHORT, case.page_size),))
+                )
                 try:
                     yield measure(rig, case, rivals(case, device), rounds, checked_transfer, wire)
                 except DisaggError as error:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from bench.floors.measure import BUILT_IN, STAGED
-from bench.rig.driver import Contender
-from bench.transfer.cells import Series
+from bench.rig.driver import PER_LAYER, Contender
+from bench.transfer.cells import MAPPED, Series
 
 CUDA_IPC = {"MC_INTRANODE_NVLINK": "1"}
 TCP = {"MOONCAKE_PROTOCOL": "tcp", "MC_FORCE_TCP": "1"}
@@ -14,6 +14,7 @@ METADATA_ON_GPU = {"SGLANG_MOONCAKE_CUSTOM_MEM_POOL": "INTRA_NODE_NVLINK"}
 _TUNINGS = {
     "defaults": {},
     "batches of 256 pages": {"SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES": "256"},
+    "per layer": PER_LAYER,
 }
 # It gives each layer to a thread only where it slices heads.
 _SLICING_TUNINGS = {
@@ -35,4 +36,4 @@ def rivals(series: Series, device: str) -> dict[str, list[Contender]]:
         for name, env in (_TUNINGS if equal_tp else _SLICING_TUNINGS).items()
     ]
     staged = replace(settings[0], name=STAGED, env={**needed, "SGLANG_DISAGG_STAGING_BUFFER": "1"})
-    return {BUILT_IN: settings} | ({} if equal_tp else {STAGED: [staged]})
+    return {MAPPED.name: [MAPPED], BUILT_IN: settings} | ({} if equal_tp else {STAGED: [staged]})

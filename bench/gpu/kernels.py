@@ -1,4 +1,4 @@
-"""Pack and scatter against a device copy, at the sizes of chunk that the backend really packs."""
+"""The kernel's uses against a device copy, at the sizes of chunk that the backend really packs."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import Any
 from bench.floors.verdicts import Verdict
 from bench.rig.driver import REPOSITORY
 from bench.transfer.cells import Series
+from sgl_disagg_ext.cli.output import print_table
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.slots import SlotPool
@@ -65,5 +66,19 @@ def judge_kernels(cells: Iterable[dict[str, Any]]) -> list[Verdict]:
             FLOOR,
         )
         for cell in cells
-        for kernel in ("pack", "scatter")
+        for kernel in ("pack", "scatter", "push")
     ]
+
+
+def print_costs_to_a_pass(setting: str, cells: Iterable[dict[str, Any]]) -> None:
+    print_table(
+        f"{setting}: µs that one launch takes from matrix products beside it",
+        ["Rows", "MiB", "Push", "Pack"],
+        (
+            [
+                *(cell["shape"], f"{cell['bytes'] / MIB:.3g}"),
+                *(f"{x * 1e6:.0f}" for x in cell["seconds_taken_from_a_pass"].values()),
+            ]
+            for cell in cells
+        ),
+    )

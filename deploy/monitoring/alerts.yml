@@ -106,7 +106,7 @@ groups:
           summary: "{{ $labels.instance }} withholds memory for a prefill that is frozen or cut off."
 
       - alert: SglDisaggStagingFull
-        expr: max by (instance, role) (avg_over_time(sgl_disagg_slots_in_use[5m]) / sgl_disagg_slots) > 0.9
+        expr: max by (instance, role) (avg_over_time(sgl_disagg_slots_in_use[5m]) / (sgl_disagg_slots > 0)) > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:

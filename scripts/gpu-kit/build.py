@@ -18,7 +18,7 @@ KIT = Path(__file__).resolve().parent
 REPOSITORY = KIT.parents[1]
 ARCHIVE = REPOSITORY / ".gpu-kit" / "bundle.tar.xz"
 MIB = 1 << 20
-MOONCAKE_RELEASES = ("0.3.13.post1", "0.3.14")
+MOONCAKE_RELEASES = ("0.3.14", "0.3.13.post1")
 
 _PLATFORMS = ["manylinux1", "manylinux2014", *(f"manylinux_2_{n}" for n in range(5, 36))]
 # Large, and never loaded by a text model behind the Python HTTP server.

@@ -32,6 +32,22 @@ def check(tmp_path):
     return run
 
 
+@pytest.mark.parametrize(
+    ("variable", "role", "refusal"),
+    [
+        ("PYTORCH_ALLOC_CONF=expandable_segments:True", "decode", "expandable segments"),
+        ("PYTORCH_ALLOC_CONF=expandable_segments:True", "prefill", None),
+        ("SGL_DISAGG_PATH=packed", "prefill", "needs staging"),
+        ("MC_FORCE_TCP=0", "decode", None),
+    ],
+)
+def test_the_mapped_wire_has_rules_of_its_own(check, variable, role, refusal):
+    result = check(f"SGL_DISAGG_TRANSPORT=mapped {variable} serve --disaggregation-mode {role}")
+
+    assert result.exit_code == (1 if refusal else 0)
+    assert refusal is None or refusal in " ".join(result.output.split())
+
+
 def test_a_whole_command_with_flags_of_any_release_is_accepted(check):
     result = check(
         "SGLANG_DISAGG_STAGING_BUFFER=1 python3 -m dynamo.sglang --tp 8 --no-such-flag 1 -2 "

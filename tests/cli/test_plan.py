@@ -31,6 +31,23 @@ def test_the_tables_show_routes_pools_limit_and_warnings(tmp_path):
         assert words in text
 
 
+@pytest.mark.parametrize("in_the_line", [False, True])
+def test_the_mapped_wire_gives_the_stagings_memory_to_the_pools(tmp_path, monkeypatch, in_the_line):
+    words = ["--model-path", LLAMA.save(tmp_path)] if in_the_line else [LLAMA.save(tmp_path)]
+    usual = planned("--", *words)
+    if in_the_line:
+        words = ["SGL_DISAGG_TRANSPORT=mapped", "sglang", "serve", *words]
+    else:
+        monkeypatch.setenv("SGL_DISAGG_TRANSPORT", "mapped")
+
+    mapped = planned("--", *words)
+
+    for role in ("prefill", "decode"):
+        assert mapped[role]["staging_bytes"] == 0 < usual[role]["staging_bytes"]
+        assert mapped[role]["launch"]["environment"] == {"SGL_DISAGG_TRANSPORT": "mapped"}
+        assert mapped[role]["pools"]["kv_tokens"] > usual[role]["pools"]["kv_tokens"]
+
+
 def test_a_pasted_command_keeps_an_awkward_path_whole(tmp_path):
     folder = LLAMA.save(tmp_path / "it's $(my) [bold]model; ok")
 

@@ -16,7 +16,7 @@ LINK_SPEED = 1 << 30
 
 @pytest.fixture(scope="module")
 def families():
-    registries = [Metrics(role, "TP0").registry for role in ("prefill", "decode")]
+    registries = [Metrics(role, "TP0", "tcp").registry for role in ("prefill", "decode")]
     return [family for registry in registries for family in registry.collect()]
 
 

@@ -60,7 +60,13 @@ def test_the_image_pins_the_releases_that_the_tests_run():
 
     assert f"/sglang:v{tested['sglang']}\n" in dockerfile
     assert f"sglang-router=={tested['sglang-router']}" in dockerfile
-    assert f"${{MOONCAKE}}=={tested['mooncake-transfer-engine-non-cuda']}" in dockerfile
+    assert "mooncake-transfer-engine" not in dockerfile
+
+
+def test_the_images_own_check_runs():
+    (check,) = re.findall(r'python3 -c "(.*)"', (DEPLOY / "docker/Dockerfile").read_text())
+
+    run(sys.executable, "-c", check)
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
 import os
+import sys
 
 import pytest
 
-from sgl_disagg_ext.tools.doctor import system, transport
+from sgl_disagg_ext.tools.doctor import software, system, transport
 from tests.transfer.test_start_up import without_rdma
 
 PEERMEM = {"sys/module/nvidia_peermem/refcnt": "0"}
@@ -14,11 +15,12 @@ PEERMEM = {"sys/module/nvidia_peermem/refcnt": "0"}
     ("environ", "gpus", "protocol", "words"),
     [
         ({}, 0, "tcp", "Mooncake uses TCP"),
+        ({"SGL_DISAGG_TRANSPORT": "mapped"}, 0, "mapped_host", "into another process's shared"),
         # The variable alone decides nothing: this wheel does not have that transport.
         ({"MC_FORCE_MNNVL": "1"}, 8, None, "this build of Mooncake lacks that transport"),
     ],
 )
-def test_mooncake_is_asked_for_its_transport(host, environ, gpus, protocol, words):
+def test_the_wire_is_asked_for_its_transport(host, environ, gpus, protocol, words):
     found, chosen = transport.check_transport(host(os.environ | environ, gpus=gpus))
 
     assert (chosen, found.status) == (protocol, "ok" if protocol else "failed")
@@ -36,6 +38,8 @@ def test_mooncake_is_asked_for_its_transport(host, environ, gpus, protocol, word
         ("nvlink", {}, "SGLANG_MOONCAKE_CUSTOM_MEM_POOL=NVLINK"),
         ("nvlink", {"environ": {"SGLANG_MOONCAKE_CUSTOM_MEM_POOL": "True"}}, None),
         ("tcp", {}, None),
+        ("mapped", {}, None),
+        ("mapped", {"environ": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}}, "on decode"),
     ],
 )
 def test_each_transport_has_its_own_obstacles_to_gpu_memory(host, protocol, facts, fix):
@@ -50,3 +54,14 @@ def test_adapters_are_needed_unless_mooncake_really_chose_nvlink(host):
 
     assert system.check_rdma(machine, "nvlink").status == "ok"
     assert system.check_rdma(machine, "rdma").status == "failed"
+
+
+def test_the_mapped_wire_needs_neither_mooncake_nor_adapters_nor_data_ports(host, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
+    machine = host({"SGL_DISAGG_TRANSPORT": "mapped", "MC_MIN_RPC_PORT": "1"}, gpus=8)
+    checks = software.check_mooncake, system.check_rdma, system.check_ports, system.check_settings
+
+    found = [check(machine) for check in checks]
+
+    assert {each.status for each in found} == {"ok"}
+    assert "transport mapped, 0 MiB of staging" in found[-1].detail

@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.e2e.deferring_plugin import DEFERRED
 from tests.e2e.harness import Pair, assert_matches_transformers, assert_same
 from tests.e2e.harness.client import post_generate
+from tests.e2e.harness.plugins import deferring_publish
 from tests.waiting import wait_for
 
 # A request that is not failed promptly runs into this, far below SGLang's 300 s.
@@ -113,9 +115,9 @@ def test_withheld_pages_survive_idling_and_a_cache_flush(cluster, models, backgr
     assert_matches_transformers(pair, model, prompts)
 
 
-def test_a_request_that_one_side_turns_down_ends_on_both(cluster, models, background):
-    model = models("llama")
-    pair = cluster.pair(model, 2, 1, prefill={"flags": ["--context-length", 64]})
+def test_a_request_that_one_side_turns_down_ends_on_both(cluster, models, background, tmp_path):
+    model, short_context = models("llama"), {"flags": ["--context-length", 64]}
+    pair = cluster.pair(model, 2, 1, prefill=short_context, decode=deferring_publish(tmp_path))
 
     too_long = pair.generate(model.prompt(100), timeout=PROMPTLY)
     assert "prefill turned the request down" in too_long.error
@@ -138,6 +140,7 @@ def test_a_request_that_one_side_turns_down_ends_on_both(cluster, models, backgr
 
     assert_matches_transformers(pair, model, model.prompts(5, 40))
     wait_for(lambda: gauge(pair.prefill, "rooms") + gauge(pair.decode, "rooms") == 0)
+    assert DEFERRED in pair.decode.log()
 
 
 def test_a_mismatched_pair_shows_both_values_and_lives_on(cluster, models):

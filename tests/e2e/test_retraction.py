@@ -5,7 +5,9 @@ import threading
 
 import pytest
 
+from tests.e2e.deferring_plugin import DEFERRED
 from tests.e2e.harness import assert_matches_transformers, assert_same, drafts
+from tests.e2e.harness.plugins import deferring_publish
 from tests.waiting import wait_for
 
 FORCED = {"SGLANG_TEST_RETRACT": 1}
@@ -32,9 +34,9 @@ def store_is_empty(server):
         pytest.param("gemma3", SHORT_OF_MEMORY, id="pressure-gemma3"),
     ],
 )
-def test_offload_is_lossless_under_the_overlap_scheduler(cluster, models, family, decode):
+def test_offload_is_lossless_under_the_overlap_scheduler(cluster, models, tmp_path, family, decode):
     model = models(family)
-    pair = cluster.pair(model, decode=decode)
+    pair = cluster.pair(model, decode=decode, **deferring_publish(tmp_path))
 
     answers = assert_matches_transformers(pair, model, model.prompts(*[5, 20, 30] * 3), 40)
 
@@ -43,16 +45,18 @@ def test_offload_is_lossless_under_the_overlap_scheduler(cluster, models, family
     assert retractions(pair.decode, "offloaded") > 0
     assert retractions(pair.decode, "recomputed") == 0
     assert store_is_empty(pair.decode)
+    assert DEFERRED in pair.decode.log()
 
 
 @pytest.mark.parametrize(
     ("family", "store_mb"),
     [("qwen3_5", 0.05), pytest.param("gemma3", 0.035, marks=pytest.mark.matrix)],
 )
-def test_a_full_store_falls_back_to_recompute(cluster, models, family, store_mb):
+def test_a_full_store_falls_back_to_recompute(cluster, models, tmp_path, family, store_mb):
     model = models(family)
     decode = {"env": FORCED | {"SGL_DISAGG_RETRACTION_STORE_MB": store_mb}}
-    pair = cluster.pair(model, 1, 2, flags=["--api-key", "secret"], decode=decode)
+    options = {"flags": ["--api-key", "secret"], **deferring_publish(tmp_path)}
+    pair = cluster.pair(model, 1, 2, decode=decode, **options)
     # A request fits the store at first, and outgrows it after a few tokens.
     prompts = model.prompts(*[52] * 6)
 
@@ -87,10 +91,10 @@ def test_draft_kv_survives_retraction(cluster, models):
 
 
 @pytest.mark.matrix
-def test_an_abort_frees_the_backup(cluster, models):
+def test_an_abort_frees_the_backup(cluster, models, tmp_path):
     model = models("qwen3_5")
     flags = ["--max-total-tokens", 2048, "--num-reserved-decode-tokens", 2]
-    pair = cluster.pair(model, decode={"flags": flags})
+    pair = cluster.pair(model, decode={"flags": flags}, **deferring_publish(tmp_path))
     load = threading.Thread(target=pair.generate_many, args=(model.prompts(*[400] * 4), 1500))
     load.start()
     wait_for(lambda: not store_is_empty(pair.decode), timeout=120)

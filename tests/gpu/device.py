@@ -11,6 +11,12 @@ if DEVICE not in ("cuda", "cpu"):
     raise pytest.UsageError(f"TEST_DEVICE is {DEVICE!r}, but must be cuda or cpu.")
 ON_GPU = DEVICE == "cuda"
 # The variables that select each transport.
-WIRES = {"nvlink": CUDA_IPC, "tcp": TCP}
+WIRES = {"nvlink": CUDA_IPC, "tcp": TCP, "mapped": {"SGL_DISAGG_TRANSPORT": "mapped"}}
+# What a rank then calls its transport.
+TRANSPORTS = {
+    "nvlink": "nvlink_intra",
+    "tcp": "tcp",
+    "mapped": "mapped" if ON_GPU else "mapped_host",
+}
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="this cannot be rehearsed on the CPU")

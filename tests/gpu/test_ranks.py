@@ -5,7 +5,7 @@ import pytest
 from bench.gpu.contenders import METADATA_ON_GPU
 from bench.rig.driver import Contender, Rig, Servers, call
 from bench.rig.shapes import Request, Shape, attention_config
-from tests.gpu.device import DEVICE, WIRES, needs_gpu
+from tests.gpu.device import DEVICE, TRANSPORTS, WIRES, needs_gpu
 from tests.plugin.test_real_pools import CASES as CPU_CASES
 from tests.plugin.test_real_pools import DEEPSEEK_V4_MTP, GPT_OSS, MLA, NEMOTRON_H, QWEN3_NEXT
 
@@ -50,7 +50,7 @@ def rig(tmp_path_factory):
         yield rig
 
 
-@pytest.mark.parametrize("wire", [pytest.param("nvlink", marks=needs_gpu), "tcp"])
+@pytest.mark.parametrize("wire", [pytest.param("nvlink", marks=needs_gpu), "tcp", "mapped"])
 @pytest.mark.parametrize(("shape", "tp_sizes", "page_sizes"), CASES.values(), ids=CASES)
 def test_every_byte_arrives_once_and_no_other(rig, shape, tp_sizes, page_sizes, wire):
     """Starting a rank takes long, so one set of them runs every setting."""
@@ -63,11 +63,13 @@ def test_every_byte_arrives_once_and_no_other(rig, shape, tp_sizes, page_sizes, 
             ("direct", True, "cpu", 8),
             ("direct", False, DEVICE, 16),
         ):
+            if wire == "mapped" and path == "packed":
+                continue
             ours = contender(path, checksum, metadata, staging_mb)
             servers.start(ours)
-            in_use = {"transport": wire, "pools": DEVICE, "metadata": metadata}
+            in_use = {"transport": TRANSPORTS[wire], "pools": DEVICE, "metadata": metadata}
             assert call(servers.ranks, "describe", name=ours.name) == [in_use] * len(servers.ranks)
-            for request in REQUESTS + [LONG_REQUEST] * (path == "packed"):
+            for request in REQUESTS + [LONG_REQUEST] * (path == "packed" or wire == "mapped"):
                 if request.prefix % page_sizes[1]:
                     continue
                 needed = servers.assign(request)

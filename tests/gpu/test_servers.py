@@ -6,7 +6,8 @@ from bench.gpu.contenders import METADATA_ON_GPU
 from tests.e2e.harness import Models, assert_matches_transformers
 from tests.e2e.harness.layerwise import CHUNKS, DEEP, LAYERWISE
 from tests.gpu.cluster import SharedGpuCluster
-from tests.gpu.device import ON_GPU, WIRES
+from tests.gpu.device import ON_GPU, TRANSPORTS, WIRES
+from tests.waiting import wait_for
 
 FAMILIES = ["llama", "qwen3_5", "nemotron_h", "gemma3"]
 CHECKSUM = "--disaggregation-enable-kv-checksum"
@@ -22,6 +23,10 @@ PAIRS = {
     "nemotron_h-P1D2": ("nemotron_h", 1, 2, "nvlink", [CHECKSUM], {}),
     "gemma3-P1D1": ("gemma3", 1, 1, "nvlink", [], {}),
     "gemma3-P2D1": ("gemma3", 2, 1, "nvlink", ["--page-size", 8], {"SGL_DISAGG_PATH": "packed"}),
+    "llama-P1D2-mapped": ("llama", 1, 2, "mapped", [CHECKSUM], {}),
+    "qwen3_5-P1D1-mapped": ("qwen3_5", 1, 1, "mapped", [], {}),
+    "nemotron_h-P2D1-mapped": ("nemotron_h", 2, 1, "mapped", [], {}),
+    "gemma3-P1D1-mapped": ("gemma3", 1, 1, "mapped", ["--page-size", 8], {}),
 }
 
 
@@ -37,10 +42,10 @@ def cluster(tmp_path):
 
 
 def start_pair(cluster, model, prefill_tp, decode_tp, wire, env, **options):
-    if not ON_GPU:
+    if not ON_GPU and wire != "mapped":
         wire, env = "tcp", {name: env[name] for name in env.keys() - METADATA_ON_GPU.keys()}
     pair = cluster.pair(model, prefill_tp, decode_tp, env=WIRES[wire] | env, **options)
-    assert f"transport {wire}" in pair.prefill.log() and f"transport {wire}" in pair.decode.log()
+    assert all(f"transport {TRANSPORTS[wire]}," in x.log() for x in (pair.prefill, pair.decode))
     return pair
 
 
@@ -75,6 +80,22 @@ def test_a_pair_equals_transformers(
 
     assert pair.prefill.metrics().total("sgl_disagg_bytes_total") > 0
     assert_replayed_graphs(pair.decode, ON_GPU and decode_tp == 1)
+
+
+def test_a_killed_decode_is_unmapped_and_its_successor_is_served(cluster, models):
+    model = models("llama", **DEEP["llama"])
+    pair = start_pair(cluster, model, 1, 1, "mapped", {}, flags=CHUNKS, prefill={"env": LAYERWISE})
+
+    def mapped_bytes():
+        return pair.prefill.metrics().total("sgl_disagg_mapped_bytes")
+
+    assert_matches_transformers(pair, model, model.prompts(*LENGTHS, 1000))
+    wait_for(mapped_bytes)
+    pair.decode.kill()
+    wait_for(lambda: not mapped_bytes())
+    for server in (pair.decode, pair.prefill):
+        server.restart()
+        assert_matches_transformers(pair, model, model.prompts(*LENGTHS))
 
 
 @pytest.mark.parametrize("graphs", [False, True], ids=["eager", "breakable"])

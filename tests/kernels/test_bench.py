@@ -21,7 +21,8 @@ def test_under_the_interpreter_it_measures_every_contender():
     assert len(report["cells"]) == 3
     for cell in report["cells"]:
         seconds = cell["seconds"]
-        assert set(seconds) == {"copy", "pack", "scatter", "torch pack", "torch scatter"}
+        assert set(seconds) == {"copy", "pack", "scatter", "push", "torch pack", "torch scatter"}
+        assert set(cell["seconds_taken_from_a_pass"]) == {"push", "pack"}
         assert all(0 < s["min"] <= s["median"] <= s["max"] for s in seconds.values())
         assert 0 < cell["bytes"] <= 65536
         assert cell["of_copy"]["pack"] == seconds["copy"]["median"] / seconds["pack"]["median"]

@@ -32,9 +32,9 @@ def test_the_kernels_chunks_follow_the_staging():
 
 
 def test_each_kernel_has_to_reach_half_of_a_copy():
-    cell = {"shape": "MLA", "bytes": MIB, "of_copy": {"pack": 0.5, "scatter": 0.49}}
+    cell = {"shape": "MLA", "bytes": MIB, "of_copy": {"pack": 0.5, "scatter": 0.49, "push": 0.6}}
 
-    assert [verdict.met for verdict in judge_kernels([cell])] == [True, False]
+    assert [verdict.met for verdict in judge_kernels([cell])] == [True, False, True]
 
 
 @pytest.mark.slow

@@ -217,6 +217,16 @@ def never_time_out(monkeypatch):
     monkeypatch.setattr(Receiver, "tick", lambda receiver: None)
 
 
+# Few schedules show these, so the search begins at a seed that does. If the schedules change, it
+# goes on from there.
+FIRST_SEEDS = {
+    overlook_a_connection_that_is_not_accepted_yet: 2439,
+    believe_a_claim_from_before_the_failure: 928,
+    take_a_failed_efa_write_for_a_finished_one: 2732,
+    hide_an_abort_while_writing: 3193,
+}
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -231,7 +241,7 @@ def never_time_out(monkeypatch):
         (take_a_failed_efa_write_for_a_finished_one, "late write"),
         (never_ask_a_silent_sender, "stuck"),
         (ignore_checksums, "wrong bytes"),
-        pytest.param(hide_an_abort_while_writing, "wrong bytes", marks=pytest.mark.slow),
+        (hide_an_abort_while_writing, "wrong bytes"),
         (keep_the_slot_of_a_skipped_write, "leak"),
         (leave_early_grants_unanswered, "leak"),
         (take_the_room_for_the_request, "(wrong bytes|late write)"),
@@ -241,7 +251,7 @@ def never_time_out(monkeypatch):
 def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=f"^{symptom}"):
-        run_schedules(range(2000))
+        run_schedules(range(FIRST_SEEDS.get(plant, 0), 12_000))
 
 
 def offer_a_layer_one_step_too_soon(monkeypatch):
@@ -275,7 +285,7 @@ def keep_what_a_wrong_forecast_wrote_to_an_early_grant(monkeypatch):
         offer_a_layer_one_step_too_soon,
         trust_the_forecast,
         keep_what_a_wrong_forecast_wrote_to_an_early_grant,
-        pytest.param(write_again_while_withdrawn_writes_still_run, marks=pytest.mark.slow),
+        write_again_while_withdrawn_writes_still_run,
         pytest.param(overlook_that_a_request_started_over, marks=pytest.mark.slow),
         pytest.param(send_again_while_withdrawn_chunks_can_land, marks=pytest.mark.matrix),
     ],
@@ -283,4 +293,4 @@ def keep_what_a_wrong_forecast_wrote_to_an_early_grant(monkeypatch):
 def test_a_planted_bug_in_sending_ahead_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=r"^wrong bytes"):
-        run_schedules(range(2000), layerwise=True)
+        run_schedules(range(12_000), layerwise=True)

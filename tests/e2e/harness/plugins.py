@@ -1,6 +1,7 @@
 """Installs an SGLang plugin for the servers that start in one folder."""
 
 import shutil
+from pathlib import Path
 
 
 def install_plugin(source, folder):
@@ -10,3 +11,9 @@ def install_plugin(source, folder):
     (info / "METADATA").write_text(f"Name: {source.stem}\nVersion: 1\n")
     entry = f"{source.stem} = {source.stem}:register"
     (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{entry}\n")
+
+
+def deferring_publish(folder):
+    """The options of a decode server that names its pages when it would on CUDA."""
+    install_plugin(Path(__file__).parents[1] / "deferring_plugin.py", folder)
+    return {"cwd": folder, "env": {"SGLANG_ENABLE_WAR_BARRIER": 1}}
