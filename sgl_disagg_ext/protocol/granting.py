@@ -24,7 +24,6 @@ from sgl_disagg_ext.protocol.withheld import Withheld
 # An early grant waits through the whole prefill, and is withheld if that prefill freezes. So only
 # a few requests of a link are sure to have one, and together they hold a small part of the slots.
 # More may have direct ones, until these pin half of what may be withheld. The rest wait in line.
-_EARLY_REQUESTS = CHUNKS_IN_FLIGHT
 _EARLY_SLOTS_DIVISOR = 4
 _SHARE_OF_WITHHOLD_LIMIT = 0.5
 
@@ -74,7 +73,7 @@ class Granting:
             if (link := member.link) in full:
                 continue
             waiting = {arrival.member for arrival in link.arrivals.values() if arrival.early}
-            is_among_first = len(waiting) < _EARLY_REQUESTS
+            is_among_first = len(waiting) < self.side.limits.early_requests
             if is_among_first or self._may_pin(member.incoming):
                 self._grant_bands(member, rule, may_pack=is_among_first)
             if is_among_first or member.granted_early:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
+from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT, ChunkLimits, PathRule
 from sgl_disagg_ext.protocol.facts import About
 
 MAX_ROOMS = 1 << 17
@@ -29,6 +29,8 @@ class Limits:
     checksum: bool = False
     rule: PathRule
     chunks: ChunkLimits
+    # This many requests of a link have early grants, however large they are.
+    early_requests: int = CHUNKS_IN_FLIGHT
     # Prefill may offer a request of this many tokens layer by layer. With 0 it offers none so.
     ahead_tokens: int = 0
     # How long one write may take, its gather included.

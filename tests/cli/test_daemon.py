@@ -11,6 +11,7 @@ import pytest
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient, direct_session
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Stream
+from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
 from sgl_disagg_ext.settings import Settings
 
@@ -42,7 +43,7 @@ def status(*arguments, env=TOKEN):
 def register(url, tp_rank):
     layout = Layout({}, 2, 1, (Stream(KV, 1, (Part("k", (0,), "x", (Section(2, 8),)),)),))
     rank = RankRecord(Position(tp_rank=tp_rank), "epoch", "::1", 17100 + tp_rank)
-    registration = Registration(1, rank, layout, Serving(model="[bold]model"))
+    registration = Registration(PROTOCOL_VERSION, rank, layout, Serving(model="[bold]model"))
     BootstrapClient(Settings(token="s3cret"), 10).register(f"{url}/v1/instances/one", registration)
 
 

@@ -25,7 +25,7 @@ def interfaces():
     for field in Settings.__struct_fields__:
         yield f"setting {field}={getattr(Settings(), field)}"
     for role in ("prefill", "decode"):
-        for family in Metrics(role, "TP0").registry.collect():
+        for family in Metrics(role, "TP0", "tcp").registry.collect():
             yield from (f"metric {s.name} {sorted(s.labels.items())}" for s in family.samples)
     for line in render_metrics(Registry(), {"lookup": 0}).decode().splitlines():
         yield f"metric {line}"

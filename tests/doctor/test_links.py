@@ -44,10 +44,22 @@ def test_the_writes_reach_only_the_spare_end_of_the_staging(linked):
         ("decode TP1", None),
     ]
     stagings = [decode.rank.node.staging for decode in decodes]
-    ends = {x.spare: x.region.address + x.region.size for x in stagings}
+    spares = [range(x.spare, x.region.address + x.region.size) for x in stagings]
     targets = [target for _, _, target in prefills[0].spy.writes]
-    assert {target.start for target in targets} == ends.keys()
-    assert all(target.stop <= ends[target.start] for target in targets)
+    reached = {spare for spare in spares for x in targets if x.start in spare and x[-1] in spare}
+    assert reached == set(spares)
+    assert all(any(x.start in spare and x[-1] in spare for spare in spares) for x in targets)
+    transfer.assert_arrives()
+
+
+def test_a_link_of_the_mapped_wire_is_timed_and_its_pools_are_left_alone(ranks):
+    prefills, decodes = ranks.pair(path="mapped", token="secret")
+    transfer = begin(prefills, decodes)
+    transfer.assert_arrives()
+
+    (link,) = measure(prefills, "secret")
+
+    assert link.error is None and link.bytes_per_second > 0
     transfer.assert_arrives()
 
 
@@ -60,8 +72,8 @@ def test_nothing_is_written_without_the_token(linked):
 
 def test_a_link_that_cannot_write_fails_the_check_and_the_other_is_still_timed(linked):
     prefills, decodes, _ = linked
-    spare = decodes[0].rank.node.staging.spare
-    prefills[0].spy.before_write = lambda source, target, length: target == spare
+    staging = decodes[0].spy.registered[-1]
+    prefills[0].spy.before_write = lambda source, target, length: target in staging
 
     links = measure(prefills, "secret")
 

@@ -80,3 +80,4 @@ def test_replay_ssm_on_decode_is_recomputed_when_retracted(cluster, models):
     assert_matches_transformers(pair, model, model.prompts(5, 20, 30), 12)
 
     assert retractions(pair.decode, "recomputed") > 0
+    assert pair.decode.metrics().total("sgl_disagg_retraction_store_capacity_bytes") == 0

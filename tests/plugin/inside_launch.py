@@ -22,6 +22,7 @@ load_plugins()
 
 from sgl_disagg_ext.plugin import arguments, hooks, memory, unsupported  # noqa: E402
 from sgl_disagg_ext.settings import Settings  # noqa: E402
+from sgl_disagg_ext.wire.mooncake import wire as mooncake_wire
 
 REFUSED_FLAGS = [
     "--attn-cp-size 2 --tp-size 2",
@@ -217,9 +218,10 @@ def test_every_form_of_the_ib_device_reaches_the_engine(tmp_path, monkeypatch, f
     by_gpu = json.dumps({"0": "mlx5_0", "1": "mlx5_2,mlx5_3"})
     (file := tmp_path / "devices.json").write_text(by_gpu)
     given = {"list": "mlx5_2,mlx5_3", "json": by_gpu, "file": str(file)}[form]
-    monkeypatch.setattr(memory, "Engine", lambda host, request: request)
+    monkeypatch.setattr(mooncake_wire, "MooncakeWire", lambda host, request, copier: request)
+    kv_args = SimpleNamespace(ib_device=given, gpu_id=1)
 
-    request = memory.start_engine("", SimpleNamespace(ib_device=given, gpu_id=1), Settings(), True)
+    request = memory.wire_for("", kv_args, Settings(), None, True)
 
     assert (request.protocol, request.ib_devices) == ("rdma", "mlx5_2,mlx5_3")
 
@@ -236,7 +238,7 @@ def test_efa_refuses_virtual_memory(allocator):
         mock.patch.dict(os.environ, MOONCAKE_PROTOCOL="efa", **allocator),
         pytest.raises(ConfigError, match="incompatible with MOONCAKE_PROTOCOL=efa"),
     ):
-        memory.start_engine("", None, Settings(), True)
+        memory.wire_for("", None, Settings(), None, True)
 
 
 @pytest.mark.parametrize(("protocol", "planned"), [("efa", False), ("rdma", True)])

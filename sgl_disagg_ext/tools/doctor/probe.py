@@ -46,10 +46,11 @@ def _start(cuda: bool) -> str:
         from sgl_disagg_ext.tools.doctor.mapping_trial import try_mapping
 
         return try_mapping(cuda)
-    from sgl_disagg_ext.wire.mooncake.engine import Engine
-    from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
+    from sgl_disagg_ext.kernels.host_copier import HostCopier
+    from sgl_disagg_ext.wire.registry import Site, start_wire
 
-    return Engine("127.0.0.1", TransportRequest.resolve(settings, None, cuda)).protocol
+    site = Site(host="127.0.0.1", copier=HostCopier(), settings=settings, cuda=cuda)
+    return start_wire(site).transport
 
 
 def _answer(cuda: bool) -> None:

@@ -98,6 +98,7 @@ class Schedule:
                 checksum=rng.random() < (0.7 if "corruption" in world.faults else 0.1),
                 rule=path,
                 chunks=rng.choice(chunks),
+                early_requests=rng.choice((0, 0, 1, 4, 4)),
                 write_timeout=self.timeout if self.calm else rng.choice((1, self.timeout)),
                 ahead_tokens=rng.choice((0, 1, 1, 1, 1, 1, 8)) if self.layerwise else 0,
             )
