@@ -1,11 +1,9 @@
 """Turns decode's grants into writes, gives each its slots and its deadline, and answers them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-
-from msgspec.structs import replace
 
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
@@ -13,16 +11,13 @@ from sgl_disagg_ext.layout.rows import ceil_div
 from sgl_disagg_ext.layout.stripes import RowsBetween
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.ahead import AheadOffers
-from sgl_disagg_ext.protocol.early import new_direct_parts, offered_part
+from sgl_disagg_ext.protocol.early import EarlyUse, FinalBuffers
 from sgl_disagg_ext.protocol.limits import MAX_EARLY_GRANTS, MAX_OVERDUE_WRITES
 from sgl_disagg_ext.protocol.machine import Machine
-from sgl_disagg_ext.protocol.outgoing import DecodeLink, DecodeMember, Granted, Outgoing, Part
+from sgl_disagg_ext.protocol.outgoing import DecodeLink, DecodeMember, Granted, Part
 from sgl_disagg_ext.protocol.parts import check_grant, direct_parts, granted_rows
 from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.writes import Write, is_digested
-
-# For each stream, the buffers whose layers have finished their part of a forward pass.
-FinalBuffers = Mapping[str, Sequence[int]]
 
 
 @dataclass(eq=False)
@@ -141,41 +136,18 @@ class Writing:
         link, outgoing = member.link, member.outgoing
         if outgoing is None or granted.state != "awaiting_kv":
             return
-        try:
-            if final is None:
-                self._use_offers(link, granted, outgoing)
-            elif granted.grant.chunk.direct:
-                self._use_forecast(link, granted, outgoing, final)
-        except ProtocolError as error:
-            self.fail(member, failure("protocol", error, link.hello.name))
-
-    def _use_forecast(
-        self, link: DecodeLink, granted: Granted, outgoing: Outgoing, final: FinalBuffers
-    ) -> None:
-        stream = link.plan[granted.grant.chunk.band].stream
-        if outgoing.ahead is not None and stream in final:
-            rows, granted.uses_forecast = outgoing.ahead.rows[stream], True
-            chunk = granted.grant.chunk.within(rows.start, rows.stop)
-            terms = chunk, rows.between, outgoing.rotation, set(final[stream])
-            self._queue(link, granted, new_direct_parts(self.side, link, granted, *terms))
-
-    def _use_offers(self, link: DecodeLink, granted: Granted, outgoing: Outgoing) -> None:
-        band, rotation = link.plan[granted.grant.chunk.band], outgoing.rotation
-        chunk, is_last = offered_part(granted, outgoing, band.stream)
-        rows, parts = partial(outgoing.rows, band.stream), []
         if granted.uses_forecast and outgoing.ahead is not None and outgoing.ahead.withdrawn:
             self._start_over(link, granted)
-        if chunk.direct:
-            parts = new_direct_parts(self.side, link, granted, chunk, rows, rotation)
-        own = band.stripe.own_positions(range(chunk.start, chunk.stop), rotation)
-        if is_last and own and (granted.grant.checksum or not chunk.direct):
-            whole = replace(chunk, start=own.start, stop=own.stop)
-            sources = band.stripe.source_rows(rows, own.start, own.stop, rotation)
-            parts.append(Part(whole, sources, gathered=not chunk.direct, digest_only=chunk.direct))
+        use = EarlyUse(self.side, link, granted, outgoing)
+        try:
+            parts = use.offered_parts() if final is None else use.forecast_parts(final)
+        except ProtocolError as error:
+            self.fail(member, failure("protocol", error, link.hello.name))
+            return
         self._queue(link, granted, parts)
-        if is_last:
+        if final is None and use.is_complete:
             granted.on("stop_waiting")
-            if chunk.start == chunk.stop:
+            if use.offered.start == use.offered.stop:
                 # Nothing of it was offered. The prompts differ, and decode will say how.
                 granted.note("skipped")
             self._answer_if_complete(link, granted)

@@ -22,7 +22,7 @@ load_plugins()
 
 from sgl_disagg_ext.plugin import arguments, hooks, memory, unsupported  # noqa: E402
 from sgl_disagg_ext.settings import Settings  # noqa: E402
-from sgl_disagg_ext.wire.mooncake import wire as mooncake_wire
+from sgl_disagg_ext.wire.mooncake import wire as mooncake_wire  # noqa: E402
 
 REFUSED_FLAGS = [
     "--attn-cp-size 2 --tp-size 2",

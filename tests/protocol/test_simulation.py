@@ -220,10 +220,9 @@ def never_time_out(monkeypatch):
 # Few schedules show these, so the search begins at a seed that does. If the schedules change, it
 # goes on from there.
 FIRST_SEEDS = {
-    overlook_a_connection_that_is_not_accepted_yet: 2439,
-    believe_a_claim_from_before_the_failure: 928,
-    take_a_failed_efa_write_for_a_finished_one: 2732,
-    hide_an_abort_while_writing: 3193,
+    "overlook_a_connection_that_is_not_accepted_yet": 700,
+    "take_a_failed_efa_write_for_a_finished_one": 2353,
+    "send_again_while_withdrawn_chunks_can_land": 5178,
 }
 
 
@@ -251,7 +250,7 @@ FIRST_SEEDS = {
 def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=f"^{symptom}"):
-        run_schedules(range(FIRST_SEEDS.get(plant, 0), 12_000))
+        run_schedules(range(FIRST_SEEDS.get(plant.__name__, 0), 12_000))
 
 
 def offer_a_layer_one_step_too_soon(monkeypatch):
@@ -287,10 +286,10 @@ def keep_what_a_wrong_forecast_wrote_to_an_early_grant(monkeypatch):
         keep_what_a_wrong_forecast_wrote_to_an_early_grant,
         write_again_while_withdrawn_writes_still_run,
         pytest.param(overlook_that_a_request_started_over, marks=pytest.mark.slow),
-        pytest.param(send_again_while_withdrawn_chunks_can_land, marks=pytest.mark.matrix),
+        send_again_while_withdrawn_chunks_can_land,
     ],
 )
 def test_a_planted_bug_in_sending_ahead_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=r"^wrong bytes"):
-        run_schedules(range(12_000), layerwise=True)
+        run_schedules(range(FIRST_SEEDS.get(plant.__name__, 0), 12_000), layerwise=True)

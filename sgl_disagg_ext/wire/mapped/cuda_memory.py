@@ -48,7 +48,7 @@ class CudaSharing:
                 if export.kind == "fabric":
                     address = self._map_fabric(handle, export.region.size, undo)
                 else:
-                    address = self._map_ipc(handle, export.region.size, undo)
+                    address = self._map_ipc(handle, undo)
                 return Mapping(address, undo.pop_all().close)
         except cuda.DriverError as error:
             detail = f"its pools cannot be mapped: {error}. {_REMEDIES[export.kind]}"
@@ -76,12 +76,10 @@ class CudaSharing:
             driver.call("cuMemRelease", physical)
         return Export("fabric", allocation, bytes(handle))
 
-    def _map_ipc(self, handle: cuda.Handle, size: int, undo: contextlib.ExitStack) -> int:
+    def _map_ipc(self, handle: cuda.Handle, undo: contextlib.ExitStack) -> int:
         driver, flags = self._driver, cuda.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         address = driver.create("cuIpcOpenMemHandle_v2", handle, flags)
         undo.callback(driver.call, "cuIpcCloseMemHandle", address)
-        if address + size > cuda.allocation_of(driver, address).stop:
-            raise ConnectionError("an allocation of its pools is smaller than it says")
         return address
 
     def _map_fabric(self, handle: cuda.Handle, size: int, undo: contextlib.ExitStack) -> int:
