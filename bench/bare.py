@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
@@ -19,8 +20,10 @@ from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Shard, Stream
 from sgl_disagg_ext.layout.regions import Region
+from sgl_disagg_ext.proofs import new_instance_id
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
+from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.routing import FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.states import Room, Status
 from sgl_disagg_ext.protocol.topology import Identity, Registration, Serving
@@ -34,6 +37,8 @@ from sgl_disagg_ext.wire.mapped import host_memory
 from sgl_disagg_ext.wire.registry import Site, start_wire
 
 AUX_ROWS = 2048
+# All bare ranks know it, so any of them can join any server.
+SERVER_KEY = "bare"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +92,9 @@ class BareRank:
         return HostCopier(allocator)
 
     def start_wire(self, spec: Spec) -> Wire:
-        settings = spec.settings if spec.settings.is_mapped else Settings(transport="tcp")
+        settings = (
+            spec.settings if spec.settings.is_mapped else replace(spec.settings, transport="tcp")
+        )
         return start_wire(Site(host=spec.host, copier=self.copier, settings=settings))
 
     def metric(self, name: str, **labels: str) -> float:
@@ -118,13 +125,16 @@ class BarePrefill(BareRank):
         self.rank = PrefillRank(self.node, lambda reason: setattr(self, "complaint", reason))
         self.service = None
         if address is None:
-            identity = Identity(PROTOCOL_VERSION, self.node.epoch)
+            identity = Identity(PROTOCOL_VERSION, new_instance_id(SERVER_KEY))
             self.service = BootstrapServer(spec.host, port, spec.settings.token, identity).start()
             address = join_address(spec.host, self.service.port)
         self.address = address
         record = Registration(PROTOCOL_VERSION, self.rank.record, self.node.shard.layout, Serving())
-        self.lease = Lease(BootstrapClient(spec.settings, 5), address, record)
+        self.lease = Lease(BootstrapClient(spec.settings, 5, key=SERVER_KEY), address, record)
         self.lease.registered.wait(30)
+
+    def open(self, room: int) -> Outgoing:
+        return self.rank.open(room, prompt_of(room))
 
     def computed(self, room: int, pages: Sequence[int], event: Any = None) -> Computed:
         """SGLang's page indices are int32."""
@@ -147,6 +157,7 @@ class BareDecode(BareRank):
 
     def connect(self, room: int, address: str) -> Incoming:
         incoming = Incoming(room)
+        incoming.facts = prompt_of(room)
         self.rank.connect(Route(incoming, address, FIND_DP_RANK))
         return incoming
 
@@ -157,6 +168,10 @@ class BareDecode(BareRank):
 
     def close(self) -> None:
         self.rank.close()
+
+
+def prompt_of(room: int) -> dict[str, str]:
+    return {"tokens": str(room)}
 
 
 def metric_of(node: Node, name: str, **labels: str) -> float:

@@ -23,10 +23,11 @@ import msgspec
 import typer
 
 from bench.command import run
-from sgl_disagg_ext.bootstrap.schema import LEASE_SECONDS, RENEW_SECONDS, Renewal
+from sgl_disagg_ext.bootstrap.schema import KEY_HEADER, LEASE_SECONDS, RENEW_SECONDS, Renewal
 from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, stderr
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Stream
+from sgl_disagg_ext.proofs import new_instance_id
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
 from sgl_disagg_ext.tools.launch.commands import loopback_url
@@ -37,6 +38,7 @@ CLIENTS = 16
 ROUND_SECONDS = 2
 
 _PARTS = tuple(Part(name, (*range(80),), "bfloat16", (Section(8, 256),)) for name in "kv")
+_KEY = "bench"
 _LAYOUT = Layout({"architecture": "LlamaForCausalLM"}, TP_SIZE, 64, (Stream(KV, 1, _PARTS),))
 _BUILT_IN = """
 import sys, sglang.launch_server
@@ -68,6 +70,7 @@ class Fleet:
         self.renewals: Counter[int] = Counter()
         self._session, self._ours, self._built_in = session, ours, built_in
         self._servers = ranks // TP_SIZE
+        self._instances = [new_instance_id(_KEY) for _ in range(self._servers)]
 
     async def join(self) -> list["asyncio.Task[None]"]:
         for url in (self._ours, self._built_in):
@@ -77,9 +80,9 @@ class Fleet:
             for tp_rank in range(TP_SIZE):
                 await self._register_built_in(server, tp_rank)
                 rank = RankRecord(Position(tp_rank=tp_rank), "epoch", LOOPBACK, 17100 + tp_rank)
-                url = f"{self._ours}/v1/instances/server-{server}"
+                url = f"{self._ours}/v1/instances/{self._instances[server]}"
                 body = msgspec.json.encode(Registration(PROTOCOL_VERSION, rank, _LAYOUT, Serving()))
-                await self.fetch("PUT", f"{url}/ranks", data=body)
+                await self.fetch("PUT", f"{url}/ranks", data=body, headers={KEY_HEADER: _KEY})
                 tasks.append(asyncio.create_task(self._keep_lease(url, rank)))
         return tasks
 
@@ -88,7 +91,7 @@ class Fleet:
             return await reply.read()
 
     def our_lookup(self) -> str:
-        return f"{self._ours}/v1/instances/server-{random.randrange(self._servers)}"
+        return f"{self._ours}/v1/instances/{random.choice(self._instances)}"
 
     def built_in_lookup(self) -> str:
         dp_rank, tp_rank = random.randrange(self._servers), random.randrange(TP_SIZE)
@@ -109,7 +112,8 @@ class Fleet:
     async def _keep_lease(self, url: str, rank: RankRecord) -> None:
         """On a connection of its own, like a real rank. HTTP clients would take a core."""
         body, at = msgspec.json.encode(Renewal(rank.position, rank.epoch)), urlsplit(url)
-        head = f"POST {at.path}/renewals HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {at.path}/renewals HTTP/1.1\r\nHost: x\r\n{KEY_HEADER}: {_KEY}\r\n"
+        head += f"Content-Length: {len(body)}\r\n\r\n"
         await asyncio.sleep(random.uniform(0, RENEW_SECONDS))
         reader, writer = await asyncio.open_connection(at.hostname, at.port)
         with contextlib.closing(writer):

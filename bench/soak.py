@@ -71,7 +71,7 @@ class Worker:
         culprit, polls = draw.choice(["prefill TP0", "decode TP0", "decode TP1"]), draw.randrange(4)
         if self._role == "prefill":
             self._rank.fill(room, pages)
-            handle: Room = self._rank.rank.open(room)
+            handle: Room = self._rank.open(room)
         else:
             handle = self._rank.connect(room, self._address)
         return Flight(handle, pages, polls if doomed and culprit == self._name else None, doomed)

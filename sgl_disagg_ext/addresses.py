@@ -1,10 +1,21 @@
 """Host and port spellings, IPv6 included."""
 
 import ipaddress
+import re
 
 
 def bare_host(host: str) -> str:
     return host.strip("[]")
+
+
+def plain_host(host: str) -> str:
+    """A socket that serves both families reports an IPv4 address with a prefix."""
+    return host.removeprefix("::ffff:")
+
+
+def without_password(url: str) -> str:
+    """For a log or an error. It works on any text, since a malformed URL is shown too."""
+    return re.sub(r"^(\w+://)?.*@", r"\1", url, count=1, flags=re.DOTALL)
 
 
 def is_ipv6(host: str) -> bool:

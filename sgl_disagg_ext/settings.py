@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
+from sgl_disagg_ext.addresses import without_password
 from sgl_disagg_ext.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,10 @@ MAPPED, MAPPED_HOST = "mapped", "mapped_host"
 BUILT_IN_NAMES = ("mooncake", "mooncake_tcp")
 # The launcher puts here the name of the backend that ours has replaced, for its ranks' logs.
 REPLACED = "SGLANG_MOONCAKE_EXT_REPLACED"
-_OPTIONAL_FACTS = "adapter|media|weight_version|rope|kv_recipe|kv_scales"
+_OPTIONAL_FACTS = "adapter|media|weights|weight_version|rope|kv_recipe|kv_scales"
+_SECRETS = ("token", "bootstrap_url")
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 def default_staging_mb(gpu_bytes: int) -> int:
@@ -45,6 +49,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     bootstrap_url: str | None = None
     token: Annotated[str, Meta(pattern=r"^[!-~]+$", max_length=512)] | None = None
     prefill_hosts: Annotated[str, Meta(pattern=r"^[\w.*:/, -]+$")] | None = None
+    nat_hosts: str | None = None
     unchecked: (
         Annotated[str, Meta(pattern=rf"^({_OPTIONAL_FACTS})( *, *({_OPTIONAL_FACTS}))*$")] | None
     ) = None
@@ -71,9 +76,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError(problem, fix=f"Unset {PREFIX}PATH.")
         settings.control_port_range()
         settings.allows_prefill("")
+        settings.nat_networks()
         if settings.bootstrap_url is not None:
             _check_url(settings.bootstrap_url)
         return settings
+
+    def __repr__(self) -> str:
+        shown = {
+            name: "..." if value and name in _SECRETS else value
+            for name, value in msgspec.structs.asdict(self).items()
+        }
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     @property
     def is_mapped(self) -> bool:
@@ -91,6 +104,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         # A list, so that a bad entry is reported wherever it stands.
         covered = [_covers(entry, host) for entry in _listed(self.prefill_hosts)]
         return self.prefill_hosts is None or any(covered)
+
+    def nat_networks(self) -> list[Network]:
+        try:
+            return [ipaddress.ip_network(entry, strict=False) for entry in _listed(self.nat_hosts)]
+        except ValueError as error:
+            fix = "Write addresses like 10.1.2.3 or 10.0.0.0/8."
+            raise ConfigError(f"{PREFIX}NAT_HOSTS is not valid: {error}", fix=fix) from None
 
     def control_port_range(self) -> range | None:
         if self.control_ports is None:
@@ -128,6 +148,7 @@ _EXPECTED = {
     "slow_seconds": "a number of seconds from 0 to 86400",
     "control_ports": "a port range like 17100-17199",
     "prefill_hosts": "addresses, networks and names, like 10.0.0.0/8,*.prefill.svc",
+    "nat_hosts": "addresses and networks, like 10.1.2.3,10.2.0.0/16",
     "unchecked": f"some of {_OPTIONAL_FACTS.replace('|', ', ')}",
     "token": "at most 512 printable ASCII characters without spaces",
 }
@@ -159,7 +180,7 @@ def _parse(variable: str, field: str, raw: str) -> object:
             raise msgspec.ValidationError
         return getattr(msgspec.convert({field: value}, Settings, strict=False), field)
     except msgspec.ValidationError:
-        shown = variable if field == "token" else f"{variable}={raw!r}"
+        shown = variable if field == "token" else f"{variable}={without_password(raw)!r}"
         expected = _EXPECTED.get(field, "a URL")
         raise ConfigError(f"{shown} is not valid: expected {expected}.") from None
 
@@ -181,4 +202,5 @@ def _check_url(url: str) -> None:
         valid = False
     # Routes are appended to it, so it cannot have a query or a fragment.
     if not valid or "?" in url or "#" in url:
-        raise ConfigError(f"{PREFIX}BOOTSTRAP_URL={url!r} is not a URL like http://daemon:8998.")
+        shown = without_password(url)
+        raise ConfigError(f"{PREFIX}BOOTSTRAP_URL={shown!r} is not a URL like http://daemon:8998.")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
+from unittest.mock import Mock
 
 from bench.fast_wire.clock import Clock
 from bench.fast_wire.profiles import ENGINE_CALL_SECONDS, Profile
@@ -131,6 +132,8 @@ def install_wire(adapter: Adapter) -> None:
     segment = SimpleNamespace(protocol=adapter.profile.protocol, adapters=())
     ours = import_module("sgl_disagg_ext.wire.mooncake.engine")
     vars(ours).update(Batches=Batches, Sessions=Sessions, ask_segment=lambda *_: segment)
+    # Nothing listens, so there is no port to guard.
+    ours.Ports = lambda *_: Mock(are_guarded=False)
     # No bytes move, so there is no memory to check and no test write to find.
     ours.Engine._check_mappable = lambda *_: None
     DecodeIO.read_probe = lambda io, link, then: io._reactor.post(then, link.epoch.encode())

@@ -28,7 +28,7 @@ from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.decode.store import RetractionStore
 from sgl_disagg_ext.layout.regions import Region
-from sgl_disagg_ext.plugin import manager
+from sgl_disagg_ext.plugin import manager, server_key
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import free_port
 from sgl_disagg_ext.wire.mapped.host_memory import HostSharing
@@ -62,6 +62,7 @@ class Rank:
         logging.basicConfig(level=logging.WARNING, force=True)
         torch.set_num_threads(1)
         os.environ["SGLANG_HOST_IP"] = self._host = host
+        server_key.adopt("rig")
         self._ib_device, self._gpu = ib_device, 0
         if device == "cuda":
             self._gpu = tp_rank % torch.cuda.device_count()
@@ -72,6 +73,7 @@ class Rank:
             chunked_prefill_size=staging.CHUNK_TOKENS,
             host=host,
             device=device,
+            load_format="dummy",
             disaggregation_mode=role,
             disaggregation_ib_device=ib_device,
             **shape.flags | (shape.decode_flags if role == "decode" else shape.prefill_flags),
@@ -239,7 +241,7 @@ class Rank:
         memory = self._pools.arena.memory
         request = TransportRequest.resolve(Settings.from_env(), self._ib_device, memory.is_cuda)
         self._engine = Engine(self._host, request)
-        self._engine.register([Region(memory.data_ptr(), memory.nbytes)])
+        self._engine.register([Region(memory.data_ptr(), memory.nbytes)], writable=True)
         return self._engine.session, memory.data_ptr(), memory.nbytes
 
     def write_raw(self, writes: list[tuple[str, int, int, int]]) -> dict[str, float]:

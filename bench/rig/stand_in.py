@@ -20,6 +20,7 @@ from sglang.srt.runtime_context import get_server_args
 from bench.rig.oracle import Placement
 from bench.rig.pools import STATE_SLOTS, Pools
 from bench.rig.shapes import Request
+from sgl_disagg_ext.plugin.fingerprint import Fingerprint
 
 # Decode's row. Prefill has the one before it, so that a mix-up shows.
 REQUEST_ROW = 2
@@ -45,6 +46,7 @@ class StandIn:
         self.token_to_kv_pool, self.draft_token_to_kv_pool = pools.kv, pools.draft
         runner = Namespace(kv_cache_dtype_str=kv_dtype, kv_cache_dtype=pools.kv.dtype)
         runner.model = torch.nn.Module()
+        runner.model.mooncake_ext_fingerprint = Fingerprint()
         self.tp_worker = Namespace(model_runner=runner)
         self.spec_algorithm = Namespace(is_dflash_family=lambda: False)
         self.draft_worker = Namespace(

@@ -15,6 +15,7 @@ from sgl_disagg_ext.bootstrap.guard import TokenGuard, problem
 from sgl_disagg_ext.bootstrap.metrics import render_metrics
 from sgl_disagg_ext.bootstrap.openapi import Operations
 from sgl_disagg_ext.bootstrap.registry import Refusal, Registry
+from sgl_disagg_ext.proofs import owns
 from sgl_disagg_ext.protocol.topology import Identifier, Identity, Registration, Topology
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,13 @@ def create_app(
     started = time.monotonic()
     served: Counter[str] = Counter()
     app.state.pending_bytes = 0
+
+    def owned(request: Request, instance: str) -> str:
+        """A prefill's own service has nothing to do with any other instance."""
+        is_served = identity is None or identity.instance == instance
+        if not (is_served and owns(request.headers.get(schema.KEY_HEADER, ""), instance)):
+            raise Refusal(403, f"only the ranks of instance {instance} can do that, on its service")
+        return instance
 
     @app.exception_handler(Refusal)
     async def refuse(_: Request, refusal: Refusal) -> Response:
@@ -71,24 +79,30 @@ def create_app(
             registry.encoded_topology(_instance(request)), media_type="application/json"
         )
 
-    @route("PUT", "/v1/instances/{instance}/ranks", Registration, schema.Lease, (404, 409, 429))
+    @route(
+        "PUT", "/v1/instances/{instance}/ranks", Registration, schema.Lease, (403, 404, 409, 429)
+    )
     async def register(request: Request) -> Response:
         """Register a rank and start its lease."""
         served["register"] += 1
-        registry.register(_instance(request), await _body(request, Registration))
+        instance = owned(request, _instance(request))
+        registry.register(instance, await _body(request, Registration))
         return _json(schema.Lease(schema.LEASE_SECONDS))
 
-    @route("POST", "/v1/instances/{instance}/renewals", schema.Renewal, schema.Lease, (404,))
+    @route("POST", "/v1/instances/{instance}/renewals", schema.Renewal, schema.Lease, (403, 404))
     async def renew(request: Request) -> Response:
         """Renew a rank's lease. After a 404 the rank registers again."""
         served["renew"] += 1
-        registry.renew(_instance(request), await _body(request, schema.Renewal))
+        instance = owned(request, _instance(request))
+        registry.renew(instance, await _body(request, schema.Renewal))
         return _json(schema.Lease(schema.LEASE_SECONDS))
 
-    @route("POST", "/register_dp_rank", schema.DpRankClaim)
+    @route("POST", "/register_dp_rank", schema.DpRankClaim, errors=(403,))
     async def register_dp_rank(request: Request) -> Response:
         """Record which DP rank took a room."""
         served["register_dp_rank"] += 1
+        if identity is not None:
+            owned(request, identity.instance)
         claim = await _body(request, schema.DpRankClaim)
         registry.claim_room(claim.bootstrap_room, claim.dp_rank)
         return Response("OK", media_type="text/plain")

@@ -1,6 +1,7 @@
 """Talks to bootstrap services over kept-alive connections. Every call blocks."""
 
-from typing import Any, TypeVar
+import re
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import requests
@@ -8,7 +9,7 @@ from requests.adapters import HTTPAdapter
 from urllib3.util import parse_url
 
 from sgl_disagg_ext import BACKEND_NAME
-from sgl_disagg_ext.addresses import bare_host
+from sgl_disagg_ext.addresses import bare_host, without_password
 from sgl_disagg_ext.bootstrap import schema
 from sgl_disagg_ext.errors import BootstrapError, Unavailable
 from sgl_disagg_ext.layout.geometry import Rank
@@ -20,7 +21,15 @@ T = TypeVar("T")
 
 _MAX_REPLY_BYTES = 32 << 20
 # A host's kernel accepts a connection, so a busy server is no reason to wait longer for one.
-CONNECT_SECONDS = 5.0
+_CONNECT_SECONDS = 5.0
+_CHALLENGE = re.compile(r"[0-9a-f]{64} (?P<address>([\d.]+|\[[\w:.%]+\]):\d{1,5})")
+_MOST_CHALLENGES = 4096
+
+
+class _Reply(NamedTuple):
+    status: int
+    content: bytes
+    challenge: str | None
 
 
 class NotFound(Unavailable):
@@ -38,18 +47,26 @@ def direct_session() -> requests.Session:
 class BootstrapClient:
     """An `address` is the `host:port` of a prefill server's own bootstrap port.
 
-    Decode's addresses come from requests, so it sets `guarded` to apply SGL_DISAGG_PREFILL_HOSTS.
+    Decode's addresses come from requests, so it sets `guarded`. It then applies
+    SGL_DISAGG_PREFILL_HOSTS, and sends a proof of the token only to the address that the proof is
+    for. A prefill's ranks give their server's `key`.
     """
 
-    def __init__(self, settings: Settings, timeout: float, guarded: bool = False) -> None:
-        self._allows = settings.allows_prefill if guarded else lambda host: True
+    def __init__(
+        self, settings: Settings, timeout: float, guarded: bool = False, key: str = ""
+    ) -> None:
+        self._settings, self._guarded = settings, guarded
         self._daemon = settings.bootstrap_url and settings.bootstrap_url.rstrip("/")
         self._timeout = timeout
         self._session = direct_session()
-        if settings.token is not None:
-            self._session.headers["Authorization"] = f"Bearer {settings.token}"
+        if key:
+            self._session.headers[schema.KEY_HEADER] = key
+        # The last challenge of each service, by the host and port that it is known by.
+        self._challenges: dict[str | None, str] = {}
 
     def identity(self, address: str) -> Identity:
+        # The name may have passed to another server.
+        self._challenges.pop(address, None)
         try:
             identity = self._call("GET", f"http://{address}/v1/identity", Identity)
         except NotFound as error:
@@ -61,11 +78,7 @@ class BootstrapClient:
                 f"Pass --disaggregation-transfer-backend {BACKEND_NAME} to both servers"
             ) from None
         if identity.protocol != PROTOCOL_VERSION:
-            raise BootstrapError(
-                f"the protocol version differs: prefill has {identity.protocol}, "
-                f"decode has {PROTOCOL_VERSION}",
-                cause="version",
-            )
+            raise _other_version(identity.protocol)
         return identity
 
     def instance_url(self, address: str) -> str:
@@ -107,45 +120,92 @@ class BootstrapClient:
             return msgspec.json.decode(self._request(method, url, body), type=reply)
         except (msgspec.MsgspecError, UnicodeError) as error:
             raise BootstrapError(
-                f"{url} is not a {BACKEND_NAME} bootstrap service: {error}"
+                f"{without_password(url)} is not a {BACKEND_NAME} bootstrap service: {error}"
             ) from None
 
     def _request(self, method: str, url: str, body: Any = None) -> bytes:
-        data = None if body is None else msgspec.json.encode(body)
-        content, timeouts = bytearray(), (min(self._timeout, CONNECT_SECONDS), self._timeout)
-        at_daemon = bool(self._daemon and url.startswith(f"{self._daemon}/"))
+        data, shown = None if body is None else msgspec.json.encode(body), without_password(url)
+        service = shown.split("/")[2]
+        challenge = self._challenges.get(service)
         try:
-            if not at_daemon:
+            reply = self._send(method, url, data, challenge)
+            if reply.challenge and self._settings.token:
+                challenge = reply.challenge
+                reply = self._send(method, url, data, challenge)
+        except BootstrapError:
+            self._challenges.pop(service, None)
+            raise
+        if challenge:
+            if len(self._challenges) >= _MOST_CHALLENGES:
+                self._challenges.clear()
+            self._challenges[service] = challenge
+        status, detail = reply.status, _detail(reply)
+        if status == 200:
+            return reply.content
+        if status == 401 and schema.TOKEN_REFUSAL in detail and not reply.challenge:
+            raise _other_version(1)
+        # A look-up gets 409 while the topology is not whole yet.
+        passing = status >= 500 or (method, status) == ("GET", 409)
+        kind = NotFound if status == 404 else Unavailable if passing else BootstrapError
+        raise kind(f"{shown} answered {status}{detail}", cause=status)
+
+    def _send(self, method: str, url: str, data: bytes | None, challenge: str | None) -> _Reply:
+        content, timeouts = bytearray(), (min(self._timeout, _CONNECT_SECONDS), self._timeout)
+        at_daemon = bool(self._daemon and url.startswith(f"{self._daemon}/"))
+        shown, headers = without_password(url), {}
+        try:
+            if challenge:
+                headers[schema.PROOF_HEADER] = schema.answer_to(challenge, self._settings.token)
+            if self._guarded and not at_daemon:
                 self._require_allowed(url)
+                if challenge and (own := _at_own_address(url, challenge)) != url:
+                    url, shown = own, f"{shown}, which gives its own address as {own},"
             with self._session.request(
-                method, url, data=data, timeout=timeouts, allow_redirects=False, stream=True
+                method,
+                url,
+                data=data,
+                headers=headers,
+                timeout=timeouts,
+                allow_redirects=False,
+                stream=True,
             ) as response:
                 for block in response.iter_content(1 << 16):
                     content += block
                     if len(content) > _MAX_REPLY_BYTES:
-                        raise BootstrapError(f"{url} sent more than {_MAX_REPLY_BYTES} bytes")
+                        raise BootstrapError(f"{shown} sent more than {_MAX_REPLY_BYTES} bytes")
         except requests.Timeout as error:
             waited = timeouts[0 if isinstance(error, requests.ConnectTimeout) else 1]
-            raise Unavailable(f"{url} did not answer within {waited:.1f} s") from None
+            raise Unavailable(f"{shown} did not answer within {waited:.1f} s") from None
         except ValueError:
-            raise BootstrapError(f"{url!r} is not a valid address") from None
+            raise BootstrapError(f"{shown!r} is not a valid address") from None
         except requests.RequestException as error:
             closed = isinstance(_innermost(error), ConnectionRefusedError) and not at_daemon
-            text = f"cannot reach {url}: {root_cause(error)}"
+            text = f"cannot reach {shown.rstrip(',')}: {root_cause(error)}"
             raise Unavailable(text, cause="closed" if closed else "") from None
-        status = response.status_code
-        if status == 200:
-            return bytes(content)
-        # A look-up gets 409 while the topology is not whole yet.
-        passing = status >= 500 or (method, status) == ("GET", 409)
-        kind = NotFound if status == 404 else Unavailable if passing else BootstrapError
-        raise kind(f"{url} answered {status}{_detail(content)}", cause=status)
+        offered = response.headers.get(schema.CHALLENGE_HEADER)
+        return _Reply(response.status_code, bytes(content), offered)
 
     def _require_allowed(self, url: str) -> None:
         """It parses the URL as `requests` will, so that no spelling can hide another host."""
         host = bare_host(parse_url(url).host or "")
-        if not self._allows(host):
+        if not self._settings.allows_prefill(host):
             raise BootstrapError(f"{host!r} is not in SGL_DISAGG_PREFILL_HOSTS", cause="forbidden")
+
+
+def _at_own_address(url: str, challenge: str) -> str:
+    """A host that passes on a real service's challenge is bypassed, and never sees the proof."""
+    if not (parts := _CHALLENGE.fullmatch(challenge)):
+        raise BootstrapError(
+            f"{url} is not a {BACKEND_NAME} bootstrap service: its challenge is malformed"
+        )
+    return f"http://{parts['address']}{parse_url(url).path}"
+
+
+def _other_version(theirs: int) -> BootstrapError:
+    return BootstrapError(
+        f"the protocol version differs: prefill has {theirs}, decode has {PROTOCOL_VERSION}",
+        cause="version",
+    )
 
 
 def _innermost(error: BaseException) -> BaseException:
@@ -159,8 +219,10 @@ def root_cause(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _detail(content: bytearray) -> str:
+def _detail(reply: _Reply) -> str:
+    if reply.status == 200:
+        return ""
     try:
-        return f": {msgspec.json.decode(content, type=schema.Problem).detail[:500]}"
+        return f": {msgspec.json.decode(reply.content, type=schema.Problem).detail[:500]}"
     except (msgspec.MsgspecError, UnicodeError):
         return ""

@@ -1,10 +1,11 @@
-"""The bodies of the bootstrap routes that are not part of the topology itself."""
+"""The headers of the bootstrap routes, and the bodies that are not part of the topology."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from sgl_disagg_ext.layout.geometry import Position, Rank
+from sgl_disagg_ext.proofs import prove
 from sgl_disagg_ext.protocol.topology import Identifier
 
 LEASE_SECONDS = 15.0
@@ -13,6 +14,15 @@ MAX_BODY_BYTES = 1 << 20
 # Of all the bodies that are being read at one moment.
 MAX_PENDING_BYTES = 64 << 20
 MAX_ROOMS_PER_QUERY = 16384
+
+CHALLENGE_HEADER, PROOF_HEADER = "SGL-Disagg-Challenge", "SGL-Disagg-Proof"
+# The key that a prefill server gives its own ranks.
+KEY_HEADER = "SGL-Disagg-Server-Key"
+TOKEN_REFUSAL = "SGL_DISAGG_TOKEN is missing or differs from this service's"
+
+
+def answer_to(challenge: str, token: str | None) -> str:
+    return prove(token, "bootstrap", challenge)
 
 
 class Problem(Struct):

@@ -1,19 +1,16 @@
 """Serves the bootstrap app: on a thread inside a prefill server, or as the daemon."""
 
-import logging
 import socket
 import threading
 from typing import Any
 
 import uvicorn
 
-from sgl_disagg_ext.addresses import bare_host, is_ipv6, is_loopback, join_address
+from sgl_disagg_ext.addresses import bare_host, is_ipv6, join_address
 from sgl_disagg_ext.bootstrap.app import create_app
 from sgl_disagg_ext.bootstrap.registry import Registry
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.protocol.topology import Identity
-
-logger = logging.getLogger(__name__)
 
 # A connection is closed if its first request takes longer, or if it then stays idle for longer.
 REQUEST_SECONDS = 10
@@ -29,11 +26,6 @@ class BootstrapServer:
         host = bare_host(host)
         self._listener = _listen(host, port)
         self.port: int = self._listener.getsockname()[1]
-        if token is None and not is_loopback(host):
-            logger.warning(
-                "The bootstrap service on %s lets anyone change its routes. Set SGL_DISAGG_TOKEN.",
-                join_address(host, self.port),
-            )
         config = uvicorn.Config(
             create_app(Registry(), token, identity),
             log_config=None,

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from sgl_disagg_ext.addresses import without_password
 from sgl_disagg_ext.bootstrap.schema import InstanceStatus, RankStatus
 from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table
 from sgl_disagg_ext.errors import DisaggError
@@ -44,7 +45,8 @@ def status(
         for instance in instances:
             _print_instance(instance)
     if not instances:
-        raise DisaggError(f"No rank has registered with {url}. Does the server use a daemon?")
+        shown = without_password(url)
+        raise DisaggError(f"No rank has registered with {shown}. Does the server use a daemon?")
     if broken := sum(not instance.whole for instance in instances):
         raise DisaggError(f"{broken} of {len(instances)} prefill servers are not whole.")
 

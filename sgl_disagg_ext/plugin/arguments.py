@@ -10,8 +10,9 @@ from typing import Any
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import health, unsupported
+from sgl_disagg_ext.plugin import health, loopback, server_key, unsupported
 from sgl_disagg_ext.plugin.release import TESTED_SGLANG, release, sglang_version
+from sgl_disagg_ext.proofs import new_nonce
 from sgl_disagg_ext.settings import BUILT_IN_NAMES, REPLACED, Settings, replaces_mooncake
 from sgl_disagg_ext.wire.mooncake.library import force_tcp, load_mooncake
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
@@ -116,6 +117,8 @@ def _check_launch(server_args: Any, config: Any) -> None:
     if config.disaggregation_ib_device is not None:
         decided["disaggregation_ib_device"] = devices
     os.environ[health.SERVER_ID] = health.new_server_id()
+    server_key.adopt(new_nonce())
+    loopback.prepare(config)
     decodes = config.disaggregation_mode == "decode"
     if decodes and config.disaggregation_decode_retraction_backup is None:
         decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME

@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import get_disagg
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import budget, intake, manager, memory, retraction
+from sgl_disagg_ext.plugin import budget, intake, loopback, manager, memory, retraction, weights
 from sgl_disagg_ext.plugin.bootstrap_server import ExtKVBootstrapServer
 from sgl_disagg_ext.plugin.identity import name_next_request
 from sgl_disagg_ext.plugin.receiver import ExtKVReceiver, choose_dp_rank
@@ -52,6 +52,12 @@ def _keep_pools_reachable(original: Hook, server_args: Any) -> bool:
 def _build_manager(original: Hook, scheduler: Any) -> None:
     verify()
     manager.init_disaggregation(original, scheduler)
+    loopback.confine()
+
+
+def _build_model(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    loopback.confine()
+    return weights.watch_loading(original, *args, **kwargs)
 
 
 def _when_serving(hook: Hook) -> Hook:
@@ -69,6 +75,7 @@ _CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _OPENAI = "entrypoints.openai.serving_base.OpenAIServingBase"
 _PREALLOC = "disaggregation.decode.DecodePreallocQueue"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+_UPDATER = "model_executor.model_runner_components.weight_updater.WeightUpdater"
 
 _WHEN_SERVING: dict[str, Hook] = {
     "managers.scheduler.Scheduler.init_disaggregation": _build_manager,
@@ -78,6 +85,9 @@ _WHEN_SERVING: dict[str, Hook] = {
     # Our own checksum takes the place of SGLang's.
     release().checksum_factory: lambda *_, **__: None,
     f"{_PREALLOC}._resolve_prefill_dp_rank": choose_dp_rank,
+    "model_loader.loader._initialize_model": _build_model,
+    f"{_UPDATER}.update_weights_from_tensor": weights.watch_tensor_update,
+    "lora.lora.LoRAAdapter._process_weight": weights.watch_adapter,
     f"{_CONFIGURATOR}._profile_available_bytes": budget.charge_staging,
     f"{_CONFIGURATOR}.config_from_budget": budget.charge_staging_after_capture,
     f"{_CONFIGURATOR}._init_pools": memory.share_host_pools,

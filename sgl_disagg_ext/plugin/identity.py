@@ -6,14 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import numpy as np
+import torch
 import xxhash
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel, get_serving
 
-from sgl_disagg_ext.plugin import health
+from sgl_disagg_ext.plugin import health, weights
+from sgl_disagg_ext.plugin.fingerprint import bytes_of
 from sgl_disagg_ext.plugin.placement import own_http_address
 from sgl_disagg_ext.plugin.release import release
-from sgl_disagg_ext.protocol.facts import About
+from sgl_disagg_ext.protocol.facts import UNCHECKED, About
 from sgl_disagg_ext.protocol.states import MAX_DETAIL
 
 # The layout's dtype says all that there is to say of these.
@@ -26,11 +29,13 @@ class Identity:
 
     def __init__(self, scheduler: Any, kv_args: Any, unchecked: frozenset[str]) -> None:
         self._runner = scheduler.tp_worker.model_runner
-        self._unchecked = unchecked
+        self._unchecked, self._vocabulary = unchecked, scheduler.model_config.vocab_size
+        self._describe_weights = weights.describer(self._runner.model, scheduler.model_config)
         recipe = kv_args.kv_cache_dtype_str
         model = {
             "rope": rope_of(scheduler.model_config.hf_text_config),
             "kv_recipe": "none beyond the dtype" if recipe in _PLAIN_RECIPES else recipe,
+            "kv_scales": "by layer",
             **_kv_scales(self._runner),
         }
         parallel = get_parallel()
@@ -43,29 +48,33 @@ class Identity:
         )
 
     def weights(self) -> dict[str, str]:
-        return self._stated({"weight_version": str(get_serving().weight_version)})
+        version = str(get_serving().weight_version)
+        return self._stated({"weight_version": version, "weights": self._describe_weights()})
 
     def request(self, req: Any) -> dict[str, str]:
         """When decode has a request recomputed, the prompt includes all its output but the last."""
-        facts = {"length": str(prompt_length(req)), "adapter": self._adapter(req.lora_id)}
-        # With this variable, each server puts random numbers in the place of the images' tokens.
-        if req.multimodal_inputs is None or not envs.SGLANG_MM_SKIP_COMPUTE_HASH.get():
-            items = req.multimodal_inputs.mm_items if req.multimodal_inputs else ()
-            facts["media"] = _digest(repr([item.hash for item in items])) if items else "none"
-            if not (items and "media" in self._unchecked):
-                facts["tokens"] = _prompt_digest(req)
+        items = req.multimodal_inputs.mm_items if req.multimodal_inputs else ()
+        facts = {
+            "length": str(prompt_length(req)),
+            "tokens": _prompt_digest(req, self._vocabulary if items else None),
+            "adapter": self._adapter(req.lora_id),
+            "media": _media_digest(items),
+        }
         return self._stated(facts)
 
     def _adapter(self, lora_id: str | None) -> str:
-        """Each server gives an adapter an id of its own, so the name is compared."""
-        known = self._runner.lora_manager.lora_refs if lora_id else {}
-        return repr(known[lora_id].lora_name) if lora_id in known else "none"
+        """Each server gives an adapter an id of its own, so that is not compared."""
+        manager = self._runner.lora_manager if lora_id else None
+        if manager is None or lora_id not in manager.lora_refs:
+            return "none"
+        return weights.describe_adapter(
+            manager.lora_refs[lora_id].lora_name, manager.loras[lora_id]
+        )
 
     def _stated(self, facts: dict[str, str]) -> dict[str, str]:
         return {
-            name: value if len(value) <= _LONGEST_VALUE else f"{value[:400]}… {_digest(value)}"
+            name: UNCHECKED if name in self._unchecked else _shortened(value)
             for name, value in facts.items()
-            if name.partition(" ")[0] not in self._unchecked
         }
 
 
@@ -116,14 +125,30 @@ def _scale(scale: Any) -> str:
     return f"{1.0 if scale is None else float(scale):.7g}"
 
 
-def _prompt_digest(req: Any) -> str:
+def _shortened(value: str) -> str:
+    return value if len(value) <= _LONGEST_VALUE else f"{value[:400]}… {_digest(value)}"
+
+
+def _media_digest(items: Any) -> str:
+    if not items:
+        return "none"
+    if envs.SGLANG_MM_SKIP_COMPUTE_HASH.get():
+        return f"{len(items)} without hashes (SGLANG_MM_SKIP_COMPUTE_HASH)"
+    return _digest(repr([item.hash for item in items]))
+
+
+def _prompt_digest(req: Any, vocabulary: int | None) -> str:
+    """An image's tokens are its hash, above the `vocabulary`. Only their places count here."""
     digest = xxhash.xxh3_128(seed=max(0, getattr(req, "bidir_prefix_len", -1) + 1))
     for ids in (req.origin_input_ids, release().computed_output(req)):
-        digest.update(ids if getattr(ids, "typecode", None) == "q" else array("q", ids))
+        words = ids if getattr(ids, "typecode", None) == "q" else array("q", ids)
+        digest.update(words if vocabulary is None else np.minimum(words, vocabulary).tobytes())
     if req.input_embeds is not None:
         digest.update(msgspec.msgpack.encode(req.input_embeds, enc_hook=lambda rows: rows.tolist()))
-    if req.positional_embed_overrides is not None:
-        digest.update(array("q", req.positional_embed_overrides.positions))
+    if (overrides := req.positional_embed_overrides) is not None:
+        digest.update(array("q", overrides.positions))
+        if isinstance(overrides.embeds, torch.Tensor):
+            digest.update(bytes_of(overrides.embeds))
     return digest.hexdigest()
 
 

@@ -16,7 +16,7 @@ from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 from sglang.srt.runtime_context import get_disagg, get_parallel
 
 from sgl_disagg_ext.addresses import join_address
-from sgl_disagg_ext.plugin import health
+from sgl_disagg_ext.plugin import health, server_key
 from sgl_disagg_ext.plugin.placement import own_bootstrap_address
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.transfer.rejections import Rejections
@@ -28,7 +28,8 @@ _passed_on: ContextVar[list[Any] | None] = ContextVar("passed_on", default=None)
 
 @cache
 def rejections() -> Rejections:
-    return Rejections(get_disagg().disaggregation_mode, Settings.from_env())
+    side = get_disagg().disaggregation_mode
+    return Rejections(side, Settings.from_env(), server_key.read() if side == "prefill" else "")
 
 
 def _announce(request: Any, reason: object) -> None:

@@ -3,11 +3,13 @@
 import atexit
 import logging
 import math
+import secrets
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from sglang.srt.disaggregation.base.conn import BaseKVManager
-from sglang.srt.runtime_context import get_disagg, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
 from sglang.srt.utils.network import get_local_ip_auto
 
 from sgl_disagg_ext import BACKEND_NAME
@@ -20,7 +22,6 @@ from sgl_disagg_ext.plugin import budget, layerwise, placement
 from sgl_disagg_ext.plugin.followers import health_reporter
 from sgl_disagg_ext.plugin.identity import Identity
 from sgl_disagg_ext.plugin.memory import can_offload, is_cuda, memory_of, wire_for
-from sgl_disagg_ext.plugin.recompute import Recomputer
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.topology import Registration
@@ -112,11 +113,15 @@ class ExtKVManager(BaseKVManager):
             self._start_decode()
 
     def _start_prefill(self) -> None:
-        self.prefill = PrefillRank(self.node, health_reporter())
+        self.prefill = PrefillRank(
+            self.node, health_reporter(), placement.agreed_http_server(self.node.limits)
+        )
         _closers.append(atexit.register(self.prefill.close))
         self.serving = placement.own_serving()
         self.bootstrap_address = placement.agreed_bootstrap_address()
-        self._client = BootstrapClient(self.node.settings, self.node.limits.peer_timeout)
+        self._client = BootstrapClient(
+            self.node.settings, self.node.limits.peer_timeout, key=placement.agreed_server_key()
+        )
         position = self.node.shard.position
         if position.dp_size > 1:
             self.room_claims = RoomClaims(self._client, self.bootstrap_address, position.dp_rank)
@@ -125,7 +130,6 @@ class ExtKVManager(BaseKVManager):
     def _start_decode(self) -> None:
         self.decode = DecodeRank(self.node, health_reporter())
         _closers.append(atexit.register(self.decode.close))
-        self.recomputer = Recomputer(self.decode)
         # Failed requests that SGLang has not released yet, by room.
         self.failed: dict[int, list[Incoming]] = {}
         if get_disagg().disaggregation_decode_retraction_backup == BACKEND_NAME:
@@ -148,8 +152,14 @@ class ExtKVManager(BaseKVManager):
             self.failed[room] = unsettled
 
     def submit_prefill_recompute(self, kv_receiver: Any, payload: dict[str, Any]) -> None:
-        if self.node.shard.group_rank == 0:
-            self.recomputer.submit(kv_receiver.route, payload)
+        route = kv_receiver.route
+        if self.node.shard.group_rank != 0 or route.topology is None:
+            return
+        # Prefill may still know the first attempt by the request's own id.
+        payload = payload | {"rid": f"{payload['rid']}-recompute-{secrets.token_hex(4)}"}
+        if route.topology.dp_size > 1:
+            payload |= {"routed_dp_rank": route.dp_rank, "disagg_prefill_dp_rank": route.dp_rank}
+        self.decode.recompute(route.incoming, msgspec.json.encode(payload), get_serving().api_key)
 
     def _build_store(self) -> RetractionStore:
         node = self.node

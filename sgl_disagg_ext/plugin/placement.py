@@ -9,9 +9,12 @@ from sglang.srt.utils.network import get_local_ip_auto
 
 from sgl_disagg_ext.addresses import bare_host, connectable, join_address, split_address
 from sgl_disagg_ext.layout.geometry import Position
+from sgl_disagg_ext.plugin import server_key
 from sgl_disagg_ext.plugin.release import release
+from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.topology import Serving
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.transfer.recompute import OwnServer
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
 
 
@@ -39,7 +42,7 @@ def own_position() -> Position:
 
 
 def own_bootstrap_address(port: int | None = None) -> str:
-    """The bootstrap service runs on a server's first node."""
+    """The bootstrap service runs on a server's first node, as its HTTP server does."""
     parallel, host = get_parallel(), connectable(get_serving().host)
     if parallel.node_rank > 0:
         host, _ = split_address(parallel.dist_init_addr)
@@ -55,11 +58,25 @@ def own_http_address() -> str:
 
 
 def agreed_bootstrap_address() -> str:
-    """All ranks call this and take node 0's port, as a launcher may pick one for each node."""
-    parallel, port = get_parallel(), get_disagg().disaggregation_bootstrap_port
-    if parallel.nnodes > 1:
-        port = parallel.world_group.broadcast_object(port, src=0)
-    return own_bootstrap_address(port)
+    return own_bootstrap_address(_of_first_node(get_disagg().disaggregation_bootstrap_port))
+
+
+def agreed_http_server(limits: Limits) -> OwnServer:
+    serving = get_serving()
+    address = own_bootstrap_address(_of_first_node(serving.port))
+    url = f"{'https' if serving.ssl_certfile else 'http'}://{address}"
+    return OwnServer(url, (limits.peer_timeout, limits.waiting_timeout), serving.api_key)
+
+
+def agreed_server_key() -> str:
+    server_key.adopt(_of_first_node(server_key.read()))
+    return server_key.read()
+
+
+def _of_first_node(value: Any) -> Any:
+    """Each node has a launcher, which may pick its own value. All ranks must call this."""
+    parallel = get_parallel()
+    return parallel.world_group.broadcast_object(value, src=0) if parallel.nnodes > 1 else value
 
 
 def own_serving() -> Serving:
@@ -67,8 +84,6 @@ def own_serving() -> Serving:
     by_room = get_parallel().load_balance_method == "follow_bootstrap_room"
     return Serving(
         model=str(serving.served_model_name)[-256:],
-        http_port=serving.port,
-        https=bool(serving.ssl_certfile),
         follows_room=by_room and not envs.SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK.get(),
     )
 

@@ -34,7 +34,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
     ) -> None:
         req, self.outgoing = mgr.next_request, Outgoing(bootstrap_room)
         super().__init__(mgr, self.outgoing)
-        mgr.prefill.open(self.outgoing, req and mgr.identity.request(req))
+        mgr.prefill.open(self.outgoing, mgr.identity.request(req) if req else {})
         self._pages_left = 0
         self._aux_index: int | None = None
         if why := unusable_room(bootstrap_room):

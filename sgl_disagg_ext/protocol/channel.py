@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.protocol.messages import Message, ToDecode, ToDoctor, ToPrefill
+from sgl_disagg_ext.protocol.messages import Message, Proof, ToCaller, ToDecode, ToPrefill
 
 PROTOCOL_VERSION = 2
 MAX_FRAME_BYTES = 32 << 20
@@ -14,10 +14,14 @@ MAX_FRAME_BYTES = 32 << 20
 _MAGIC = b"SGLX"
 _HEADER = _MAGIC + bytes([PROTOCOL_VERSION])
 _ENCODER = msgspec.msgpack.Encoder()
+# Version 1 ran on ZeroMQ, whose greeting begins with this byte.
+_ZEROMQ = b"\xff"
 
 FROM_DECODE = msgspec.msgpack.Decoder(tuple[int, list[ToPrefill]])
 FROM_PREFILL = msgspec.msgpack.Decoder(tuple[int, list[ToDecode]])
-FROM_PREFILL_TO_DOCTOR = msgspec.msgpack.Decoder(tuple[int, list[ToDoctor]])
+# For a connection that has no link.
+FROM_CALLER = msgspec.msgpack.Decoder(tuple[int, list[Proof]])
+TO_CALLER = msgspec.msgpack.Decoder(tuple[int, list[ToCaller]])
 
 _UNNUMBERED = -1
 
@@ -25,6 +29,19 @@ _UNNUMBERED = -1
 def lone_frame(message: Message) -> bytes:
     """For a message that needs no link, or ends one whose numbering may be broken."""
     return _HEADER + _ENCODER.encode((_UNNUMBERED, [message]))
+
+
+def require_our_protocol(frame: bytes | bytearray) -> None:
+    """It also judges the first few bytes of a frame, so that nobody waits for the rest."""
+    start = bytes(frame[: len(_HEADER)])
+    if _HEADER.startswith(start):
+        return
+    if not start.startswith((_MAGIC, _ZEROMQ)):
+        raise ProtocolError("the peer does not speak the mooncake_ext protocol")
+    version = start[-1] if start.startswith(_MAGIC) else 1
+    raise ProtocolError(
+        f"the peer speaks protocol version {version}, and this rank version {PROTOCOL_VERSION}"
+    )
 
 
 class Channel:
@@ -54,13 +71,7 @@ class Channel:
 
     def open(self, frame: bytes) -> list[Any]:
         """The frame's messages, or none if it was seen before."""
-        if not frame.startswith(_MAGIC) or len(frame) <= len(_HEADER):
-            raise ProtocolError("the peer does not speak the mooncake_ext protocol")
-        if not frame.startswith(_HEADER):
-            raise ProtocolError(
-                f"the peer speaks protocol version {frame[len(_MAGIC)]}, "
-                f"and this rank version {PROTOCOL_VERSION}"
-            )
+        require_our_protocol(frame)
         try:
             number, messages = self._decoder.decode(memoryview(frame)[len(_HEADER) :])
         except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:

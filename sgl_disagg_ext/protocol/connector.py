@@ -4,9 +4,9 @@ import logging
 import secrets
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
-from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.errors import DisaggError, LayoutError
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.incoming import PrefillLink
@@ -20,16 +20,23 @@ logger = logging.getLogger(__name__)
 
 
 class ConnectorIO(RoutingIO, Protocol):
-    def knock(self, rank: RankRecord) -> None:
-        """Blocks. Raises OSError unless the rank's control port accepts a connection."""
+    def dial(self, rank: RankRecord) -> Any:
+        """Blocks. Returns a connection to the rank, on which both have proved the token."""
 
     def connect(
-        self, link: PrefillLink, on_frame: Callable[[bytes], None], on_end: Callable[[], None]
+        self,
+        link: PrefillLink,
+        dialed: Any,
+        on_frame: Callable[[bytes], None],
+        on_end: Callable[[], None],
     ) -> m.Hello:
-        """Open the link's control connection, and return this rank's introduction."""
+        """Give the link that connection, and return this rank's introduction."""
 
     def transmit(self, link: PrefillLink, frame: bytes) -> bool:
         """False if the connection has gone."""
+
+    def admit(self, link: PrefillLink, note: bytes) -> None:
+        """Have the wire let the link's rank in, until `disconnect`."""
 
     def disconnect(self, link: PrefillLink) -> None: ...
 
@@ -48,7 +55,7 @@ class Connector:
         if rank.epoch not in self.links:
             link = PrefillLink(secrets.token_hex(8), rank, source, self._receiver.shard)
             self.links[rank.epoch] = link
-            self._io.in_background(partial(self._io.knock, rank), partial(self._knocked, link))
+            self._io.in_background(partial(self._io.dial, rank), partial(self._dialed, link))
         return self.links[rank.epoch]
 
     def send_unsent(self) -> None:
@@ -75,20 +82,27 @@ class Connector:
         for incoming in list(self._receiver.rooms):
             self._receiver.fail(incoming, failure("peer_lost", "decode is shutting down"))
 
-    def _knocked(self, link: PrefillLink, error: Exception | None) -> None:
-        if error is None:
+    def _dialed(self, link: PrefillLink, dialed: Any) -> None:
+        error = dialed
+        if not isinstance(dialed, Exception):
             on_end = partial(self._drop, link, lost_peer(self._receiver.limits.peer_timeout))
             try:
-                self._receiver.send(link, self._io.connect(link, partial(self._read, link), on_end))
+                hello = self._io.connect(link, dialed, partial(self._read, link), on_end)
+                self._receiver.send(link, hello)
                 return
             except Exception as raised:
                 error = raised
-        self._drop(link, failure("unreachable", f"cannot connect to its control port: {error}"))
+        if isinstance(error, DisaggError):
+            self._drop(
+                link, failure("mismatch" if isinstance(error, LayoutError) else "protocol", error)
+            )
+        else:
+            self._drop(link, failure("unreachable", f"cannot connect to its control port: {error}"))
         if isinstance(error, ConnectionRefusedError):
             # Its host is up and nothing listens on the port, so the process has exited.
             self._receiver.withheld.sender_drained(link.epoch)
 
-    def _read(self, link: PrefillLink, frame: bytes, *ignored: bytes) -> None:
+    def _read(self, link: PrefillLink, frame: bytes) -> None:
         try:
             for message in link.channel.open(frame):
                 self._hear(link, message)
@@ -103,6 +117,10 @@ class Connector:
     def _hear(self, link: PrefillLink, message: m.Message) -> None:
         if isinstance(message, m.WireNote):
             self._fence.hear(link, message.body)
+        elif isinstance(message, m.Approach):
+            link.on("admit")
+            self._io.admit(link, message.note)
+            self._receiver.send(link, m.Admitted())
         elif isinstance(message, m.Welcome):
             link.on("welcome")
             self._fence.hear(link, message.note)

@@ -11,6 +11,7 @@ from sgl_disagg_ext.layout.regions import Region, Regions
 from sgl_disagg_ext.protocol.states import MAX_DETAIL, Failure
 
 MAX_TOKENS = 1 << 25
+MAX_RECOMPUTE_BYTES = 24 << 20
 # The spare end of a staging begins with the cells for probes. The link test uses the rest.
 PROBE_BYTES, PROBE_CELLS = 16, 4096
 SPARE_BYTES = 2 * PROBE_BYTES * PROBE_CELLS
@@ -19,7 +20,6 @@ Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Text = Annotated[str, Meta(max_length=MAX_DETAIL)]
-Token = Annotated[str, Meta(max_length=512)]
 Facts = Annotated[dict[Name, Text], Meta(max_length=2048)]
 Outcome = Literal["done", "failed", "skipped"]
 # Only the two wires read these bytes.
@@ -52,11 +52,23 @@ class Staging(Struct, frozen=True):
         return self.spare + number % PROBE_CELLS * PROBE_BYTES
 
 
+class Challenge(Message, frozen=True):
+    """A prefill rank's first words on a connection."""
+
+    nonce: Name
+
+
+class Proof(Message, frozen=True):
+    """Of the token. The caller sends one first, with a nonce that the rank's own must cover."""
+
+    proof: Name
+    nonce: Name = ""
+
+
 class Hello(Message, frozen=True, kw_only=True):
     """Opens a link. `target` is the epoch of the process that decode means to reach."""
 
     link: Name
-    token: Token
     target: Name
     epoch: Name
     name: Name
@@ -74,6 +86,16 @@ class Hello(Message, frozen=True, kw_only=True):
     address: Name
     # Facts of the model.
     facts: Facts
+
+
+class Approach(Message, frozen=True):
+    """Prefill's wire says what decode's must know in order to let it in, such as its address."""
+
+    note: Opaque
+
+
+class Admitted(Message, frozen=True):
+    pass
 
 
 class Welcome(Message, frozen=True):
@@ -99,10 +121,13 @@ class Refuse(Message, frozen=True):
 class Reject(Message, frozen=True):
     """Sent without a link: `side` turned the request down before it had a sender or receiver."""
 
-    token: Token
     room: int
     side: Literal["prefill", "decode"]
     failure: Failure
+
+
+class Noted(Message, frozen=True):
+    """Answers `Reject`."""
 
 
 class Ping(Message, frozen=True):
@@ -122,6 +147,16 @@ class Request(Message, frozen=True):
     generation: Count
     prefix: Tokens
     facts: Facts = {}
+
+
+class Recompute(Message, frozen=True):
+    """Asks prefill's server to run a request that no router has sent to it."""
+
+    generation: Count
+    # The JSON of SGLang's `/generate`.
+    body: Annotated[bytes, Meta(max_length=MAX_RECOMPUTE_BYTES)]
+    # Of SGLang's `--api-key`.
+    proof: Name
 
 
 class Matched(Message, frozen=True):
@@ -229,7 +264,6 @@ class WireNote(Message, frozen=True):
 class Measure(Message, frozen=True):
     """From `doctor`, without a link: time the link to the process `epoch`, or else list them."""
 
-    token: Token
     epoch: Name = ""
 
 
@@ -252,6 +286,8 @@ class Speed(Message, frozen=True):
 
 
 WithoutLink = Hello | Reject | Measure
-ToPrefill = WithoutLink | Ping | Open | Request | Go | Grant | Done | Fail | Flush | WireNote
-ToDoctor = Links | Speed | Refuse
-ToDecode = Welcome | Refuse | Ping | Matched | Ahead | Ready | Written | Fail | Flushed | WireNote
+OfRequest = Open | Request | Recompute | Go | Grant | Done | Fail
+ToPrefill = WithoutLink | Admitted | Ping | OfRequest | Flush | WireNote
+ToCaller = Challenge | Proof | Noted | Links | Speed | Refuse
+OfLink = Approach | Welcome | Refuse | Ping | Flushed | WireNote
+ToDecode = OfLink | Matched | Ahead | Ready | Written | Fail

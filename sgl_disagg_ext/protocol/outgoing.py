@@ -28,7 +28,7 @@ from sgl_disagg_ext.protocol.transitions import DECODE_LINK, DECODE_MEMBER, PREF
 class DecodeLink(Link, table=DECODE_LINK):
     """A connection from one decode rank, with the mapping that is made once for it."""
 
-    def __init__(self, own: Shard, hello: Hello, channel: Channel, route: bytes = b"") -> None:
+    def __init__(self, own: Shard, hello: Hello, channel: Channel, route: Any = None) -> None:
         check_depth(own.position.pp_size, hello.shard.position.pp_size)
         check_pair(own.layout, hello.shard.layout)
         self.hello = hello

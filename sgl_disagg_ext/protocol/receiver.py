@@ -292,7 +292,8 @@ class Receiver(Machine[PrefillLink]):
             if isinstance(offer, m.Ahead):
                 chunks = accept_ahead(member, offer, *own)
             else:
-                require_same(offer.facts, self.limits.about.weights() if offer.facts else {})
+                if offer.tokens is not None:
+                    require_same(offer.facts, self.limits.about.weights())
                 chunks = accept_offer(member, offer, *own)
         except (LayoutError, ProtocolError) as error:
             why = failure("mismatch" if isinstance(error, LayoutError) else "protocol", error)

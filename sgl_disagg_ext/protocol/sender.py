@@ -10,7 +10,7 @@ from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.staircase import in_layer_order
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.ahead import AheadOffers, Forecast
-from sgl_disagg_ext.protocol.facts import Facts, require_same
+from sgl_disagg_ext.protocol.facts import Facts, require_same_prompt
 from sgl_disagg_ext.protocol.limits import MAX_ROOMS, Limits
 from sgl_disagg_ext.protocol.lobby import Lobby
 from sgl_disagg_ext.protocol.machine import Machine
@@ -34,7 +34,7 @@ class Sender(Machine[DecodeLink]):
         observer: Observer,
     ) -> None:
         super().__init__(shard, sources, staging, limits, observer)
-        self._writing = Writing(self, self._fail_member)
+        self._writing = Writing(self, self.fail_member)
         self._offering = Offering(self)
         self.writes = self._writing.writes
         self.lobby = Lobby(limits.bootstrap_timeout, self._end)
@@ -67,7 +67,7 @@ class Sender(Machine[DecodeLink]):
         self.doubted.pop(link, None)
         self._writing.lose_link(link)
         for member in list(link.members.values()):
-            self._fail_member(member, failure(why.cause, why.detail, link.hello.name))
+            self.fail_member(member, failure(why.cause, why.detail, link.hello.name))
 
     def open(self, outgoing: Outgoing) -> None:
         outgoing.deadline = self.now + self.limits.bootstrap_timeout
@@ -85,6 +85,12 @@ class Sender(Machine[DecodeLink]):
         self._end(outgoing, why)
         for member in outgoing.members:
             self._end(member, why)
+
+    def fail_member(self, member: DecodeMember, why: Failure) -> None:
+        if member.outgoing is None:
+            self.lobby.fail(member.room, why, self.now)
+        else:
+            self.fail(member.outgoing, why)
 
     def offer(
         self,
@@ -195,7 +201,7 @@ class Sender(Machine[DecodeLink]):
         if isinstance(message, m.Fail):
             self._forget(member, "fail")
             why = message.failure
-            self._fail_member(member, failure(why.cause, why.detail, member.link.hello.name))
+            self.fail_member(member, failure(why.cause, why.detail, member.link.hello.name))
         elif isinstance(message, m.Request):
             member.on("request")
             member.prefix, member.facts = message.prefix, message.facts
@@ -225,7 +231,7 @@ class Sender(Machine[DecodeLink]):
             member.outgoing = outgoing
         for member in members:
             try:
-                require_same(outgoing.facts, member.facts)
+                require_same_prompt(outgoing.facts, member.facts)
             except LayoutError as error:
                 self.fail(outgoing, failure("mismatch", error))
                 return
@@ -262,12 +268,6 @@ class Sender(Machine[DecodeLink]):
                     self.send(asker, m.Flushed(earlier))
                 if earlier not in busy or asker.closed:
                     del self._flushes[earlier, asker]
-
-    def _fail_member(self, member: DecodeMember, why: Failure) -> None:
-        if member.outgoing is None:
-            self.lobby.fail(member.room, why, self.now)
-        else:
-            self.fail(member.outgoing, why)
 
     def _end(self, party: Outgoing | DecodeMember, why: Failure) -> None:
         if isinstance(party, Outgoing):

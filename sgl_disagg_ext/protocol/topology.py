@@ -29,8 +29,6 @@ class Serving(Struct, frozen=True, kw_only=True):
     """How a prefill server takes requests."""
 
     model: Name = ""
-    http_port: Port = 30000
-    https: bool = False
     # The DP rank that serves a room is `room % dp_size`.
     follows_room: bool = False
 

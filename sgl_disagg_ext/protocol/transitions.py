@@ -72,15 +72,19 @@ WRITE: Table = {
     "cancelled": {},
 }
 
+# Decode's wire lets prefill's in at "admit".
 # Prefill's test write has ended at "welcome", and decode has found it at "probe_found".
 DECODE_LINK: Table = {
-    "opening": {"welcome": "open", "lose": "never_opened"},
+    "opening": {"approach": "approaching", "lose": "never_opened"},
+    "approaching": {"admit": "probing", "lose": "never_opened"},
+    "probing": {"welcome": "open", "lose": "never_opened"},
     "open": {"lose": "lost"},
     "never_opened": {},
     "lost": {},
 }
 PREFILL_LINK: Table = {
-    "opening": {"welcome": "checking", "lose": "never_opened"},
+    "opening": {"admit": "admitted", "lose": "never_opened"},
+    "admitted": {"welcome": "checking", "lose": "never_opened"},
     "checking": {"probe_found": "open", "lose": "never_opened"},
     "open": {"lose": "lost"},
     "never_opened": {},

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from sgl_disagg_ext.kernels.copier import Job, block_until
-from sgl_disagg_ext.protocol.acceptor import Acceptor
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.timeline import Step, path_name
@@ -14,8 +13,6 @@ from sgl_disagg_ext.protocol.writes import Write
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.workers import Workers
 from sgl_disagg_ext.wire.base import Peer
-
-_RECHECK_NAP_SECONDS = 0.05
 
 # Whether a write arrived, and its digests.
 Carried = tuple[bool, list[bytes]]
@@ -25,7 +22,6 @@ Carried = tuple[bool, list[bytes]]
 class Carrier:
     node: Node
     sender: Sender
-    acceptor: Acceptor
     peers: Mapping[DecodeLink, Peer]
     workers: Workers
     on_error: Callable[[Outgoing, Exception], None]
@@ -41,7 +37,6 @@ class Carrier:
         for job in jobs:
             block_until(job)
         gathered, digests = time.monotonic(), [job.digests() for job in jobs]
-        self._wait_until_links_are_trusted(write)
         if not write.depart():
             return None
         self._count_early_bytes(write)
@@ -70,11 +65,6 @@ class Carrier:
         if write.gather is not None:
             steps.append(Step("pack", began, gathered, *where))
         steps.append(Step("wire", began if write.gather is None else gathered, end, *where))
-
-    def _wait_until_links_are_trusted(self, write: Write) -> None:
-        """This waits only after the process has been frozen, when its decode may be another."""
-        while time.monotonic() > self.acceptor.links_trusted_until and not write.outgoing.ended:
-            time.sleep(_RECHECK_NAP_SECONDS)
 
     def _report(self, write: Write, result: Carried | Exception | None) -> None:
         if isinstance(result, tuple):

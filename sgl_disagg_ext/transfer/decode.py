@@ -7,11 +7,11 @@ from functools import partial
 
 from numpy.typing import ArrayLike
 
-from sgl_disagg_ext.addresses import is_loopback
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
 from sgl_disagg_ext.protocol.connector import Connector
 from sgl_disagg_ext.protocol.incoming import Arrival, Incoming
+from sgl_disagg_ext.protocol.messages import MAX_RECOMPUTE_BYTES, Recompute
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.routing import Route
 from sgl_disagg_ext.protocol.states import Failure, failure
@@ -19,15 +19,16 @@ from sgl_disagg_ext.protocol.withheld import Hold
 from sgl_disagg_ext.transfer.decode_io import DecodeIO
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.reactor import OnHealth, Reactor
+from sgl_disagg_ext.transfer.recompute import key_proof
 
 logger = logging.getLogger(__name__)
 
 
 class DecodeRank(Reactor):
-    """The scheduler calls `connect`, `request` and `fail`. The others are `ReceiverIO`."""
+    """The scheduler calls the methods from `connect` to `close`. The others are `ReceiverIO`."""
 
     def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
-        super().__init__("sgl-disagg-decode", node.copier.bind_thread)
+        super().__init__("sgl-disagg-decode", node.limits.peer_timeout, node.copier.bind_thread)
         self.node = node
         self.client = BootstrapClient(node.settings, node.limits.peer_timeout / 3, guarded=True)
         self._fence = node.wire.fence(self.in_background)
@@ -37,11 +38,6 @@ class DecodeRank(Reactor):
         self._connector = Connector(self.receiver, DecodeIO(self, node, self.client), self._fence)
         self._on_health = on_health
         self._lands_late = node.wire.lands_on_default_stream
-        if node.settings.token and not (node.settings.prefill_hosts or is_loopback(node.host)):
-            logger.warning(
-                "Decode sends SGL_DISAGG_TOKEN to whichever host a request names. "
-                "Set SGL_DISAGG_PREFILL_HOSTS."
-            )
         self._thread.start()
 
     def connect(self, route: Route) -> None:
@@ -57,6 +53,10 @@ class DecodeRank(Reactor):
     ) -> None:
         incoming.aux_index = aux_index
         self.post(self._try, incoming, self.receiver.request, incoming, pages, states, prefix)
+
+    def recompute(self, incoming: Incoming, body: bytes, api_key: str | None) -> None:
+        """Has the request's prefill run `body`. Call this once the request has its links."""
+        self.post(self._try, incoming, self._ask_to_recompute, incoming, body, api_key)
 
     def fail(self, incoming: Incoming, why: Failure) -> None:
         self.post(self.receiver.fail, incoming, why)
@@ -83,6 +83,15 @@ class DecodeRank(Reactor):
 
     def start_fence(self, hold: Hold) -> None:
         self._fence.start(hold)
+
+    def _ask_to_recompute(self, incoming: Incoming, body: bytes, api_key: str | None) -> None:
+        if len(body) > MAX_RECOMPUTE_BYTES:
+            detail = f"a request to recompute may have {MAX_RECOMPUTE_BYTES} bytes, not {len(body)}"
+            self.receiver.fail(incoming, failure("recompute", detail))
+        elif not incoming.ended:
+            link = incoming.members[0].link
+            proof = key_proof(api_key, link.rank, link.id)
+            self.receiver.send(link, Recompute(incoming.generation, body, proof))
 
     def _scatter(self, arrival: Arrival) -> bytes:
         """Runs on a waiter. Returns the digests of what is in the pool, if the link wants them."""

@@ -4,18 +4,16 @@ import itertools
 import socket
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
-import zmq
-
-from sgl_disagg_ext.addresses import is_ipv6, join_address
-from sgl_disagg_ext.bootstrap.client import CONNECT_SECONDS, BootstrapClient
+from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.protocol.incoming import PrefillLink
+from sgl_disagg_ext.protocol.limits import GRACE_SECONDS
 from sgl_disagg_ext.protocol.messages import PROBE_BYTES, Hello
 from sgl_disagg_ext.protocol.topology import RankRecord
+from sgl_disagg_ext.transfer.control.connection import Connection
+from sgl_disagg_ext.transfer.control.dialing import dial
 from sgl_disagg_ext.transfer.node import Node
-from sgl_disagg_ext.transfer.reactor import Reactor, control_socket, read_frames, send_frames
+from sgl_disagg_ext.transfer.reactor import Reactor
 
 _REQUERY_SECONDS = 0.01
 
@@ -25,7 +23,7 @@ class DecodeIO:
         self.in_background = reactor.in_background
         self.topology = client.topology
         self._reactor, self._node, self._client = reactor, node, client
-        self._sockets: dict[PrefillLink, tuple[Any, Any]] = {}
+        self._connections: dict[PrefillLink, Connection] = {}
         self._probe_numbers = itertools.count()
         self._probes: dict[PrefillLink, int] = {}
 
@@ -35,27 +33,24 @@ class DecodeIO:
             time.sleep(_REQUERY_SECONDS)
         return ranks
 
-    def knock(self, rank: RankRecord) -> None:
-        """This is a plain connection, because ZeroMQ does not say why it cannot connect."""
-        timeout = min(self._node.limits.peer_timeout / 3, CONNECT_SECONDS)
-        socket.create_connection((rank.host, rank.port), timeout).close()
+    def dial(self, rank: RankRecord) -> socket.socket:
+        seconds = min(self._node.limits.peer_timeout, GRACE_SECONDS)
+        return dial(rank, self._node.settings.token, seconds)
 
     def connect(
-        self, link: PrefillLink, on_frame: Callable[[bytes], None], on_end: Callable[[], None]
+        self,
+        link: PrefillLink,
+        dialed: socket.socket,
+        on_frame: Callable[[bytes], None],
+        on_end: Callable[[], None],
     ) -> Hello:
-        node, reactor = self._node, self._reactor
-        dealer = control_socket(reactor.context, zmq.DEALER, node.limits.peer_timeout)
-        ended = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
-        monitor = dealer.get_monitor_socket(ended, f"inproc://monitor-{link.id}")
-        self._sockets[link] = dealer, monitor
-        reactor.listen(dealer, partial(read_frames, dealer, on_frame))
-        reactor.listen(monitor, on_end)
-        dealer.setsockopt(zmq.IPV6, is_ipv6(link.rank.host))
-        dealer.connect(f"tcp://{join_address(link.rank.host, link.rank.port)}")
+        node, connection = self._node, Connection(self._reactor.connections, dialed)
+        connection.on_frame, connection.on_end = on_frame, lambda error: on_end()
+        connection.trust()
+        self._connections[link] = connection
         self._probes[link], about = next(self._probe_numbers), node.limits.about
         return Hello(
             link=link.id,
-            token=node.settings.token or "",
             target=link.epoch,
             epoch=node.epoch,
             name=f"decode {node.shard.position} at {node.wire.address}",
@@ -80,12 +75,13 @@ class DecodeIO:
         self._reactor.waiters.run(read, then)
 
     def transmit(self, link: PrefillLink, frame: bytes) -> bool:
-        return send_frames(self._sockets[link][0], frame)
+        return self._connections[link].send(frame)
+
+    def admit(self, link: PrefillLink, note: bytes) -> None:
+        self._node.wire.admit(link.id, note)
 
     def disconnect(self, link: PrefillLink) -> None:
         self._probes.pop(link, None)
-        if link in self._sockets:
-            dealer, monitor = self._sockets.pop(link)
-            dealer.monitor(None, 0)
-            self._reactor.discard(monitor)
-            self._reactor.discard(dealer)
+        if link in self._connections:
+            self._connections.pop(link).close()
+            self._node.wire.dismiss(link.id)

@@ -6,6 +6,7 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sgl_disagg_ext.addresses import is_loopback
 from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.chunks import SLOT_BYTES
 from sgl_disagg_ext.layout.geometry import Shard
@@ -62,8 +63,10 @@ class Node:
         self.metrics = Metrics(role, str(self.shard.position), wire.transport)
         self.reports = Reports(role, self.metrics, settings.slow_seconds)
         self.staging = self._allocate_staging()
-        regions = [*self.addresses.all_regions(), self.staging.region]
-        wire.register(regions, writable=role == "decode")
+        # A decode that packs every chunk never has its pools written to.
+        packs_all = role == "decode" and settings.path == "packed"
+        pools = [] if packs_all else self.addresses.all_regions()
+        wire.register([*pools, self.staging.region], writable=role == "decode")
         self.metrics.set(slots=self.staging.slots, healthy=1)
         logger.info(
             "mooncake_ext %s %s: transport %s, session %s, staging %d MiB in %d slots%s",
@@ -71,6 +74,8 @@ class Node:
             *(settings.staging_bytes // MIB, self.staging.slots),
             f", in place of {os.environ[REPLACED]}" if REPLACED in os.environ else "",
         )
+        if settings.token is None and not is_loopback(host):
+            logger.warning("Without SGL_DISAGG_TOKEN, any server of this backend can be a peer.")
 
     def _allocate_staging(self) -> Staging:
         if not (size := self.settings.staging_bytes):

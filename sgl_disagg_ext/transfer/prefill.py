@@ -7,30 +7,24 @@ from collections.abc import Callable
 from functools import partial
 from weakref import WeakKeyDictionary
 
-import zmq
-
-from sgl_disagg_ext.addresses import is_ipv6, is_loopback, join_address
-from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.kernels.copier import Pollable, block_until
 from sgl_disagg_ext.layout.pieces import Copy
 from sgl_disagg_ext.protocol.acceptor import Acceptor
 from sgl_disagg_ext.protocol.ahead import Forecast
 from sgl_disagg_ext.protocol.facts import Facts
-from sgl_disagg_ext.protocol.messages import PROBE_BYTES, Speed
+from sgl_disagg_ext.protocol.messages import PROBE_BYTES, Recompute, Speed
 from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.states import Failure, failure
 from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.transfer.carrier import Carrier
+from sgl_disagg_ext.transfer.control.connection import Connection
+from sgl_disagg_ext.transfer.control.listener import Listener, bind
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.offers import Computed, Offers
-from sgl_disagg_ext.transfer.reactor import (
-    OnHealth,
-    Reactor,
-    control_socket,
-    read_frames,
-    send_frames,
-)
+from sgl_disagg_ext.transfer.reactor import OnHealth, Reactor
+from sgl_disagg_ext.transfer.recompute import OwnServer
 from sgl_disagg_ext.transfer.speed_test import measure
 from sgl_disagg_ext.transfer.workers import Workers
 from sgl_disagg_ext.wire.base import Peer
@@ -47,34 +41,31 @@ Forecasts = list[tuple[Outgoing, Forecast]]
 class PrefillRank(Reactor):
     """The scheduler calls the methods from `open` to `close`. The others are `AcceptorIO`."""
 
-    def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
-        super().__init__("sgl-disagg-prefill", node.copier.bind_thread)
-        self.node, self._on_health = node, on_health
+    def __init__(
+        self, node: Node, on_health: OnHealth | None = None, server: OwnServer | None = None
+    ) -> None:
+        port = bind(node.host, node.settings.control_port_range())
+        super().__init__("sgl-disagg-prefill", node.limits.peer_timeout, node.copier.bind_thread)
+        self.node, self._on_health, self._server = node, on_health, server
         self.sender = Sender(node.shard, node.addresses, node.staging, node.limits, node.reports)
         self._writers = Workers("sgl-disagg-writer", self._bind_thread, self.post, _KEPT_WRITERS)
         # One thread waits for all the layers' events, which keeps them in order.
         self._layers = Workers("sgl-disagg-layers", self._bind_thread, self.post, kept=0, most=1)
-        self._socket = control_socket(self.context, zmq.ROUTER, node.limits.peer_timeout)
-        self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
-        self._socket.setsockopt(zmq.IPV6, is_ipv6(node.host))
-        self.record = RankRecord(node.shard.position, node.epoch, node.host, self._bind())
-        if node.settings.token is None and not is_loopback(node.host):
-            logger.warning("%s accepts any peer. Set SGL_DISAGG_TOKEN.", self.record.name)
+        self.record = RankRecord(node.shard.position, node.epoch, node.host, port.getsockname()[1])
         # Decode looks for this rank's epoch in its test write.
         node.copier.write([(node.staging.probe_cell(0), node.epoch.encode())])
         self._peers: WeakKeyDictionary[DecodeLink, Peer] = WeakKeyDictionary()
-        identity = node.epoch, node.settings.token or "", node.wire.transport
-        self._acceptor = Acceptor(self.sender, self, *identity)
-        self._carrier = Carrier(
-            node, self.sender, self._acceptor, self._peers, self._writers, self._crashed
-        )
+        self._acceptor = acceptor = Acceptor(self.sender, self, node.epoch, node.wire.transport)
+        self._carrier = Carrier(node, self.sender, self._peers, self._writers, self._crashed)
         self._offers = Offers(self, self.sender, node.aux, self._crashed)
-        self.listen(self._socket, partial(read_frames, self._socket, self._acceptor.read))
+        self._listener = Listener(
+            self.connections, port, self.record, node.settings.token, acceptor.read, acceptor.ended
+        )
         self._thread.start()
 
-    def open(self, room: int | Outgoing, facts: Facts | None = None) -> Outgoing:
+    def open(self, room: int | Outgoing, facts: Facts) -> Outgoing:
         outgoing = room if isinstance(room, Outgoing) else Outgoing(room)
-        outgoing.facts = facts or {}
+        outgoing.facts = facts
         self.post(self.sender.open, outgoing)
         return outgoing
 
@@ -107,15 +98,24 @@ class PrefillRank(Reactor):
                 time.sleep(0.01)
         if not self.sender.writes:
             super().close()
+            self._listener.close()
         self.node.wire.close()
         self._writers.close()
         self._layers.close()
 
-    def transmit(self, route: bytes, frame: bytes) -> bool:
-        return send_frames(self._socket, route, frame)
+    def transmit(self, route: Connection, frame: bytes) -> bool:
+        return route.send(frame)
+
+    def hang_up(self, route: Connection) -> None:
+        route.close()
 
     def attach(self, link: DecodeLink) -> None:
-        self._peers[link] = self.node.wire.connect(link.hello, self.node.limits)
+        origin = link.route.peer_host
+        self._peers[link] = self.node.wire.connect(link.hello, self.node.limits, origin)
+        self._listener.trust(link.route)
+
+    def approach(self, link: DecodeLink, then: Callable[[bytes | Exception], None]) -> None:
+        self._writers.run(self._peers[link].approach, then)
 
     def probe(self, link: DecodeLink, then: Callable[[bytes | Exception], None]) -> None:
         cells = self.node.staging.probe_cell(0), link.hello.staging.probe_cell(link.hello.probe)
@@ -127,12 +127,17 @@ class PrefillRank(Reactor):
         return self._peers[link].answer(question)
 
     def time_link(self, link: DecodeLink, then: Callable[[Speed | Exception], None]) -> None:
-        def write(copies: list[Copy]) -> bool:
-            trusted = link.is_open and time.monotonic() <= self._acceptor.links_trusted_until
-            return trusted and peer.write(copies)
-
-        peer = self._peers[link]
+        write = self._peers[link].write
         self._writers.run(partial(measure, self.node.staging, link.hello, write), then)
+
+    def recompute(
+        self, link: DecodeLink, asked: Recompute, then: Callable[[Exception | None], None]
+    ) -> None:
+        if self._server is None:
+            then(DisaggError("this rank belongs to no HTTP server"))
+        else:
+            work = partial(self._server.recompute, asked, self.record, link.hello.link)
+            self.in_background(work, then)
 
     def detach(self, link: DecodeLink) -> None:
         def report(error: Exception | None) -> None:
@@ -150,20 +155,6 @@ class PrefillRank(Reactor):
             except Exception as raised:
                 self._crashed(outgoing, raised)
 
-    def _bind(self) -> int:
-        for port in self.node.settings.control_port_range() or [0]:
-            try:
-                self._socket.bind(f"tcp://{join_address(self.node.host, port or '*')}")
-            except zmq.ZMQError as error:
-                reason = error
-            else:
-                return int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        # An open socket would keep the process from exiting.
-        self.context.destroy(linger=0)
-        self.close()
-        fix = "Check SGLANG_HOST_IP and SGL_DISAGG_CONTROL_PORTS."
-        raise ConfigError(f"Cannot listen for decode ranks on {self.node.host}: {reason}", fix=fix)
-
     def _crashed(self, outgoing: Outgoing, error: Exception) -> None:
         logger.error("Room %d failed unexpectedly", outgoing.room, exc_info=error)
         self.sender.fail(outgoing, failure("internal", repr(error), self.record.name))
@@ -177,6 +168,7 @@ class PrefillRank(Reactor):
         self.node.reports.publish()
 
     def _tick(self, ping: bool) -> None:
+        self._listener.resume()
         self._acceptor.tick(ping)
         self.node.reports.tick()
         sender = self.sender

@@ -2,18 +2,18 @@
 
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
-import zmq
-
-from sgl_disagg_ext.addresses import is_ipv6, join_address
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.protocol.channel import lone_frame
-from sgl_disagg_ext.protocol.messages import Reject
+from sgl_disagg_ext.protocol.limits import GRACE_SECONDS
+from sgl_disagg_ext.protocol.messages import Noted, Reject
 from sgl_disagg_ext.protocol.states import failure
+from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.transfer.control.dialing import ask
 from sgl_disagg_ext.transfer.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -22,15 +22,17 @@ Side = Literal["prefill", "decode"]
 
 _MAX_QUEUED = 4096
 _TIMEOUT_SECONDS = 2
+_RANKS_AT_ONCE = 16
 
 
 class Rejections:
     """Best effort: where word does not get through, the other side's timeout ends the request."""
 
-    def __init__(self, side: Side, settings: Settings) -> None:
+    def __init__(self, side: Side, settings: Settings, key: str = "") -> None:
+        """On prefill, `key` is that of its server."""
         self._side = side
-        self._token = settings.token or ""
-        self._client = BootstrapClient(settings, _TIMEOUT_SECONDS, guarded=side == "decode")
+        self._token = settings.token
+        self._client = BootstrapClient(settings, _TIMEOUT_SECONDS, side == "decode", key)
         self._workers = Workers(
             "sgl-disagg-reject", lambda: None, lambda *_: None, 0, most=4, linger=1
         )
@@ -43,20 +45,19 @@ class Rejections:
     def _deliver(self, address: str, room: int, reason: object) -> None:
         why = failure("rejected", f"{self._side} turned the request down: {reason}")
         try:
-            frame = lone_frame(Reject(self._token, room, self._side, why))
             topology = self._client.topology(address)
-            context: zmq.Context[Any] = zmq.Context()
-            for rank in topology.ranks:
-                with context.socket(zmq.DEALER) as dealer:
-                    dealer.setsockopt(zmq.LINGER, _TIMEOUT_SECONDS * 1000)
-                    dealer.setsockopt(zmq.IPV6, is_ipv6(rank.host))
-                    dealer.connect(f"tcp://{join_address(rank.host, rank.port)}")
-                    dealer.send(frame, zmq.NOBLOCK)
-            context.term()
+            with ThreadPoolExecutor(_RANKS_AT_ONCE) as pool:
+                list(pool.map(partial(self._tell, Reject(room, self._side, why)), topology.ranks))
             if self._side == "prefill" and topology.dp_size > 1:
                 # Decode may be waiting to learn the DP rank, and any of them can now tell it.
                 self._client.register_dp_rank(address, room, 0)
-        except (DisaggError, zmq.ZMQError, OverflowError) as error:
+        except (DisaggError, OverflowError) as error:
             logger.debug("Could not announce the rejection of room %d: %s", room, error)
         finally:
             self._space.release()
+
+    def _tell(self, rejection: Reject, rank: RankRecord) -> None:
+        try:
+            ask(rank, self._token, GRACE_SECONDS, rejection, Noted)
+        except (DisaggError, OSError, UnicodeError) as error:
+            logger.debug("Could not tell %s of room %d: %s", rank.name, rejection.room, error)

@@ -28,6 +28,14 @@ class Peer(ABC):
     """
 
     @abstractmethod
+    def approach(self) -> bytes:
+        """Comes first, and returns the note for decode's `Wire.admit`.
+
+        If a write that was meant for an earlier process could get in with ours, this must wait
+        until it has ended, or raise.
+        """
+
+    @abstractmethod
     def probe(self, copy: Copy) -> bytes:
         """Make a small test write, and return the first note for decode's fence.
 
@@ -67,8 +75,19 @@ class Wire(ABC):
         """What a peer needs in order to write to the registered regions."""
 
     @abstractmethod
-    def connect(self, hello: Hello, limits: Limits) -> Peer:
-        """This does not block. Raises ProtocolError if `hello.wire` is not such metadata."""
+    def connect(self, hello: Hello, limits: Limits, origin: str) -> Peer:
+        """This does not block. Raises ProtocolError if `hello.wire` is not such metadata.
+
+        `origin` is the address from which the rank's control connection came.
+        """
+
+    @abstractmethod
+    def admit(self, link: str, note: bytes) -> None:
+        """Let in the rank whose `Peer.approach` gave `note`. Nobody else may reach the memory."""
+
+    @abstractmethod
+    def dismiss(self, link: str) -> None:
+        """The link has ended, whether it was admitted or not."""
 
     @abstractmethod
     def fence(self, in_background: InBackground) -> Fence:

@@ -25,7 +25,7 @@ def _mooncake(site: Site) -> Wire:
     from sgl_disagg_ext.wire.mooncake.wire import MooncakeWire
 
     request = TransportRequest.resolve(site.settings, site.ib_devices, site.cuda)
-    return MooncakeWire(site.host, request, site.copier)
+    return MooncakeWire(site.host, request, site.copier, site.settings.nat_networks())
 
 
 def _mapped(site: Site) -> Wire:

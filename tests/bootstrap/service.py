@@ -7,9 +7,15 @@ from starlette.testclient import TestClient
 
 from sgl_disagg_ext.bootstrap.app import create_app
 from sgl_disagg_ext.bootstrap.registry import Registry
+from sgl_disagg_ext.bootstrap.schema import KEY_HEADER
 from sgl_disagg_ext.layout.geometry import Layout, Part, Position, Section, Stream
+from sgl_disagg_ext.proofs import new_instance_id
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
+
+KEY = "the key of every server here"
+# Each instance id is this, and then a name.
+OWNED = new_instance_id(KEY)
 
 
 def ranks(dp=1, pp=1, tp=1, epoch="first", host="10.0.0.1", dtype="bfloat16"):
@@ -29,11 +35,11 @@ class Service:
         self.now = 0.0
         self.registry = Registry(lambda: self.now)
         self.app = create_app(self.registry, token, identity)
-        self.http = TestClient(self.app)
+        self.http = TestClient(self.app, headers={KEY_HEADER: KEY})
 
     def register(self, registration, instance="a"):
         body = msgspec.json.encode(registration)
-        return self.http.put(f"/v1/instances/{instance}/ranks", content=body)
+        return self.http.put(f"/v1/instances/{OWNED}{instance}/ranks", content=body)
 
     def register_all(self, registrations, instance="a"):
         for registration in registrations:
@@ -42,11 +48,14 @@ class Service:
     def renew(self, registration, instance="a"):
         rank = registration.rank
         body = msgspec.json.encode({"position": rank.position, "epoch": rank.epoch})
-        return self.http.post(f"/v1/instances/{instance}/renewals", content=body)
+        return self.http.post(f"/v1/instances/{OWNED}{instance}/renewals", content=body)
 
     def topology(self, instance="a"):
-        return self.http.get(f"/v1/instances/{instance}")
+        return self.http.get(f"/v1/instances/{OWNED}{instance}")
 
     def states(self):
         listed = self.http.get("/v1/instances").json()
-        return {one["instance"]: [rank["state"] for rank in one["ranks"]] for one in listed}
+        return {
+            one["instance"].removeprefix(OWNED): [rank["state"] for rank in one["ranks"]]
+            for one in listed
+        }

@@ -11,10 +11,13 @@ from starlette.testclient import TestClient
 
 from sgl_disagg_ext.bootstrap import client as client_module
 from sgl_disagg_ext.bootstrap.client import BootstrapClient, BootstrapError, Unavailable
+from sgl_disagg_ext.bootstrap.guard import problem
+from sgl_disagg_ext.bootstrap.schema import TOKEN_REFUSAL
+from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import Identity
 from sgl_disagg_ext.settings import Settings
-from tests.bootstrap.service import Service, ranks
+from tests.bootstrap.service import KEY, OWNED, Service, ranks
 
 PREFILL, DAEMON = "prefill:8998", "daemon:8998"
 
@@ -32,6 +35,7 @@ class InProcess(BaseAdapter):
         )
         response = requests.Response()
         response.status_code, response.raw = answer.status_code, io.BytesIO(answer.content)
+        response.headers.update(answer.headers)
         return response
 
     def close(self):
@@ -47,11 +51,11 @@ def listeners(monkeypatch):
 
 
 def client(**settings):
-    return BootstrapClient(Settings(**settings), timeout=1)
+    return BootstrapClient(Settings(**settings), timeout=1, key=KEY)
 
 
 def prefill(token=None, protocol=PROTOCOL_VERSION, uses_daemon=False):
-    return Service(token, Identity(protocol, "a", uses_daemon)).http
+    return Service(token, Identity(protocol, f"{OWNED}a", uses_daemon)).http
 
 
 def test_renewals_refill_a_restarted_daemon(listeners):
@@ -97,3 +101,23 @@ def test_an_address_with_daemon_in_its_name_is_not_taken_for_a_daemon(listeners)
     listeners["prefill-daemonset:8998"] = TestClient(Starlette())
     with pytest.raises(BootstrapError, match="the transfer backend differs"):
         client().topology("prefill-daemonset:8998")
+
+
+def test_a_prefill_of_protocol_1_that_wants_the_token_itself_is_refused_by_name(listeners):
+    listeners[PREFILL] = TestClient(problem(401, TOKEN_REFUSAL, {"WWW-Authenticate": "Bearer"}))
+    with pytest.raises(BootstrapError, match="protocol version differs: prefill has 1"):
+        client(token="secret").topology(PREFILL)
+
+
+@pytest.mark.parametrize(
+    "url", ["http://me:hunter2@gone:1", "http://me:hunter2@gone:x", "me:hunter2@"]
+)
+def test_no_error_shows_the_password_of_the_daemons_url(listeners, url):
+    listeners[PREFILL] = prefill(uses_daemon=True)
+    with pytest.raises(DisaggError) as raised:
+        settings = Settings.from_env(
+            {"SGL_DISAGG_BOOTSTRAP_URL": url, "SGL_DISAGG_TOKEN": "hunter2"}
+        )
+        assert "hunter2" not in repr(settings)
+        BootstrapClient(settings, 1).topology(PREFILL)
+    assert "hunter2" not in str(raised.value)

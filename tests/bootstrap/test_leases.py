@@ -8,7 +8,7 @@ from sgl_disagg_ext.bootstrap import registry
 from sgl_disagg_ext.bootstrap.registry import FORGET_SECONDS
 from sgl_disagg_ext.bootstrap.schema import LEASE_SECONDS, RENEW_SECONDS, Renewal
 from sgl_disagg_ext.protocol.topology import Topology
-from tests.bootstrap.service import Service, ranks
+from tests.bootstrap.service import OWNED, Service, ranks
 
 
 @pytest.fixture
@@ -97,13 +97,13 @@ def test_the_ranks_of_a_fleet_are_bounded_and_dead_instances_make_room(service, 
 def test_it_holds_4096_ranks_that_renew_their_leases(service):
     server = ranks(dp=128, pp=4, tp=8)
     for registration in server[:-1]:
-        service.registry.register("a", registration)
+        service.registry.register(f"{OWNED}a", registration)
     assert service.topology().status_code == 409
     service.register(server[-1])
     while service.now < 2 * LEASE_SECONDS:
         service.now += RENEW_SECONDS
         for registration in server:
-            service.registry.renew("a", Renewal(registration.rank.position, "first"))
+            service.registry.renew(f"{OWNED}a", Renewal(registration.rank.position, "first"))
     assert records(service.topology()) == [registration.rank for registration in server]
     assert service.states() == {"a": ["live"] * 4096}
 

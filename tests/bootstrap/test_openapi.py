@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
-from tests.bootstrap.service import Service, ranks
+from tests.bootstrap.service import OWNED, Service, ranks
 
 
 def test_the_document_describes_every_route_and_resolves_every_reference():
@@ -55,5 +55,5 @@ def test_generated_requests_draw_no_server_error(mode):
         if operation.body or operation.path_parameters:
             fuzz(operation)
     assert (200 if mode.is_positive else 422) in statuses
-    for path in ("/v1/instances", "/v1/instances/a", "/metrics"):
+    for path in ("/v1/instances", f"/v1/instances/{OWNED}a", "/metrics"):
         assert service.http.get(path).status_code == 200

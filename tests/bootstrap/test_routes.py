@@ -8,7 +8,7 @@ from sgl_disagg_ext.bootstrap import app, registry
 from sgl_disagg_ext.bootstrap.registry import DP_ROOM_SECONDS
 from sgl_disagg_ext.bootstrap.schema import MAX_BODY_BYTES, MAX_ROOMS_PER_QUERY, RENEW_SECONDS
 from sgl_disagg_ext.protocol.topology import Identity
-from tests.bootstrap.service import Service, ranks
+from tests.bootstrap.service import OWNED, Service, ranks
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ BAD_BODIES = {
 
 @pytest.mark.parametrize("case", BAD_BODIES)
 def test_a_bad_registration_is_refused_with_a_reason(service, case):
-    response = service.http.put("/v1/instances/a/ranks", content=BAD_BODIES[case])
+    response = service.http.put(f"/v1/instances/{OWNED}a/ranks", content=BAD_BODIES[case])
     assert response.status_code == 422 and response.json()["detail"]
     assert service.states() == {}
 
@@ -80,14 +80,17 @@ def test_a_bad_instance_id_is_refused(service, instance):
 
 
 def test_a_prefill_names_itself_and_is_ready_once_whole():
-    service = Service(identity=Identity(1, "a"))
-    assert service.http.get("/v1/identity").json()["instance"] == "a"
+    service = Service(identity=Identity(1, f"{OWNED}a"))
+    assert service.http.get("/v1/identity").json()["instance"] == f"{OWNED}a"
     for registration in ranks(tp=2):
         assert service.http.get("/health").status_code == 200
         assert service.http.get("/health/ready").status_code == 503
         service.register(registration)
     assert service.http.get("/health/ready").status_code == 200
-    assert Service(identity=Identity(1, "a", True)).http.get("/health/ready").status_code == 200
+    assert (
+        Service(identity=Identity(1, f"{OWNED}a", True)).http.get("/health/ready").status_code
+        == 200
+    )
 
 
 def test_a_daemon_is_ready_once_live_ranks_have_had_time_to_renew(monkeypatch):

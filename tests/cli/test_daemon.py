@@ -14,6 +14,7 @@ from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, 
 from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
 from sgl_disagg_ext.settings import Settings
+from tests.bootstrap.service import KEY, OWNED
 
 COMMAND = [sys.executable, "-m", "sgl_disagg_ext.cli"]
 TOKEN = {"SGL_DISAGG_TOKEN": "s3cret"}
@@ -44,7 +45,8 @@ def register(url, tp_rank):
     layout = Layout({}, 2, 1, (Stream(KV, 1, (Part("k", (0,), "x", (Section(2, 8),)),)),))
     rank = RankRecord(Position(tp_rank=tp_rank), "epoch", "::1", 17100 + tp_rank)
     registration = Registration(PROTOCOL_VERSION, rank, layout, Serving(model="[bold]model"))
-    BootstrapClient(Settings(token="s3cret"), 10).register(f"{url}/v1/instances/one", registration)
+    client = BootstrapClient(Settings(token="s3cret"), 10, key=KEY)
+    client.register(f"{url}/v1/instances/{OWNED}", registration)
 
 
 def test_status_marks_missing_ranks_and_fails_until_the_server_is_whole(start):

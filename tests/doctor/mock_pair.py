@@ -11,6 +11,7 @@ from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import Identity, RankRecord, Registration, Serving
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK
+from tests.bootstrap.service import KEY, OWNED
 from tests.workload.mock_sglang import MockServer
 
 
@@ -22,9 +23,9 @@ def layout(row_tokens=1, opaque=False):
 @contextmanager
 def mock_pair(ranks=(0, 1), token=None, **shape):
     with ExitStack() as stack:
-        bootstrap = BootstrapServer(LOOPBACK, 0, token, Identity(PROTOCOL_VERSION, "one")).start()
+        bootstrap = BootstrapServer(LOOPBACK, 0, token, Identity(PROTOCOL_VERSION, OWNED)).start()
         stack.callback(bootstrap.stop)
-        client, listeners = BootstrapClient(Settings(token=token), 30), []
+        client, listeners = BootstrapClient(Settings(token=token), 30, key=KEY), []
         for rank in ranks:
             listeners.append(stack.enter_context(socket.create_server((LOOPBACK, 0))))
             record = RankRecord(Position(tp_rank=rank), "a", *listeners[-1].getsockname())

@@ -26,8 +26,7 @@ def test_a_pair_across_namespaces_outlives_a_partition(cluster, models, network)
     prompts = model.prompts(5, 150)
     assert_matches_transformers(pair, model, prompts)
 
-    assert "lets anyone change its routes" in pair.prefill.log()
-    assert "accepts any peer" in pair.prefill.log()
+    assert "Without SGL_DISAGG_TOKEN" in pair.prefill.log()
 
     network.forward(False)
     cut_off = pair.generate(prompts[0], timeout=10)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ABSENT = ["msgspec", "numba", "pytest", "rich", "typer", "zmq", "sglang", "mooncake", "fastapi"]
+ABSENT = ["msgspec", "numba", "pytest", "rich", "typer", "sglang", "mooncake", "fastapi"]
 # A None in sys.modules makes the import fail.
 LAUNCHER = f"""
 import runpy, sys

@@ -6,8 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.managers.embed_types import PositionalEmbeds
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
 from sglang.srt.runtime_context import SpawnRanks, publish
@@ -33,10 +35,14 @@ def identity(recipe="auto", k_scale=None, adapters=(), unchecked=()):
     runner = SimpleNamespace(
         model=layer,
         kv_cache_dtype=torch.float8_e4m3fn,
-        lora_manager=SimpleNamespace(lora_refs={ref.lora_id: ref for ref in adapters}),
+        lora_manager=SimpleNamespace(
+            lora_refs={ref.lora_id: ref for ref in adapters},
+            loras={ref.lora_id: SimpleNamespace(scaling=1) for ref in adapters},
+        ),
     )
     scheduler = mock.Mock(tp_worker=mock.Mock(model_runner=runner))
     scheduler.model_config.hf_text_config = LlamaConfig()
+    scheduler.model_config.vocab_size = 1000
     return Identity(scheduler, SimpleNamespace(kv_cache_dtype_str=recipe), frozenset(unchecked))
 
 
@@ -47,6 +53,7 @@ def request(tokens=(1, 2, 3), output=(), image=None, **fields):
         item = MultimodalDataItem(modality=Modality.IMAGE, feature=torch.full((2, 2), image))
         item.set_pad_value()
         req.multimodal_inputs = MultimodalInputs(mm_items=[item])
+        req.origin_input_ids.append(item.pad_value)
     return req
 
 
@@ -100,11 +107,39 @@ def test_requests(prefill, decode, message):
     assert found is None if message is None else message in found
 
 
+@pytest.mark.parametrize("skips_hashes", [False, True])
+def test_the_text_beside_an_image_is_compared_whatever_becomes_of_the_image(skips_hashes):
+    def facts(tokens, image):
+        return identity(unchecked=[] if skips_hashes else ["media"]).request(
+            request(tokens, image=image)
+        )
+
+    with envs.SGLANG_MM_SKIP_COMPUTE_HASH.override(skips_hashes):
+        assert difference(facts((1, 2), 1.0), facts((1, 2), 2.0)) is None
+        assert "of the prompt differs" in difference(facts((1, 2), 1.0), facts((1, 3), 1.0))
+
+
+def test_the_values_of_embedding_overrides_are_compared():
+    def facts(value):
+        overrides = PositionalEmbeds(torch.full((1, 4), value), [1])
+        return identity().request(request(positional_embed_overrides=overrides))
+
+    assert difference(facts(1.0), facts(1.0)) is None
+    assert "of the prompt differs" in difference(facts(1.0), facts(2.0))
+
+
+def test_a_loader_that_shows_no_tensors_is_named_and_pairs_with_any(caplog):
+    facts = identity().weights()
+
+    assert "shows no whole tensors" in caplog.text
+    assert difference(facts, facts | {"weights": "abc"}) is None
+
+
 def test_an_adapter_is_known_by_its_name_and_not_by_a_servers_id_for_it():
     def facts(name):
         ref = LoRARef(lora_name=name, lora_path="somewhere")
         return identity(adapters=[ref]).request(request(lora_id=ref.lora_id))
 
     assert difference(facts("sql"), facts("sql")) is None
-    assert "prefill has 'sql', decode has 'poems'" in difference(facts("sql"), facts("poems"))
+    assert "decode has 'poems'" in difference(facts("sql"), facts("poems"))
     assert "decode has none" in difference(facts("sql"), identity().request(request()))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sgl_disagg_ext.protocol.facts import About
+from sgl_disagg_ext.protocol.facts import UNCHECKED, About
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import AUX, Decode, Prefill, Wire, shard
 
@@ -21,7 +21,7 @@ def meet(wire, prefill_facts, decode_facts):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({"tokens": "bb"}, "the digest of the prompt differs: prefill has aa, decode has bb"),
+        ({"tokens": "bb"}, "the digest of the prompt differs between prefill and decode"),
         ({"length": "7", "tokens": "bb"}, "length differs: prefill has 8, decode has 7"),
         ({"adapter": "'sql'"}, "the LoRA adapter differs: prefill has none, decode has 'sql'"),
     ],
@@ -36,11 +36,44 @@ def test_another_prompt_fails_on_both_sides_before_anything_is_computed(other, m
     assert message in incoming.failure.detail
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(PROMPT, PROMPT), (PROMPT, {}), ({}, PROMPT)])
-def test_only_facts_that_both_state_are_compared(prefill, decode):
-    outgoing, _ = meet(Wire(Prefill(), Decode()), prefill, decode)
+@pytest.mark.parametrize(
+    ("prefill", "decode", "message"),
+    [
+        (PROMPT, {}, "decode has not stated the digest of the prompt"),
+        ({}, PROMPT, "prefill has not stated the digest of the prompt"),
+        ({}, {}, "has not stated the digest of the prompt"),
+        (PROMPT, PROMPT | {"tokens": UNCHECKED}, "the digest of the prompt differs"),
+        (PROMPT, {"length": "8", "tokens": "aa"}, "prefill has none, decode has not stated it"),
+    ],
+)
+def test_a_missing_fact_is_not_an_equal_one(prefill, decode, message):
+    outgoing, incoming = meet(Wire(Prefill(), Decode()), prefill, decode)
+
+    assert (outgoing.failure.stage, incoming.failure.cause) == ("handshake", "mismatch")
+    assert message in incoming.failure.detail
+
+
+def test_a_wrong_guess_is_not_told_the_digest():
+    _, incoming = meet(Wire(Prefill(), Decode()), PROMPT | {"tokens": "5ec2e7"}, PROMPT)
+
+    assert "5ec2e7" not in str(incoming.failure)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_either_side_can_waive_an_optional_fact(side):
+    facts = [PROMPT | {"adapter": UNCHECKED}, PROMPT][:: -1 if side else 1]
+
+    outgoing, _ = meet(Wire(Prefill(), Decode()), *facts)
 
     assert outgoing.status is Status.WAITING_FOR_INPUT
+
+
+def test_kv_whose_weights_are_not_stated_is_refused():
+    wire = Wire(Prefill(), Decode(about=About(weights=lambda: {"weights": "abc"})))
+    _, incoming = wire.offered(1, range(8))
+
+    assert "prefill has not stated it, decode has abc" in incoming.failure.detail
+    assert "name weights in SGL_DISAGG_UNCHECKED" in incoming.failure.detail
 
 
 def test_decode_notices_a_shorter_prompt_in_the_same_page_even_without_facts():

@@ -84,7 +84,8 @@ def test_the_schedules_take_every_transition_of_every_table(monkeypatch):
         on(record, event)
 
     monkeypatch.setattr(transitions.Stateful, "on", noting)
-    run_schedules(range(600))
+    # The last is the first in which a request fails while its metadata row is being stored.
+    run_schedules([*range(600), 1260])
 
     tables = {name: table for name, table in vars(transitions).items() if name.isupper()}
     untaken = [
@@ -210,7 +211,7 @@ def leave_early_grants_unanswered(monkeypatch):
 
 
 def take_the_room_for_the_request(monkeypatch):
-    monkeypatch.setattr("sgl_disagg_ext.protocol.sender.require_same", lambda *_: None)
+    monkeypatch.setattr("sgl_disagg_ext.protocol.sender.require_same_prompt", lambda *_: None)
 
 
 def never_time_out(monkeypatch):
@@ -220,9 +221,10 @@ def never_time_out(monkeypatch):
 # Few schedules show these, so the search begins at a seed that does. If the schedules change, it
 # goes on from there.
 FIRST_SEEDS = {
-    "overlook_a_connection_that_is_not_accepted_yet": 700,
-    "take_a_failed_efa_write_for_a_finished_one": 2353,
-    "send_again_while_withdrawn_chunks_can_land": 5178,
+    "overlook_a_connection_that_is_not_accepted_yet": 1561,
+    "take_a_failed_efa_write_for_a_finished_one": 2971,
+    "send_again_while_withdrawn_chunks_can_land": 5482,
+    "hide_an_abort_while_writing": 3256,
 }
 
 

@@ -24,6 +24,7 @@ HEAD_BYTES = 1024
 TOKEN_BYTES = 2 * 2 * 4 * HEAD_BYTES
 TOKENS_PER_SLOT = MIB // TOKEN_BYTES
 AUX = {"first_token": b"abcd"}
+PROMPT = {"tokens": "aa"}
 PACKED, DIRECT = PathRule(float("inf")), PathRule(0)
 SMALL_CHUNKS = ChunkLimits(0, 32 * MIB, 256)
 # What a rank on a fast wire has.
@@ -70,7 +71,7 @@ class Prefill(Rank):
 
     def open(self, room, facts=None):
         outgoing = Outgoing(room)
-        outgoing.facts = facts or {}
+        outgoing.facts = PROMPT if facts is None else facts
         self.sender.open(outgoing)
         return outgoing
 
@@ -93,7 +94,7 @@ class Decode(Rank):
 
     def open(self, room, *wires, pages=None, prefix=0, facts=None):
         incoming = Incoming(room)
-        incoming.facts = facts or {}
+        incoming.facts = PROMPT if facts is None else facts
         self.receiver.open(incoming, [wire.to_prefill for wire in wires])
         if pages is not None:
             self.receiver.request(incoming, pages, [], prefix)
@@ -102,7 +103,6 @@ class Decode(Rank):
     def hello(self, link_id, target):
         return m.Hello(
             link=link_id,
-            token="",
             target=target,
             epoch=self.epoch,
             name=f"decode {self.epoch}",
@@ -139,6 +139,9 @@ class Wire:
         self.to_prefill.server = prefill.limits.about.server or prefill.epoch
         hello = decode.hello(self.to_prefill.id, prefill.epoch)
         self.to_decode = DecodeLink(prefill.shard, hello, Channel(FROM_DECODE))
+        self.to_decode.on("approach")
+        for end in (self.to_prefill, self.to_decode):
+            end.on("admit")
         prefill.sender.add_link(self.to_decode, b"")
         self.talk()
 

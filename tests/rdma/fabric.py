@@ -1,9 +1,6 @@
 """Bare ranks on the guest's two adapters, and the cable between those."""
 
 import contextlib
-import ctypes
-import itertools
-import mmap
 import multiprocessing
 import os
 import signal
@@ -11,12 +8,10 @@ import subprocess
 from importlib import import_module
 from pathlib import Path
 
-from sgl_disagg_ext.kernels.host_copier import HostCopier
-from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.wire.registry import Site, start_wire
 from tests.transfer.ranks import ROOMS, spec
-from tests.transfer.remote import DecodeCommands, PrefillCommands, Remote
+from tests.transfer.remote import DecodeAtFixedAddresses, PrefillCommands, Remote
 from tests.waiting import wait_for
 
 # 2 MiB, which is two packed chunks.
@@ -44,23 +39,7 @@ class Prefill(OnAdapter, PrefillCommands):
     pass
 
 
-def _allocate_at(address, size):
-    libc = ctypes.CDLL(None)
-    libc.mmap.restype = ctypes.c_size_t
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    where, length, offset = map(ctypes.c_size_t, (address, size, 0))
-    assert libc.mmap(where, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, offset) == address
-    return Region(address, size)
-
-
-class Decode(OnAdapter, DecodeCommands):
-    """Each has its memory at the same addresses, so that a stale write could reach a successor."""
-
-    def __init__(self, *arguments):
-        addresses = itertools.count(1 << 45, 1 << 30)
-        HostCopier.allocate = lambda copier, size: _allocate_at(next(addresses), size)
-        super().__init__(*arguments)
-
+class Decode(OnAdapter, DecodeAtFixedAddresses):
     def has_failed(self, room):
         return self.rooms[room].failure is not None
 

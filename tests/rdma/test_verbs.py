@@ -71,24 +71,27 @@ def test_packets_that_outlive_their_prefill_do_not_land(ranks, fenced):
     assert decode.holds(999, PAGES) is fenced
 
 
-@pytest.mark.parametrize("abandoned", [True, False], ids=["abandoned", "control"])
-def test_a_write_for_a_dead_decode_does_not_reach_its_successor(ranks, abandoned):
+@pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "control"])
+def test_a_write_for_a_dead_decode_does_not_reach_its_successor(ranks, guarded):
     one_port = {"MC_MIN_RPC_PORT": "18000", "MC_MAX_RPC_PORT": "18000"}
     frozen, decode = ranks.prefill(), ranks.decode(environment=one_port)
-    if not abandoned:
-        frozen.keep_retrying()
+    # Otherwise it would give the write up as soon as it noticed that the link is lost.
+    frozen.keep_retrying()
     stop_before_a_write(frozen, decode)
     old_address = decode.probe_address()
     decode.kill()
     successor = ranks.decode(environment=one_port)
     assert successor.probe_address() == old_address
     successor.fill(999, PAGES)
+    if not guarded:
+        successor.admit_everybody()
+        frozen.admit_everybody()
 
     frozen.resume()
     frozen.reply()
 
     wait_for(lambda: not frozen.writes_running())
-    assert successor.holds(999, PAGES) is abandoned
+    assert successor.holds(999, PAGES) is guarded
     assert attempt(frozen, successor) is None
 
 

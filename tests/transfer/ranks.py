@@ -27,7 +27,8 @@ class Spy:
     def __init__(self, engine):
         self.registered, self.writes, self.batches = [], [], []
         self.before_write = lambda source, target, length: None
-        self._real = engine._engine
+        self._real, self._register = engine._engine, engine.register
+        engine.register = self._note_registration
         engine._engine = self
         # Mooncake's destructor holds the GIL for up to a second, in whichever test collects it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._real))
@@ -35,9 +36,9 @@ class Spy:
     def __getattr__(self, name):
         return getattr(self._real, name)
 
-    def batch_register_memory(self, addresses, sizes):
-        self.registered += [range(a, a + size) for a, size in zip(addresses, sizes, strict=True)]
-        return self._real.batch_register_memory(addresses, sizes)
+    def _note_registration(self, regions, writable):
+        self.registered += [range(each.address, each.address + each.size) for each in regions]
+        self._register(regions, writable)
 
     def transfer_submit_write(self, session, *descriptor):
         self._note(session, *descriptor)
@@ -162,7 +163,7 @@ def begin(prefills, decodes, source=range(3, 43), target=None, event=None, send=
     """Takes a request as far as `send`, or as far as it gets."""
     room, source = next(ROOMS), list(source)
     target = list(target or reversed(source))
-    outgoing = [prefill.rank.open(room) for prefill in prefills]
+    outgoing = [prefill.open(room) for prefill in prefills]
     incoming = [decode.connect(room, prefills[0].address) for decode in decodes]
     transfer = Transfer(room, target, decodes, outgoing, incoming)
     for decode, each in zip(decodes, incoming, strict=True):

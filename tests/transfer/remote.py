@@ -1,24 +1,31 @@
 """Real ranks in processes of their own, which can be frozen and killed."""
 
+import contextlib
 import ctypes
+import ipaddress
+import itertools
+import mmap
 import multiprocessing
 import os
 import signal
 import threading
-import time
+import zlib
 from functools import partial
 
 import psutil
 
 from bench.bare import BareDecode, BarePrefill, await_status
+from sgl_disagg_ext.kernels.host_copier import HostCopier
+from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.protocol.withheld import Withheld
 from tests.transfer.ranks import Gate
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__])
-_HEAD_START_SECONDS = 0.5
 _STEP_SECONDS = 5
+# A direct request may be a single write.
+_SECOND_WRITE_SECONDS = 0.5
 
 
 class Commands:
@@ -29,6 +36,15 @@ class Commands:
         self.rank.post(finished.set)
         finished.wait(_STEP_SECONDS)
         return self.rooms[room].failure
+
+    def ports(self):
+        engine = self.node.wire.engine
+        return engine.handshake_port, engine.data_port
+
+    def admit_everybody(self):
+        ports = self.node.wire.ports
+        ports._nat = [ipaddress.ip_network("0.0.0.0/0")]
+        ports.admit_writer("everybody", "127.0.0.1")
 
     def seconds(self, room):
         return self.rooms[room].seconds
@@ -51,7 +67,7 @@ class Commands:
 class PrefillCommands(Commands, BarePrefill):
     def send(self, room, pages):
         self.fill(room, pages)
-        self.rooms[room] = outgoing = self.rank.open(room)
+        self.rooms[room] = outgoing = self.open(room)
         if await_status(outgoing, Status.WAITING_FOR_INPUT) is not Status.FAILED:
             self.rank.send(outgoing, self.computed(room, pages))
 
@@ -62,25 +78,25 @@ class PrefillCommands(Commands, BarePrefill):
         )
         self._signal_at(owner, method, chunks, number, pid)
 
-    def freeze_with_a_grant_in_hand(self):
-        """On waking, the writer gets a head start on the thread that would hear of a lost link."""
-        carrier, carry, awake = self.rank._carrier, self.rank._carrier._carry, threading.Event()
+    def freeze_with_writes_in_hand(self):
+        """It freezes once two writes have passed every check of ours, and Mooncake has neither."""
+        engine = self.node.wire.engine
+        both = threading.Barrier(2, partial(signal.raise_signal, signal.SIGSTOP))
+        deliver, calls = engine.deliver, itertools.count()
 
-        def freeze():
-            signal.raise_signal(signal.SIGSTOP)
-            awake.set()
-            time.sleep(_HEAD_START_SECONDS)
+        def deliver_after_a_freeze(*arguments):
+            if next(calls) < both.parties:
+                with contextlib.suppress(threading.BrokenBarrierError):
+                    both.wait(_SECOND_WRITE_SECONDS)
+                engine.deliver = deliver
+                if both.broken:
+                    signal.raise_signal(signal.SIGSTOP)
+            return deliver(*arguments)
 
-        def carry_after_a_freeze(*arguments):
-            carrier._carry = carry
-            self.rank.post(freeze)
-            awake.wait()
-            return carry(*arguments)
+        engine.deliver = deliver_after_a_freeze
 
-        carrier._carry = carry_after_a_freeze
-
-    def trust_links_blindly(self):
-        self.rank._carrier._wait_until_links_are_trusted = lambda write: None
+    def record(self):
+        return self.rank.record
 
     def slots_in_use(self):
         return self.rank.sender.slots.in_use
@@ -104,8 +120,9 @@ class DecodeCommands(Commands, BareDecode):
     def data_address(self):
         return self.node.wire.engine.data_port, self.pools[0].ctypes.data
 
-    def grant_nothing_early(self):
-        self.rank.receiver._granting.grant_early = lambda rule: None
+    def digest_of_memory(self):
+        regions = *self.node.addresses.all_regions(), self.node.staging.region
+        return [zlib.crc32(ctypes.string_at(each.address, each.size)) for each in regions]
 
     def settled(self, room):
         return self.rooms[room].settled
@@ -134,6 +151,24 @@ class DecodeCommands(Commands, BareDecode):
                 withheld.release(hold)
 
         Withheld.add = add_and_release
+
+
+def _allocate_at(address, size):
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_size_t
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    where, length, offset = map(ctypes.c_size_t, (address, size, 0))
+    assert libc.mmap(where, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, offset) == address
+    return Region(address, size)
+
+
+class DecodeAtFixedAddresses(DecodeCommands):
+    """Each has its memory at the same addresses, so that a stale write could reach a successor."""
+
+    def __init__(self, *arguments):
+        addresses = itertools.count(1 << 45, 1 << 30)
+        HostCopier.allocate = lambda copier, size: _allocate_at(next(addresses), size)
+        super().__init__(*arguments)
 
 
 def _serve(connection, kind, arguments):

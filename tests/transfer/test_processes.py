@@ -195,7 +195,7 @@ def test_peers_that_come_and_go_leave_no_descriptors_or_threads(remotes, leaving
         move(room, [prefill], [decode], [1], [2])
         visitor.kill()
 
-    # The first peer starts ZeroMQ's two threads and the caretaker, and leaves a few descriptors.
+    # The first peer starts the caretaker and some workers, and leaves a few descriptors.
     wait_for(lambda: staying.process.num_threads() <= threads + 3)
     wait_for(lambda: len(staying.process.net_connections("tcp")) <= sockets + 1)
     wait_for(lambda: staying.process.num_fds() <= descriptors + 5)

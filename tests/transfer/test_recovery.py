@@ -3,17 +3,13 @@
 import ctypes
 import errno
 import itertools
-import random
 import socket
 
 import psutil
 import pytest
 import requests
-import zmq
 
 from bench.bare import await_status
-from sgl_disagg_ext.protocol import channel
-from sgl_disagg_ext.protocol.messages import Done, Ping
 from sgl_disagg_ext.protocol.states import Status, failure
 from sgl_disagg_ext.tools.launch.metrics import Metrics
 from sgl_disagg_ext.transfer import decode_io
@@ -145,7 +141,7 @@ def test_an_index_outside_the_pool_touches_nothing(linked, side):
 
 def test_rooms_that_reach_one_side_only_end_and_leave_nothing(linked):
     prefills, decodes = linked(limits={"bootstrap_timeout": 0.5, "waiting_timeout": 0.5})
-    unasked = prefills[0].rank.open(next(ROOMS))
+    unasked = prefills[0].open(next(ROOMS))
     unanswered = decodes[0].connect(next(ROOMS), prefills[0].address)
     await_status(unanswered, Status.WAITING_FOR_INPUT)
     decodes[0].request(unanswered, [1])
@@ -200,19 +196,6 @@ def test_another_protocol_version_shows_both(ranks, monkeypatch):
     assert "the protocol version differs: prefill has 2, decode has 1" in why.detail
 
 
-def test_a_frame_of_protocol_1_is_refused_by_name_and_prefill_lives_on(linked):
-    prefills, decodes = linked()
-
-    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.setsockopt(zmq.RCVTIMEO, 10_000)
-        dealer.connect(f"tcp://127.0.0.1:{prefills[0].rank.record.port}")
-        dealer.send(b"SGLX\x01" + channel.lone_frame(Ping())[5:])
-        (refusal,) = channel.Channel(channel.FROM_PREFILL).open(dealer.recv())
-
-    assert refusal.failure.detail == "the peer speaks protocol version 1, and this rank version 2"
-    begin(prefills, decodes).assert_arrives()
-
-
 @pytest.mark.parametrize("path", ["direct", "mapped"])
 def test_a_test_write_that_lands_elsewhere_keeps_every_request_off_the_link(ranks, path):
     prefills, (decode,) = ranks.pair(path=path)
@@ -225,30 +208,6 @@ def test_a_test_write_that_lands_elsewhere_keeps_every_request_off_the_link(rank
     assert not any(pool.any() for pool in decode.pools)
     decode.copier.read = read
     wait_for(lambda: not any(begin(prefills, [decode]).outcomes()))
-
-
-def test_malformed_control_frames_are_refused(linked):
-    prefills, decodes = linked()
-    draw, valid = random.Random(0), channel.lone_frame(Done(1))
-    frames = [
-        b"",
-        b"SGLX",
-        b"SGLX\x02\x90",
-        b"SGLX\x02" + b"\x91" * 9999,
-        channel.lone_frame(Ping()),
-    ]
-    frames += [valid[:5] + draw.randbytes(draw.randrange(1, 64)) for _ in range(200)]
-    frames += [valid[:cut] for cut in range(len(valid) + 1)]
-
-    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.setsockopt(zmq.RCVTIMEO, 10_000)
-        dealer.connect(f"tcp://127.0.0.1:{prefills[0].rank.record.port}")
-        for frame in frames:
-            dealer.send(frame)
-            (refusal,) = channel.Channel(channel.FROM_PREFILL).open(dealer.recv())
-            assert refusal.failure.cause == "protocol"
-
-    begin(prefills, decodes).assert_arrives()
 
 
 def test_a_bootstrap_port_that_never_answers_holds_up_no_other_prefill(linked):
@@ -267,14 +226,14 @@ def test_a_bootstrap_port_that_never_answers_holds_up_no_other_prefill(linked):
 
 def test_a_socket_that_cannot_be_made_is_tried_again(ranks, monkeypatch):
     prefills, decodes = ranks.pair()
-    make, errors = decode_io.control_socket, [zmq.ZMQError(errno.EMFILE)]
+    make, errors = decode_io.dial, [OSError(errno.EMFILE, "Too many open files")]
 
     def short_of_files(*arguments):
         if errors:
             raise errors.pop()
         return make(*arguments)
 
-    monkeypatch.setattr(decode_io, "control_socket", short_of_files)
+    monkeypatch.setattr(decode_io, "dial", short_of_files)
 
     begin(prefills, decodes).assert_arrives()
 

@@ -1,6 +1,7 @@
 """Real Mooncake on a machine without RDMA, where it would quietly use TCP."""
 
 import os
+import socket
 import sys
 from contextlib import closing
 
@@ -13,6 +14,7 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import free_port
 from sgl_disagg_ext.wire.mooncake.engine import Engine
+from sgl_disagg_ext.wire.mooncake.gates import kept_out_as
 from sgl_disagg_ext.wire.mooncake.library import load_mooncake
 from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
 from tests.transfer.ranks import Prefill
@@ -86,7 +88,7 @@ def test_a_registration_error_stops_start_up(ranks):
 
     with pytest.raises(ConfigError, match=r"could not register 2 buffers.*overlap"):
         decode.node.wire.engine.register(
-            [Region(memory.ctypes.data + at, 2048) for at in (0, 1024)]
+            [Region(memory.ctypes.data + at, 2048) for at in (0, 1024)], writable=True
         )
 
 
@@ -105,3 +107,23 @@ def test_control_sockets_keep_to_their_port_range():
         assert first.rank.record.port == port
         with pytest.raises(ConfigError, match="SGL_DISAGG_CONTROL_PORTS"):
             Prefill(only_one)
+
+
+def start_with_a_caller_before_the_gate():
+    mooncake, callers = load_mooncake(), []
+
+    class Visited(mooncake.TransferEngine):
+        def initialize(self, *arguments):
+            status = super().initialize(*arguments)
+            if not callers:
+                callers.append(socket.create_connection(("127.0.0.1", self.get_rpc_port())))
+            return status
+
+    mooncake.TransferEngine = Visited
+    engine = Engine("127.0.0.1", TransportRequest(protocol="tcp"))
+    return [kept_out_as("127.0.0.1", port) for port in (engine.handshake_port, engine.data_port)]
+
+
+def test_an_early_caller_cannot_leave_a_port_unguarded():
+    with CONTEXT.Pool(1) as fresh:
+        assert fresh.apply(start_with_a_caller_before_the_gate) == ["127.0.0.1"] * 2

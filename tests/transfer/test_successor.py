@@ -1,15 +1,15 @@
 """A prefill that was frozen must not write into the process that has taken its decode's place."""
 
 import os
-import time
+import signal
 from pathlib import Path
 
 import pytest
 
 from tests.e2e.harness.zygote_main import enter_namespace
 from tests.network import Network
-from tests.transfer.ranks import spec
-from tests.transfer.remote import DecodeCommands, PrefillCommands, move
+from tests.transfer.ranks import ROOMS, spec
+from tests.transfer.remote import DecodeAtFixedAddresses, PrefillCommands, move
 from tests.waiting import wait_for
 
 pytestmark = [
@@ -17,28 +17,32 @@ pytestmark = [
     pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root"),
 ]
 
-# There are more descriptors than connections, so Mooncake opens new ones for the later of them.
-SHAPE = spec("direct", layers=16, pages=64)
 PAGES = list(range(64))
-# This is longer than the pause that prefill overlooks, and shorter than any real restart.
-RESTART_SECONDS = 2.5
+PATHS = pytest.mark.parametrize("path", ["direct", "packed"])
+
+
+def shape(path):
+    """Its descriptors outnumber its connections, so Mooncake opens new ones for some of them."""
+    layers = 16 if path == "direct" else 256
+    return spec(path, layers=layers, pages=64, limits={"peer_timeout": 4})
 
 
 class Prefill(PrefillCommands):
-    def __init__(self, namespace):
+    def __init__(self, namespace, path):
         enter_namespace(namespace)
-        super().__init__(SHAPE)
+        os.environ["MC_TCP_LANES_PER_PEER"] = "1"
+        super().__init__(shape(path))
 
 
-class DecodeOnTwoPorts(DecodeCommands):
+class DecodeOnTwoPorts(DecodeAtFixedAddresses):
     """Mooncake picks either port for its data, so half of all successors get the same one."""
 
-    def __init__(self, namespace):
+    def __init__(self, namespace, path):
         enter_namespace(namespace)
         # Otherwise the kernel would keep a dead process's ports from the next one for a minute.
         Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
         os.environ.update(MC_MIN_RPC_PORT="18000", MC_MAX_RPC_PORT="18001")
-        super().__init__(SHAPE)
+        super().__init__(shape(path))
 
 
 @pytest.fixture
@@ -48,35 +52,64 @@ def host():
     network.close()
 
 
-def successor_at(remotes, host, address):
+def restart_behind_a_frozen_write(remotes, host, path, frozen, decode):
+    """Prefill freezes past its last check, just before it calls Mooncake. Returns the successor."""
+    move(next(ROOMS), [frozen], [decode], PAGES, PAGES)
+    frozen.freeze_with_writes_in_hand()
+    decode.receive(room := next(ROOMS), PAGES, frozen.address())
+    frozen.post("send", room, PAGES)
+    wait_for(lambda: frozen.process.status() == "stopped")
+    address = decode.data_address()
+    decode.kill()
     for _ in range(30):
-        successor = remotes.start(DecodeOnTwoPorts, host)
+        successor = remotes.start(DecodeOnTwoPorts, host, path)
         if successor.data_address() == address:
             return successor
         successor.kill()
     pytest.fail("no successor got the same port and addresses")
 
 
-@pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "control"])
-def test_a_grant_from_before_a_freeze_is_not_written_to_the_successor(host, remotes, guarded):
-    decode, frozen = remotes.start(DecodeOnTwoPorts, host), remotes.start(Prefill, host)
-    decode.grant_nothing_early()
-    move(1, [frozen], [decode], PAGES, PAGES)
-    if not guarded:
-        frozen.trust_links_blindly()
-    frozen.freeze_with_a_grant_in_hand()
-    decode.receive(2, PAGES, frozen.address())
-    frozen.post("send", 2, PAGES)
-    wait_for(lambda: frozen.process.status() == "stopped")
-    address = decode.data_address()
-    decode.kill()
-    time.sleep(RESTART_SECONDS)
-    successor = successor_at(remotes, host, address)
-    successor.fill(999, PAGES)
-
+def keeps_its_bytes(frozen, successor):
+    before = successor.digest_of_memory()
     frozen.resume()
     frozen.reply()
-
     wait_for(lambda: not frozen.writes_running())
-    assert successor.holds(999, PAGES) is guarded
-    move(3, [frozen], [successor], PAGES, PAGES)
+    return successor.digest_of_memory() == before
+
+
+@PATHS
+@pytest.mark.parametrize("trials", [2, pytest.param(20, marks=pytest.mark.matrix)])
+def test_a_restarted_decode_keeps_its_bytes(host, remotes, path, trials):
+    decode, frozen = remotes.start(DecodeOnTwoPorts, host, path), remotes.start(Prefill, host, path)
+
+    for _ in range(trials):
+        decode = restart_behind_a_frozen_write(remotes, host, path, frozen, decode)
+        assert keeps_its_bytes(frozen, decode)
+
+    move(next(ROOMS), [frozen], [decode], PAGES, PAGES)
+
+
+@PATHS
+def test_without_its_gate_it_does_not(host, remotes, path):
+    decode, frozen = remotes.start(DecodeOnTwoPorts, host, path), remotes.start(Prefill, host, path)
+    successor = restart_behind_a_frozen_write(remotes, host, path, frozen, decode)
+
+    successor.admit_everybody()
+
+    assert not keeps_its_bytes(frozen, successor)
+
+
+@pytest.mark.parametrize("number", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])
+def test_a_neighbour_cannot_open_the_gate_for_the_frozen_one(host, remotes, number):
+    ranks = [remotes.start(kind, host, "direct") for kind in (Prefill, Prefill, DecodeOnTwoPorts)]
+    neighbour, frozen, decode = ranks
+    successor = restart_behind_a_frozen_write(remotes, host, "direct", frozen, decode)
+
+    successor.receive(room := next(ROOMS), PAGES, neighbour.address())
+
+    assert "Resume or kill a frozen prefill" in successor.outcome(room).detail
+    if number == signal.SIGKILL:
+        frozen.kill()
+    else:
+        assert keeps_its_bytes(frozen, successor)
+    move(next(ROOMS), [neighbour], [successor], PAGES, PAGES)

@@ -68,7 +68,7 @@ def test_both_kinds_of_nvlink_share_their_costs_but_do_not_pair(ranks, reporting
 def test_mnnvl_memory_that_peers_cannot_map_stops_decode_only(reporting):
     wire, memory = reporting(protocol="nvlink", buffers=[]), np.zeros(4096, np.uint8)
 
-    wire.register([Region(memory.ctypes.data, 2048)])
+    wire.register([Region(memory.ctypes.data, 2048)], writable=False)
     with pytest.raises(ConfigError, match="SGLANG_MOONCAKE_CUSTOM_MEM_POOL=NVLINK"):
         wire.register([Region(memory.ctypes.data + 2048, 2048)], writable=True)
 
@@ -124,7 +124,7 @@ def test_a_failed_registration_names_its_transports_cause(
     wire._engine.batch_register_memory = lambda *_: -1
 
     with pytest.raises(ConfigError, match=cause):
-        wire.register([Region(4096, 4096)])
+        wire.register([Region(4096, 4096)], writable=True)
 
 
 def test_a_failed_probe_names_its_transports_cause(ranks, reporting):

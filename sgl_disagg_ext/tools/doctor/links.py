@@ -2,17 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import msgspec
-import zmq
 
-from sgl_disagg_ext.addresses import is_ipv6, join_address
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.channel import FROM_PREFILL_TO_DOCTOR, Channel, lone_frame
 from sgl_disagg_ext.protocol.topology import RankRecord, Topology
 from sgl_disagg_ext.tools.doctor.check import Check, failed, passed, skipped, warned
+from sgl_disagg_ext.transfer.control.dialing import M, ask
 
 NAME = "Links"
 # A link is slow if it has less than this share of the median speed, or far more latency.
@@ -77,35 +74,27 @@ def check_links(links: list[Link]) -> Check:
 
 def _links_of(url: str, rank: RankRecord, token: str, seconds: float) -> Iterator[Link]:
     try:
-        listed = _ask(rank, m.Measure(token), m.Links, seconds).links
+        listed = _ask(rank, token, m.Measure(), m.Links, seconds).links
     except DisaggError as error:
         yield Link(prefill=url, prefill_rank=rank.name, error=str(error))
         return
     for each in sorted(listed, key=lambda each: (each.server, each.name)):
         link = Link(prefill=url, prefill_rank=rank.name, decode=each.server, decode_rank=each.name)
         try:
-            speed = _ask(rank, m.Measure(token, each.epoch), m.Speed, seconds)
+            speed = _ask(rank, token, m.Measure(each.epoch), m.Speed, seconds)
             link.bytes_per_second, link.latency_seconds = speed.size / speed.seconds, speed.latency
         except DisaggError as error:
             link.error = str(error)
         yield link
 
 
-def _ask(rank: RankRecord, question: m.Measure, kind: type, seconds: float) -> Any:
-    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.setsockopt(zmq.LINGER, 0)
-        dealer.setsockopt(zmq.IPV6, is_ipv6(rank.host))
-        try:
-            dealer.connect(f"tcp://{join_address(rank.host, rank.port)}")
-            dealer.send(lone_frame(question), zmq.NOBLOCK)
-        except zmq.ZMQError as error:
-            raise DisaggError(f"cannot connect: {error}") from None
-        if not dealer.poll(int(seconds * 1000)):
-            raise DisaggError(f"no answer in {seconds:g} s")
-        answer = next(iter(Channel(FROM_PREFILL_TO_DOCTOR).open(dealer.recv())), None)
-    if isinstance(answer, kind):
-        return answer
-    raise DisaggError(answer.failure.detail if isinstance(answer, m.Refuse) else "a wrong answer")
+def _ask(rank: RankRecord, token: str, question: m.Measure, kind: type[M], seconds: float) -> M:
+    try:
+        return ask(rank, token, seconds, question, kind)
+    except TimeoutError:
+        raise DisaggError(f"no answer in {seconds:g} s") from None
+    except (OSError, UnicodeError) as error:
+        raise DisaggError(f"cannot connect: {error}") from None
 
 
 def _some_of(texts: list[str]) -> str:

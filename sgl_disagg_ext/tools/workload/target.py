@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from sgl_disagg_ext.addresses import without_password
 from sgl_disagg_ext.errors import DisaggError
 
 
@@ -55,7 +56,7 @@ def base_url(text: str) -> str:
     except ValueError:
         valid = False
     if not valid or " " in text:
-        raise DisaggError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
+        raise DisaggError(f"{without_password(text)!r} is not a URL such as http://127.0.0.1:8000")
     if parts.username is not None:
         raise DisaggError("a URL cannot hold a password, since results record it; use --api-key")
     path = parts.path.rstrip("/").removesuffix("/generate").removesuffix("/v1")

@@ -54,8 +54,14 @@ class MappedWire(Wire):
     def metadata(self) -> bytes:
         return msgspec.msgpack.encode(Pools(self._exports))
 
-    def connect(self, hello: Hello, limits: Limits) -> Peer:
+    def connect(self, hello: Hello, limits: Limits, origin: str) -> Peer:
         return self.peer_of(hello.wire)
+
+    def admit(self, link: str, note: bytes) -> None:
+        """There is no port. Only a rank that was sent the handles can map the memory."""
+
+    def dismiss(self, link: str) -> None:
+        pass
 
     def peer_of(self, metadata: bytes) -> Peer:
         peer = MappedPeer(self._sharing, self._copier, read_from_peer(metadata, Pools).exports)
@@ -82,6 +88,10 @@ class MappedPeer(Peer):
         self._changed = threading.Condition()
         self._users, self._closed = 0, False
         self.mapped_bytes, self.has_ended = 0, False
+
+    def approach(self) -> bytes:
+        """A mapping is of one process's memory, so no write can reach a later process."""
+        return b""
 
     def probe(self, copy: Copy) -> bytes:
         with self._changed:

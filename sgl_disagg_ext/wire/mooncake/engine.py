@@ -12,11 +12,14 @@ from sgl_disagg_ext.addresses import is_ipv6, join_address
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels import cuda_driver
 from sgl_disagg_ext.layout.regions import Region
+from sgl_disagg_ext.settings import Network
 from sgl_disagg_ext.wire.costs import costs_of
 from sgl_disagg_ext.wire.mooncake import causes
 from sgl_disagg_ext.wire.mooncake.batches import Batches
 from sgl_disagg_ext.wire.mooncake.descriptors import Descriptors
 from sgl_disagg_ext.wire.mooncake.library import load_mooncake, prepare_environment, tcp_lanes
+from sgl_disagg_ext.wire.mooncake.native import register_for_local_use
+from sgl_disagg_ext.wire.mooncake.ports import Ports
 from sgl_disagg_ext.wire.mooncake.segment import Segment, ask_segment, break_queue_pairs
 from sgl_disagg_ext.wire.mooncake.sessions import Sessions
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
@@ -53,7 +56,7 @@ class PendingWrite:
 class Engine:
     """A `session` is the name under which Mooncake writes to a peer."""
 
-    def __init__(self, host: str, request: TransportRequest) -> None:
+    def __init__(self, host: str, request: TransportRequest, nat: Sequence[Network] = ()) -> None:
         # Mooncake reads some of its variables when it is imported.
         prepare_environment(request.protocol == TCP, is_ipv6(host), request.cuda)
         mooncake = load_mooncake()
@@ -61,17 +64,16 @@ class Engine:
         self._loopback = "::1" if is_ipv6(host) else "127.0.0.1"
         unmet = causes.unmet_request(mooncake, request.protocol, os.environ)
         name = f"[{host}]" if is_ipv6(host) else host
+        self.ports = Ports(host, nat)
         if not self._start(mooncake, name, request):
             raise ConfigError(
                 f"Mooncake could not start on {host} with protocol {request.protocol}",
                 fix=unmet or "Its own log lines above give the cause.",
             )
-        self.handshake_port: int = self._engine.get_rpc_port()
         self.session = join_address(host, self.handshake_port)
         # The wheel and the environment decide the transport, whatever protocol was asked for.
         segment = self._segment()
         self.protocol = segment.protocol
-        self.data_port = segment.tcp_data_port if self.protocol == TCP else 0
         self.adapters = segment.adapters if self.protocol == "rdma" else ()
         if self.protocol == TCP and request.needs_fabric:
             raise ConfigError(
@@ -82,7 +84,7 @@ class Engine:
         if unmet and request.protocol != TCP:
             logger.warning("%s It uses %s instead.", unmet, self.protocol)
         self.costs, self._lanes = costs_of(self.protocol), tcp_lanes()
-        library, pointer = mooncake.__file__ or "", self._engine.get_engine_ptr()
+        self._native = library, pointer = mooncake.__file__ or "", self._engine.get_engine_ptr()
         try:
             self._batches = Batches(library, pointer, self.costs.wait_precision)
             self._sessions = Sessions(library, pointer)
@@ -93,22 +95,39 @@ class Engine:
             ) from None
 
     def _start(self, mooncake: Any, name: str, request: TransportRequest) -> bool:
-        """Mooncake picks a free port and binds it later, so a rank beside us can take it first."""
+        """Mooncake picks a free port and binds it later, so a rank beside us can take it first.
+
+        And a port that a stranger has reached before its gate stands cannot get one.
+        """
         for attempts_left in reversed(range(_START_ATTEMPTS)):
             self._engine = mooncake.TransferEngine()
             try:
                 if not self._engine.initialize(
                     name, "P2PHANDSHAKE", request.protocol, request.ib_devices
                 ):
+                    self._guard_ports()
                     return True
-            except RuntimeError as error:
+            except (OSError, RuntimeError) as error:
                 if not attempts_left:
                     raise ConfigError(f"Mooncake could not start on {name}: {error}") from None
         return False
 
-    def register(self, regions: Sequence[Region], writable: bool = False) -> None:
+    def _guard_ports(self) -> None:
+        self.handshake_port: int = self._engine.get_rpc_port()
+        self.ports.guard_handshake(self.handshake_port)
+        segment = self._segment()
+        self.data_port = segment.tcp_data_port if segment.protocol == TCP else 0
+        self.ports.guard_data(self.data_port)
+
+    def register(self, regions: Sequence[Region], writable: bool) -> None:
+        """Only RDMA can register memory without offering it to peers. TCP sends from any memory."""
         addresses, sizes = [r.address for r in regions], [r.size for r in regions]
-        status = self._engine.batch_register_memory(addresses, sizes)
+        if self.protocol == TCP and not writable:
+            return
+        if self.adapters and not writable:
+            status = register_for_local_use(*self._native, regions)
+        else:
+            status = self._engine.batch_register_memory(addresses, sizes)
         if status:
             cause = causes.why_unregistered(self.protocol, self._cuda, os.environ)
             raise ConfigError(
@@ -167,22 +186,22 @@ class Engine:
         """Mooncake closes a TCP connection only when a write on it fails, so make one fail."""
         return self._write_on_every_lane(session, Descriptors([source], [_NOWHERE], [1]))
 
-    def probe(self, session: str, descriptors: Descriptors, timeout: float) -> bool:
-        """Knocks first, because a first write to a dead peer would hold an engine-wide lock."""
+    def probe(self, session: str, descriptors: Descriptors, timeout: float) -> PendingWrite:
+        """Returns its last try, which may not have ended.
+
+        It knocks first, because a first write to a dead peer would hold an engine-wide lock.
+        """
         deadline = time.monotonic() + timeout
         if self._engine.send_probe(session):
-            return False
+            return PendingWrite(self._engine, [], failed=True)
         # Each pooled connection to an earlier process at the same port fails once.
-        while time.monotonic() < deadline:
+        while True:
             pending = self._write_on_every_lane(session, descriptors)
-            while not pending.query():
-                if time.monotonic() > deadline:
-                    return False
+            while not pending.query() and time.monotonic() < deadline:
                 time.sleep(0.001)
-            if not pending.failed:
-                return True
+            if not pending.failed or time.monotonic() >= deadline:
+                return pending
             time.sleep(0.1)
-        return False
 
     def close(self) -> None:
         self._batches.close()

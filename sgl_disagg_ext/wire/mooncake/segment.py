@@ -5,12 +5,15 @@ import struct
 
 import msgspec
 
+from sgl_disagg_ext.addresses import is_ipv6
 from sgl_disagg_ext.layout.regions import Region
 
 # A handshake message is its length, one byte for its kind, and JSON.
 _LENGTH = struct.Struct("=Q")
 _CONNECT, _DESCRIBE = b"\x00", b"\x01"
 _TIMEOUT_SECONDS = 30
+# Our calls come from these, by IP version. Admitting 127.0.0.1 would admit every local process.
+OWN_SOURCES = {4: "127.0.0.2", 6: "::1"}
 
 
 class Buffer(msgspec.Struct):
@@ -65,8 +68,9 @@ def break_queue_pairs(host: str, handshake_port: int, own: str, peer: str) -> No
 
 def _exchange(host: str, port: int, kind: bytes, body: object) -> bytes:
     message = kind + msgspec.json.encode(body)
+    source = OWN_SOURCES[6 if is_ipv6(host) else 4], 0
     with (
-        socket.create_connection((host, port), _TIMEOUT_SECONDS) as connection,
+        socket.create_connection((host, port), _TIMEOUT_SECONDS, source) as connection,
         connection.makefile("rb") as reply,
     ):
         connection.sendall(_LENGTH.pack(len(message)) + message)

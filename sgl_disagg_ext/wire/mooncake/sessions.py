@@ -11,19 +11,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sgl_disagg_ext.addresses import join_address, split_address
+from sgl_disagg_ext.wire.mooncake.native import STRING_ARGUMENT, String
 
 _MOST_ADDRESSES = 16384
 # `mooncake::TransferEngine::removeLocalSegment(std::string const&)`.
-_REMOVE = (
-    "_ZN8mooncake14TransferEngine18removeLocalSegmentE"
-    "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
-)
-
-
-class _String(ctypes.Structure):
-    """libstdc++'s `std::string`, as far as a reader needs it."""
-
-    _fields_ = (("text", ctypes.c_char_p), ("size", ctypes.c_size_t), ("rest", ctypes.c_char * 16))
+_REMOVE = f"_ZN8mooncake14TransferEngine18removeLocalSegmentE{STRING_ARGUMENT}"
 
 
 class Sessions:
@@ -63,4 +55,4 @@ class Sessions:
         """Mooncake then fails what it would have retried, and what is submitted to `name` later."""
         with self._changed:
             self._changed.wait_for(lambda: not self._submitting[name])
-            self._remove(self._engine, ctypes.byref(_String(name.encode(), len(name))))
+            self._remove(self._engine, ctypes.byref(String(name.encode(), len(name))))

@@ -9,9 +9,11 @@ import os
 import socket
 from collections.abc import Iterator, Set
 
-from sgl_disagg_ext.addresses import join_address
+from sgl_disagg_ext.addresses import join_address, plain_host
 from sgl_disagg_ext.wire.mooncake.fences import TcpSocket
 
+# With this type Python leaves the blocking mode, which a duplicate shares, as it is.
+_KIND = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 # A peer's kernel answers these probes even if its process is frozen. A host that has rebooted, or
 # that gave the connection up during a partition, answers with a reset, and Mooncake then closes it.
 _PROBING = (
@@ -34,14 +36,39 @@ def shut_down(inodes: Set[str]) -> None:
                 copy.shutdown(socket.SHUT_RDWR)
 
 
-def sockets_on(port: int) -> list[TcpSocket]:
+def listener_on(port: int) -> socket.socket:
+    """A duplicate, for the caller to close."""
+    for found, copy in _each_socket():
+        if found.listening and found.port == port:
+            return socket.socket(copy.family, _KIND, 0, os.dup(copy.fileno()))
+    raise OSError(f"this process has no listener on port {port}")
+
+
+def confine_listeners() -> None:
+    """Those that listen on every address then take connections only from this host."""
+    for found, copy in _each_socket():
+        if found.listening and copy.getsockname()[0] in ("0.0.0.0", "::"):
+            confine(copy)
+
+
+def confine(listener: socket.socket) -> None:
+    """Linux before 5.7 allows this only to root, and later ones allow it only once."""
+    if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+def inode_of(stream: socket.socket) -> str:
+    return f"socket:[{os.fstat(stream.fileno()).st_ino}]"
+
+
+def sockets_on(port: int, but: str = "") -> list[TcpSocket]:
     """The listener on `port` and what it has accepted. RDMA and NVLink have port 0, and none.
 
     From here on the kernel probes those connections, so that a half-open one cannot stay for ever.
     """
     ours = []
     for found, copy in _each_socket() if port else ():
-        if found.port == port:
+        if found.port == port and found.inode != but:
             ours.append(found)
             if found.peer and not copy.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
                 for option in _PROBING:
@@ -58,22 +85,20 @@ def connections_to(port: int) -> tuple[str, ...]:
 
 def _each_socket() -> Iterator[tuple[TcpSocket, socket.socket]]:
     """With each comes a duplicate, which is open until the next."""
-    # With this type Python leaves the blocking mode, which the duplicate shares, as it is.
-    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
     for descriptor in os.listdir("/proc/self/fd"):
         # Another thread may close a descriptor, and reuse its number, at any moment.
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
                 with contextlib.ExitStack() as stack:
                     stack.callback(os.close, duplicate := os.dup(int(descriptor)))
-                    copy = socket.socket(socket.AF_INET6, kind, 0, duplicate)
+                    copy = socket.socket(socket.AF_INET6, _KIND, 0, duplicate)
                     stack.callback(copy.detach)
                     if copy.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP:
                         yield _inspect(copy), copy
 
 
 def _inspect(copy: socket.socket) -> TcpSocket:
-    inode, local, peer = f"socket:[{os.fstat(copy.fileno()).st_ino}]", copy.getsockname(), None
+    inode, local, peer = inode_of(copy), copy.getsockname(), None
     with contextlib.suppress(OSError):
         peer = copy.getpeername()
     listening = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
@@ -83,4 +108,4 @@ def _inspect(copy: socket.socket) -> TcpSocket:
 
 
 def _spell(address: tuple[str, int]) -> str:
-    return join_address(address[0].removeprefix("::ffff:"), address[1])
+    return join_address(plain_host(address[0]), address[1])

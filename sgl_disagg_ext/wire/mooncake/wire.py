@@ -1,14 +1,16 @@
 """Mooncake's engine as a `Wire`, with the care that each of its transports needs."""
 
 import contextlib
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from sgl_disagg_ext.addresses import split_address
+from sgl_disagg_ext.addresses import join_address, split_address
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.kernels.copier import Copier, block_until
 from sgl_disagg_ext.layout.geometry import Name
@@ -17,11 +19,13 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.messages import Hello
 from sgl_disagg_ext.protocol.withheld import Fence
+from sgl_disagg_ext.settings import Network
 from sgl_disagg_ext.wire.base import InBackground, Peer, SendersWord, Wire, read_from_peer
 from sgl_disagg_ext.wire.mooncake import causes
 from sgl_disagg_ext.wire.mooncake.caretaker import Caretaker
+from sgl_disagg_ext.wire.mooncake.claims import Claim
 from sgl_disagg_ext.wire.mooncake.descriptors import descriptors_of
-from sgl_disagg_ext.wire.mooncake.engine import Engine
+from sgl_disagg_ext.wire.mooncake.engine import Engine, PendingWrite
 from sgl_disagg_ext.wire.mooncake.fences import (
     CleanRecordFence,
     ConnectionFence,
@@ -29,11 +33,13 @@ from sgl_disagg_ext.wire.mooncake.fences import (
     Note,
     QueuePairFence,
 )
-from sgl_disagg_ext.wire.mooncake.sockets import connections_to, sockets_on
+from sgl_disagg_ext.wire.mooncake.gates import kept_out_as, source_towards
+from sgl_disagg_ext.wire.mooncake.sockets import connections_to
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
 
 # On RDMA, a write that takes this long may be shaking hands again, in order to be retried.
 _SLOW_WRITE_SECONDS = 0.5
+_CLAIM_NAP_SECONDS = 0.05
 
 
 class Endpoint(Struct, frozen=True):
@@ -44,8 +50,11 @@ class Endpoint(Struct, frozen=True):
 
 
 class MooncakeWire(Wire):
-    def __init__(self, host: str, request: TransportRequest, copier: Copier) -> None:
-        self.engine = engine = Engine(host, request)
+    def __init__(
+        self, host: str, request: TransportRequest, copier: Copier, nat: Sequence[Network] = ()
+    ) -> None:
+        self.engine = engine = Engine(host, request, nat)
+        self.ports = engine.ports
         self.transport, self.costs, self.address = engine.protocol, engine.costs, engine.session
         # TCP reaches a GPU through a copy from host memory, and acknowledges before that has ended.
         self.lands_on_default_stream = request.cuda and self.transport == TCP
@@ -65,13 +74,21 @@ class MooncakeWire(Wire):
         engine = self.engine
         return msgspec.msgpack.encode(Endpoint(engine.session, engine.data_port, engine.adapters))
 
-    def connect(self, hello: Hello, limits: Limits) -> Peer:
-        self.peers.add(peer := MooncakePeer(self, hello, limits))
+    def connect(self, hello: Hello, limits: Limits, origin: str) -> Peer:
+        peer = MooncakePeer(self, hello, limits)
+        self.ports.admit_target(peer, origin)
+        self.peers.add(peer)
         return peer
+
+    def admit(self, link: str, note: bytes) -> None:
+        self.ports.admit_writer(link, read_from_peer(note, str))
+
+    def dismiss(self, link: str) -> None:
+        self.ports.dismiss(link)
 
     def fence(self, in_background: InBackground) -> Fence:
         if self.transport == TCP:
-            return ConnectionFence(partial(sockets_on, self.engine.data_port))
+            return ConnectionFence(self.ports.data_sockets)
         if self.engine.adapters:
             return QueuePairFence(self.engine.disconnect, in_background)
         return SendersWord() if self.transport in causes.NVLINK else CleanRecordFence()
@@ -91,22 +108,43 @@ class MooncakePeer(Peer):
             host, handshake_port = split_address(endpoint.session)
         except ValueError as error:
             raise ProtocolError(f"the peer's Mooncake has no valid address: {error}") from None
+        self._handshake_address = host, handshake_port
         self._data_address = host, endpoint.data_port or handshake_port
         self._session = self._engine.session_for(endpoint.session, hello.epoch, hello.link)
         # Once a probe has succeeded: the registered address from which it was made.
         self._probed_from: int | None = None
+        # The claim ends only after every call that could write, and every test write that is left.
+        self._claim: Claim | None = None
+        self._changed, self._users, self._closed = threading.Condition(), 0, False
+        self._unended_probes: list[PendingWrite] = []
+
+    def approach(self) -> bytes:
+        with self._using() as is_open:
+            if is_open and self._wire.ports.are_guarded:
+                self._take_claim()
+        return msgspec.msgpack.encode(source_towards(*self._data_address))
 
     def probe(self, copy: Copy) -> bytes:
         descriptors, timeout = descriptors_of([copy]), self._limits.probe_timeout
-        with self._caretaker.watching(self._session, timeout):
-            if not self._engine.probe(self._session, descriptors, timeout):
-                raise ConnectionError(causes.why_unreachable(self._engine.protocol))
+        with self._using() as is_open, self._caretaker.watching(self._session, timeout):
+            if not is_open:
+                raise ConnectionError("the link has closed")
+            pending = self._engine.probe(self._session, descriptors, timeout)
+            if not (has_ended := pending.query()):
+                self._unended_probes.append(pending)
+        if pending.failed or not has_ended:
+            raise ConnectionError(self._why_unreachable())
         self._probed_from = descriptors.sources[0]
         return self._note(census=0)
 
     def write(self, copies: Sequence[Copy]) -> bool:
         watching = self._caretaker.watching(self._session, _SLOW_WRITE_SECONDS)
-        with watching if self._endpoint.adapters else contextlib.nullcontext():
+        with (
+            self._using() as is_open,
+            watching if self._endpoint.adapters else contextlib.nullcontext(),
+        ):
+            if not is_open:
+                return False
             arrived = self._engine.deliver(self._session, descriptors_of(copies))
         if not arrived:
             self._wire.failed[self._endpoint.session] = self._epoch
@@ -119,15 +157,57 @@ class MooncakePeer(Peer):
         return self._note(read_from_peer(question, int))
 
     def close(self) -> None:
+        with self._changed:
+            self._closed = True
         self._wire.peers.discard(self)
-        if self._probed_from is None:
-            return
+        self._wire.ports.dismiss(self)
+        try:
+            if self._probed_from is not None:
+                self._end_connections(self._probed_from)
+        finally:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._users)
+            for pending in self._unended_probes:
+                block_until(pending)
+            if self._claim is not None:
+                self._claim.close()
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[bool]:
+        with self._changed:
+            self._users += 1
+            is_open = not self._closed
+        try:
+            yield is_open
+        finally:
+            with self._changed:
+                self._users -= 1
+                self._changed.notify_all()
+
+    def _take_claim(self) -> None:
+        addresses = {join_address(*each) for each in (self._handshake_address, self._data_address)}
+        self._claim = Claim(addresses, self._epoch)
+        deadline = time.monotonic() + self._limits.probe_timeout
+        while not self._claim.take():
+            if time.monotonic() > deadline:
+                raise ConnectionError(
+                    "a prefill rank on this host may still write to the process that had its port "
+                    "before. Resume or kill a frozen prefill here, or restart that decode"
+                )
+            time.sleep(_CLAIM_NAP_SECONDS)
+
+    def _why_unreachable(self) -> str:
+        if seen := kept_out_as(*self._handshake_address):
+            return causes.why_kept_out(source_towards(*self._data_address), seen)
+        return causes.why_unreachable(self._engine.protocol)
+
+    def _end_connections(self, source: int) -> None:
         if self._endpoint.adapters:
             self._engine.abandon(self._session)
         if self._endpoint.adapters or self._endpoint.data_port:
             # Mooncake closes a data connection only after a failed write. During a partition that
             # write would hang and hold up the peer's next link, so it is put off for a while.
-            hang_up = partial(self._hang_up, self._probed_from)
+            hang_up = partial(self._hang_up, source)
             self._caretaker.later(self._limits.bootstrap_timeout, hang_up)
 
     def _hang_up(self, source: int) -> None:

@@ -9,12 +9,12 @@ RANK = 8
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
-def save_adapter(model, path):
+def save_adapter(model, path, seed=1):
     import torch
     from safetensors.torch import save_file
 
     merged, weights = copy.deepcopy(model.network), {}
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(seed)
     for name, layer in merged.named_modules():
         if name.endswith(TARGETS):
             down = torch.randn(RANK, layer.in_features, generator=generator) * 0.2

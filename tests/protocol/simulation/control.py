@@ -4,7 +4,7 @@ from tests.protocol.simulation.world import Queue
 
 
 class Connection:
-    """As with ZeroMQ, decode is told when it ends, and prefill finds out only by sending."""
+    """Each end is told when it has ended, in its own time."""
 
     def __init__(self, world, prefill, decode, on_frame, on_end):
         self.prefill, self.decode = prefill, decode
@@ -40,6 +40,8 @@ class Connection:
         self.closed_at.add(end)
         if end is self.decode and not known:
             self._on_end()
+        elif not known:
+            end.links.ended(self)
 
     def _read(self, end, frame):
         if end in self.closed_at:

@@ -115,7 +115,7 @@ class PrefillRank(Rank):
         self.machine = self.sender = WatchedSender(
             shard, self.addresses, memory.staging, self.limits, self
         )
-        self.links = Acceptor(self.sender, self, self.epoch, "", self.world.transport)
+        self.links = Acceptor(self.sender, self, self.epoch, self.world.transport)
         # The decode ranks to which a write has failed.
         self.failed = set()
         self.record = RankRecord(shard.position, self.epoch, server.address, 1 + shard.group_rank)
@@ -156,10 +156,17 @@ class PrefillRank(Rank):
             self.kernels.put(self.step, self._gather, write)
 
     def transmit(self, route, frame):
-        return route.send(self, frame)
+        """A rejection comes on no simulated connection."""
+        return route is None or route.send(self, frame)
 
     def attach(self, link):
         """A lane is opened with the first write."""
+
+    def hang_up(self, route):
+        """Decode learns of it from the refusal, or when its next frame is refused."""
+
+    def approach(self, link, then):
+        self.world.soon(self.step, then, b"")
 
     def probe(self, link, then):
         def write():
@@ -296,18 +303,17 @@ class DecodeRank(Rank):
             raise Unavailable("connection refused", cause="closed")
         return self.world.listeners[address].topology()
 
-    def knock(self, rank):
+    def dial(self, rank):
         if not self.world.listeners[rank.host, rank.port].alive:
             raise ConnectionRefusedError
 
-    def connect(self, link, on_frame, on_end):
+    def connect(self, link, dialed, on_frame, on_end):
         listener = self.world.listeners[link.rank.host, link.rank.port]
         self.connections[link] = Connection(self.world, listener, self, on_frame, on_end)
         if not listener.alive:
             self.connections[link].cut()
         return m.Hello(
             link=link.id,
-            token="",
             target=link.epoch,
             epoch=self.epoch,
             name="decode",
@@ -324,6 +330,9 @@ class DecodeRank(Rank):
 
     def transmit(self, link, frame):
         return self.connections[link].send(self, frame)
+
+    def admit(self, link, note):
+        """No stranger is simulated."""
 
     def disconnect(self, link):
         if connection := self.connections.pop(link, None):

@@ -118,7 +118,7 @@ class PrefillServer(Server):
         return job
 
     def reject(self, room, side):
-        frame = lone_frame(Reject("", room, side, failure("rejected", "the prompt is too long")))
+        frame = lone_frame(Reject(room, side, failure("rejected", "the prompt is too long")))
         for rank in self.ranks:
             rank.post(rank.links.read, None, frame)
 
