@@ -5,7 +5,7 @@ FROM ${SGLANG_IMAGE}
 ARG PIP_BREAK_SYSTEM_PACKAGES=1
 
 # The image's own Mooncake wheel stays, because it was built for the image's CUDA and torch.
-RUN python3 -m pip install --no-cache-dir sglang-router==0.3.2
+RUN python3 -m pip install --no-cache-dir smg==1.13.0
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY sgl_disagg_ext /src/sgl_disagg_ext

@@ -1,6 +1,6 @@
 # One host with three GPUs: prefill at TP 1, decode at TP 2, the router and the daemon.
-# The ranks share a private network without NAT. Publish none of their ports: Mooncake's are open
-# to anyone who reaches them.
+# The ranks share a private network that no other container or host reaches. Publish none of their
+# ports, because SGLang's own have no key.
 name: sgl-disagg
 
 x-image: &image
@@ -14,6 +14,7 @@ x-server: &server
   environment:
     SGL_DISAGG_TOKEN: &token ${SGL_DISAGG_TOKEN:?set it to a random string}
     SGL_DISAGG_BOOTSTRAP_URL: http://bootstrap:8998
+    SGL_DISAGG_PREFILL_HOSTS: prefill
     SGL_DISAGG_TRANSPORT: tcp
     HF_TOKEN:
   volumes:
@@ -81,9 +82,8 @@ services:
   router:
     <<: *image
     command:
-      - python3
-      - -m
-      - sglang_router.launch_router
+      - smg
+      - launch
       - --pd-disaggregation
       - --prefill
       - http://prefill:30000

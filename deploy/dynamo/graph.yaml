@@ -1,5 +1,6 @@
 # Prefill at TP 4 and decode at TP 2, for Dynamo's Kubernetes operator.
 # The image is Dynamo's SGLang runtime with this package installed; see docs/migrating.md.
+# It needs a secret `sgl-disagg` with the key `token`. Apply network-policy.yaml with it.
 apiVersion: nvidia.com/v1alpha1
 kind: DynamoGraphDeployment
 metadata:
@@ -34,6 +35,12 @@ spec:
             - --disaggregation-transfer-backend=mooncake
           env: &environment
             - {name: SGL_DISAGG_REPLACE_MOONCAKE, value: "1"}
+            # Prefill names itself by its pod's address. Narrow this to your pods' network.
+            - name: SGL_DISAGG_PREFILL_HOSTS
+              value: 10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,fd00::/8
+            - name: SGL_DISAGG_TOKEN
+              valueFrom:
+                secretKeyRef: {name: sgl-disagg, key: token}
             - name: SGLANG_HOST_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}

@@ -1,4 +1,4 @@
-# Whoever reaches Mooncake's ports can read and write the KV cache, token or not.
+# SGLang's API and its collectives have no key, so only those who need a port may reach it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -20,8 +20,6 @@ spec:
         - {port: 17100, endPort: 17199}
         # Over RDMA, the receiving engine looks the sender up.
         - {port: 15000, endPort: 17000}
-        # Decode has retracted requests recomputed.
-        - port: 30000
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/component: router}

@@ -18,12 +18,13 @@ spec:
         - name: router
           image: sgl-disagg-ext
           command:
-            - python3
-            - -m
-            - sglang_router.launch_router
+            - smg
+            - launch
             - --pd-disaggregation
             - --host=0.0.0.0
             - --port=8000
+            # Without a key, a client could add a worker of its own and be sent others' prompts.
+            - --control-plane-api-keys=operator:operator:admin:$(ADMIN_KEY)
             # By pod, since a Service could send a request and its lookup to different servers.
             - --service-discovery
             - --service-discovery-namespace=$(NAMESPACE)
@@ -44,6 +45,9 @@ spec:
             - name: NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
+            - name: ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: sgl-disagg, key: router-key}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: sgl-disagg, key: hf-token, optional: true}

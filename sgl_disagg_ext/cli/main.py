@@ -18,6 +18,7 @@ from sgl_disagg_ext.cli.status import status
 from sgl_disagg_ext.cli.up import up
 from sgl_disagg_ext.cli.verify import verify
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.launch.hidden_flags import hide_own_secrets
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -42,6 +43,7 @@ for command in (check, plan, doctor, up, bootstrap, status, verify, loadtest, re
 
 
 def main() -> None:
+    hide_own_secrets()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -57,7 +57,8 @@ def up(
 ) -> None:
     """Serve a model from a prefill and a decode server on this host, until Ctrl-C.
 
-    The OpenAI-compatible endpoint listens on loopback. Example:
+    The OpenAI-compatible endpoint listens on loopback, and needs SGL_DISAGG_API_KEY if that is
+    set. Example:
 
     sgl-disagg up Qwen/Qwen3-8B --prefill-tp 1 --decode-tp 2 -- --page-size 16
     """
@@ -71,7 +72,7 @@ def up(
         backend=backend,
         port=_choose_port(port),
         force_tcp=_needs_tcp(backend),
-        extra_flags=sglang_flags or (),
+        extra_flags=[*_api_key_flags(), *(sglang_flags or ())],
     )
     _check_host(spec, gpus)
     log_dir = _make_log_directory(log_dir)
@@ -114,6 +115,10 @@ def _check_arguments(model: str, sglang_flags: list[str]) -> None:
         raise ConfigError(f"Unexpected argument {sglang_flags[0]!r}. SGLang's flags go after --.")
 
 
+def _api_key_flags() -> list[str]:
+    return ["--api-key", key] if (key := os.environ.get("SGL_DISAGG_API_KEY")) else []
+
+
 def _choose_port(wanted: int | None) -> int:
     if wanted is None:
         return _DEFAULT_PORT if is_free(_DEFAULT_PORT) else free_port()
@@ -128,7 +133,7 @@ def _needs_tcp(backend: str) -> bool:
 
 
 def _check_host(spec: PairSpec, gpus: int) -> None:
-    host.require_installed("sglang", "sglang_router")
+    host.require_installed("sglang", "smg")
     if spec.device == "cpu":
         host.require_installed("sgl_disagg_cpu")
     elif (needed := spec.gpus(spec.prefill_tp) + spec.gpus(spec.decode_tp)) > gpus:

@@ -28,7 +28,7 @@ def test_every_pairing_and_the_router_get_a_request():
         2,
         1,
         1,
-        1,
+        17,
     ]
 
 

@@ -49,6 +49,7 @@ def test_the_sides_agree_and_share_the_daemons_token(process_of):
 
     assert prefill == decode
     assert prefill.token == daemon.token is not None
+    assert not decode.allows_prefill("203.0.113.7")
 
 
 @PLATFORMS
@@ -75,14 +76,14 @@ def test_sglang_parses_the_server_flags_and_the_backend_supports_them():
 
 @PLATFORMS
 def test_the_router_parses_its_flags(process_of):
-    from sglang_router.router_args import RouterArgs
+    from smg.router_args import RouterArgs
 
     command = process_of("router").command
     parser = argparse.ArgumentParser(allow_abbrev=False)
     RouterArgs.add_cli_args(parser)
 
-    assert command[1:3] == ["-m", "sglang_router.launch_router"]
-    assert RouterArgs.from_cli_args(parser.parse_args(command[3:])).pd_disaggregation
+    assert command[:2] == ["smg", "launch"]
+    assert RouterArgs.from_cli_args(parser.parse_args(command[2:])).pd_disaggregation
 
 
 def daemon_arguments():

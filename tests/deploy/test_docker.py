@@ -25,11 +25,11 @@ def test_compose_schema():
 
 
 def test_the_router_and_prometheus_name_the_ports_that_the_servers_open():
-    from sglang_router.launch_router import parse_router_args
+    from smg.launch_router import parse_router_args
 
     prefill, decode = (f"{r}:{compose_process(r).flag('--port')}" for r in ("prefill", "decode"))
     bootstrap_port = int(compose_process("prefill").flag("--disaggregation-bootstrap-port"))
-    router = parse_router_args(compose_process("router").command[3:])
+    router = parse_router_args(compose_process("router").command[2:])
     servers, _ = load(MONITORING / "prometheus.yml")["scrape_configs"]
 
     assert router.prefill_urls == [(f"http://{prefill}", bootstrap_port)]
@@ -59,7 +59,7 @@ def test_the_image_pins_the_releases_that_the_tests_run():
     dockerfile = (DEPLOY / "docker/Dockerfile").read_text()
 
     assert f"/sglang:v{tested['sglang']}\n" in dockerfile
-    assert f"sglang-router=={tested['sglang-router']}" in dockerfile
+    assert f"smg=={tested['smg']}" in dockerfile
     assert "mooncake-transfer-engine" not in dockerfile
 
 

@@ -72,9 +72,9 @@ def test_probes_go_to_the_port_that_the_process_opens(name):
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_the_router_finds_only_the_first_node_of_each_server(role):
-    from sglang_router.launch_router import parse_router_args
+    from smg.launch_router import parse_router_args
 
-    router = parse_router_args(kubernetes_process("router").command[3:])
+    router = parse_router_args(kubernetes_process("router").command[2:])
     labels = pod(role)["metadata"]["labels"]
 
     assert getattr(router, f"{role}_selector") == labels | {
@@ -127,7 +127,6 @@ def mooncake_ports(role):
 def test_the_policies_open_what_the_settings_need_and_no_more(target):
     prefill, http = kubernetes_process("prefill"), [http_port(target)]
     for_decode = [
-        *http,
         int(prefill.flag("--disaggregation-bootstrap-port")),
         *Settings.from_env(prefill.environment).control_port_range(),
         *mooncake_ports("prefill"),

@@ -57,3 +57,15 @@ def test_a_port_in_use_is_refused():
         port = listener.getsockname()[1]
         with pytest.raises(DisaggError, match=f"Port {port} is not available"):
             run_up("a/b", "--port", port)
+
+
+@pytest.mark.parametrize("flags", [["--api-key", "hunter2"], ["--api-key=hunter2"]])
+def test_no_process_has_a_key_in_its_arguments(tmp_path, flags):
+    extra = [*flags, "--admin-api-key", "hunter2", "--page-size", "16"]
+    spec = PairSpec("model", 1, 1, "cuda", "mooncake_ext", 8000, extra_flags=extra)
+    deployment = Deployment(spec, tmp_path, spec.model)
+
+    for service in deployment.services:
+        assert "hunter2" not in " ".join(service.command)
+        assert "hunter2" in " ".join(service.environment.values())
+    assert flag(deployment.decode, "--page-size") == "16"

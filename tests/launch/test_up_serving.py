@@ -10,32 +10,38 @@ import pytest
 
 from sgl_disagg_ext.tools.launch.ask import ask
 from sgl_disagg_ext.tools.launch.ports import free_port, is_free
+from sgl_disagg_ext.tools.launch.service import loopback_session
 
 pytestmark = [pytest.mark.e2e, pytest.mark.matrix]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UP = [sys.executable, "-c", "import typer; from sgl_disagg_ext.cli.up import up; typer.run(up)"]
+UP = [sys.executable, "-m", "sgl_disagg_ext.cli", "up"]
 
 
 def test_up_serves_until_interrupted_and_leaves_nothing_running(tmp_path):
     port = free_port()
     options = ["--device", "cpu", "--port", str(port), "--json"]
-    command = [*UP, MODEL, *options, "--log-dir", str(tmp_path), "--", "--api-key", "secret"]
+    command = [*UP, MODEL, *options, "--log-dir", str(tmp_path), "--", "--api-key", "hunter2"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             urls = json.loads(
                 "".join(iter(lambda: process.stdout.readline() or "}\n", "}\n")) + "}"
             )
             started = psutil.Process(process.pid).children(recursive=True)
+            shown = [" ".join(each.cmdline()) for each in (psutil.Process(process.pid), *started)]
+            unkeyed = loopback_session().get(f"{urls['prefill']}/server_info", timeout=60)
             reply = ask(
                 "What is the capital of France?",
                 model=MODEL,
                 router_url=urls["endpoint"].removesuffix("/v1"),
                 prefill_url=urls["prefill"],
-                api_key="secret",
+                api_key="hunter2",
             )
         finally:
             process.send_signal(signal.SIGTERM)
+    logs = [path.read_text() for path in tmp_path.glob("*.log")]
+    assert [text[:200] for text in shown + logs if "hunter2" in text] == []
+    assert unkeyed.status_code == 401
     assert "Paris" in reply.answer
     assert reply.transfer_bytes > 0
     assert process.returncode == 0

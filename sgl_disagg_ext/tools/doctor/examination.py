@@ -17,6 +17,7 @@ from sgl_disagg_ext.tools.doctor.host import Host
 from sgl_disagg_ext.tools.doctor.links import Link, check_links, measure_links
 from sgl_disagg_ext.tools.doctor.ranks import check_control_ports, check_topology
 from sgl_disagg_ext.tools.doctor.request import check_request
+from sgl_disagg_ext.tools.doctor.salt import check_salt
 from sgl_disagg_ext.tools.doctor.servers import Launched, check_server
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.http import open_session
@@ -97,7 +98,12 @@ class _Examination:
         for prefill, decode in product(target.prefill, target.decode):
             await self._examine_pair(prefill, decode)
         if target.url:
-            await self._send(f"Request through {target.url}", Client(target, self._session, []))
+            client = Client(target, self._session, [])
+            await self._send(f"Request through {target.url}", client)
+            if self.checks[-1].status == "ok":
+                self._announce("Sending one prompt under several cache salts")
+                page_size = max((x.page_size or 1 for x in self._servers.values()), default=1)
+                self.checks.append(await check_salt(client, page_size, self._seconds))
 
     async def _examine_server(self, role: str, url: str) -> None:
         self._announce(f"Asking {role} at {url}")

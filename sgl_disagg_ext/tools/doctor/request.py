@@ -11,7 +11,7 @@ from sgl_disagg_ext.tools.workload.probe import probe_servers
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
 from sgl_disagg_ext.wire.mooncake.library import PORT_RANGE
 
-_PROMPT_TOKENS = 96
+PROMPT_TOKENS = 96
 # Prefill makes the first token; decode makes the others from what was transferred.
 _NEW_TOKENS = 4
 _TOKEN_IDS = range(10, 250)
@@ -38,9 +38,13 @@ _FIXES: dict[int | str, str] = {
 }
 
 
+def fresh_prompt(tokens: int) -> list[int]:
+    """No prefix cache has it."""
+    return random.choices(_TOKEN_IDS, k=tokens)
+
+
 async def check_request(name: str, client: Client, seconds: float) -> Check:
-    # A fresh prompt, so that no prefix cache can spare the transfer.
-    prompt = random.choices(_TOKEN_IDS, k=_PROMPT_TOKENS)
+    prompt = fresh_prompt(PROMPT_TOKENS)
     body = generate_body(prompt, {"max_new_tokens": _NEW_TOKENS, "ignore_eos": True})
     started = time.monotonic()
     request = asyncio.create_task(client.generate(body, lambda reply: None))
@@ -58,7 +62,7 @@ async def check_request(name: str, client: Client, seconds: float) -> Check:
     if tokens != _NEW_TOKENS:
         return failed(name, f"{tokens} tokens came back instead of {_NEW_TOKENS}", _READ_LOGS)
     elapsed = time.monotonic() - started
-    return passed(name, f"{_PROMPT_TOKENS} tokens in, {tokens} out, in {elapsed:.2f} s")
+    return passed(name, f"{PROMPT_TOKENS} tokens in, {tokens} out, in {elapsed:.2f} s")
 
 
 async def _explain_silence(name: str, client: Client, seconds: float) -> Check:

@@ -10,6 +10,7 @@ Role = Literal["prefill", "decode"]
 
 BACKEND = "mooncake_ext"
 LAUNCH_SERVER = ("-m", "sglang.launch_server")
+LAUNCH_ROUTER = ("-m", "smg", "launch")
 # The same server, with its ranks forked from one import of SGLang. Part of the CPU platform.
 WARM_LAUNCH_SERVER = ("-m", "sgl_disagg_cpu.warm", *LAUNCH_SERVER)
 
@@ -40,7 +41,7 @@ def router_command(
     port: int, prefills: Sequence[tuple[str, int]], decodes: Sequence[str]
 ) -> list[str]:
     """`prefills` holds each prefill server's URL and bootstrap port; `decodes` holds URLs."""
-    command = [sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation"]
+    command = [sys.executable, *LAUNCH_ROUTER, "--pd-disaggregation"]
     command += ["--host", LOOPBACK, "--port", str(port)]
     command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
     command += ["--worker-startup-check-interval", "1"]

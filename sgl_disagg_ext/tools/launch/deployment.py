@@ -4,11 +4,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.tools.launch import commands
+from sgl_disagg_ext.tools.launch.hidden_flags import hide_secrets
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 from sgl_disagg_ext.tools.launch.service import Service, wait_until_ready
 
@@ -44,7 +45,7 @@ class PairSpec:
     backend: str
     port: int
     force_tcp: bool = False
-    extra_flags: Sequence[str] = ()
+    extra_flags: Sequence[str] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         for flag in self._flag_words():
@@ -110,12 +111,13 @@ class Deployment:
         if spec.force_tcp:
             environment["SGL_DISAGG_TRANSPORT"] = "tcp"
         launcher = commands.WARM_LAUNCH_SERVER if on_cpu else commands.LAUNCH_SERVER
+        command, secrets = hide_secrets([sys.executable, *launcher, *flags, *spec.extra_flags])
         return Service(
             name=f"The {role} server",
-            command=[sys.executable, *launcher, *flags, *spec.extra_flags],
+            command=command,
             url=commands.loopback_url(port),
             log_path=self._log_directory / f"{role}.log",
-            environment={"SGLANG_HOST_IP": LOOPBACK, **os.environ, **environment},
+            environment={"SGLANG_HOST_IP": LOOPBACK, **os.environ, **environment, **secrets},
         )
 
     def _router(self) -> Service:
@@ -124,11 +126,12 @@ class Deployment:
         )
         if api_key := self._spec.flag_value("--api-key"):
             command += ["--api-key", api_key]
+        command, secrets = hide_secrets(command)
         return Service(
             name="The router",
             command=command,
             url=commands.loopback_url(self._spec.port),
             log_path=self._log_directory / "router.log",
-            environment=os.environ,
+            environment={**os.environ, **secrets},
             health_path="/readiness",
         )

@@ -10,7 +10,7 @@ from sgl_disagg_ext.errors import ConfigError
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _INSTALL_HINTS = {
     "sglang": "SGLang is not installed. In a clone, run: pip install '.[sglang]'",
-    "sglang_router": "The router is not installed. Run: pip install sglang-router",
+    "smg": "The router is not installed. Run: pip install smg",
     "sgl_disagg_cpu": "The CPU platform is not installed. In a clone, run: pip install deploy/cpu",
 }
 

@@ -149,7 +149,7 @@ def router_command(wishes: Wishes) -> str:
         f"http://{join_address(server.host, _PORTS[server.role])}"
         for server in (wishes.prefill, wishes.decode)
     )
-    router = ["python3", "-m", "sglang_router.launch_router", "--pd-disaggregation"]
+    router = ["smg", "launch", "--pd-disaggregation"]
     workers = ["--prefill", prefill, str(_BOOTSTRAP_PORT), "--decode", decode]
     return shlex.join([*router, *workers, "--host", "127.0.0.1", "--port", str(_ROUTER_PORT)])
 

@@ -228,11 +228,12 @@ class Cluster:
         self.wait(daemon)
         return daemon
 
-    def router(self, prefills, decodes, flags=()):
+    def router(self, prefills, decodes, flags=(), launcher=commands.LAUNCH_ROUTER):
         port = free_port()
         command = commands.router_command(
             port, [(p.url, p.bootstrap_port) for p in prefills], [d.url for d in decodes]
         )
+        command[1 : 1 + len(commands.LAUNCH_ROUTER)] = launcher
         name = f"router-{len(self._services)}"
         router = Router(
             name=name,
