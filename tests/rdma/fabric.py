@@ -1,6 +1,7 @@
 """Bare ranks on the guest's two adapters, and the cable between those."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.wire.mooncake import segment
 from sgl_disagg_ext.wire.registry import Site, start_wire
 from tests.transfer.ranks import ROOMS, spec
 from tests.transfer.remote import DecodeAtFixedAddresses, PrefillCommands, Remote
@@ -24,6 +26,11 @@ import_module("sgl_disagg_ext.wire.mooncake.wire")
 
 
 class OnAdapter:
+    def remote_keys(self):
+        """What a peer would need in order to read or write this rank's memory."""
+        said = segment._exchange("127.0.0.1", self.ports()[0], segment._DESCRIBE, {})
+        return [key for buffer in json.loads(said)["buffers"] for key in buffer["rkey"]]
+
     def __init__(self, adapter, environment, *arguments):
         # Each of Mooncake's workers spins while a write is outstanding.
         os.environ.update(SGL_DISAGG_TRANSPORT="rdma", MC_WORKERS_PER_CTX="1", **environment)

@@ -36,6 +36,7 @@ def test_the_right_bytes_cross_the_cable_at_unequal_tp(ranks):
     move(next(ROOMS), prefills, [decode], pages, pages[::-1])
 
     assert fabric.received_bytes("end1") - before >= decode.metric("bytes_total") == 128 * 4096
+    assert (bool(first.remote_keys()), bool(decode.remote_keys())) == (False, True)
 
 
 @both_paths

@@ -17,7 +17,7 @@ from sgl_disagg_ext.wire.mooncake.engine import Engine
 from sgl_disagg_ext.wire.mooncake.gates import kept_out_as
 from sgl_disagg_ext.wire.mooncake.library import load_mooncake
 from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
-from tests.transfer.ranks import Prefill
+from tests.transfer.ranks import Prefill, begin
 from tests.transfer.remote import CONTEXT
 
 without_rdma = pytest.mark.skipif(os.path.isdir("/sys/class/infiniband"), reason="has RDMA")
@@ -127,3 +127,13 @@ def start_with_a_caller_before_the_gate():
 def test_an_early_caller_cannot_leave_a_port_unguarded():
     with CONTEXT.Pool(1) as fresh:
         assert fresh.apply(start_with_a_caller_before_the_gate) == ["127.0.0.1"] * 2
+
+
+@pytest.mark.parametrize(("path", "buffers"), [("auto", 3), ("packed", 1)])
+def test_a_rank_offers_its_peers_only_the_memory_that_they_write_to(ranks, path, buffers):
+    (prefill,), (decode,) = pair = ranks.pair(path=path)
+
+    offered = [len(rank.node.wire.engine._segment().buffers) for rank in (prefill, decode)]
+
+    assert offered == [0, buffers]
+    begin(*pair).assert_arrives()
