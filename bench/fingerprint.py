@@ -1,8 +1,8 @@
 """Times the fingerprint of a 100 GB checkpoint, and what it adds to a request.
 
-The checkpoint is sparse files with the shapes of a real model. SGLang's iterator reads them with
-and without the fingerprint, each time from a cold page cache. No model takes the tensors, so the
-fingerprint pays for every page that it touches.
+The checkpoint is sparse files with the shapes of a real model. SGLang's iterator opens them, each
+time from a cold page cache, and the time inside the fingerprint is added up. No model takes the
+tensors, so the fingerprint pays for every page that it touches.
 """
 
 import json
@@ -45,15 +45,16 @@ def write_checkpoint(folder: Path, shape: tuple[int, int]) -> Iterator[str]:
         yield str(path)
 
 
-def seconds_to_read(files: list[str], fingerprint: Fingerprint | None) -> float:
+def seconds_to_sample(files: list[str], fingerprint: Fingerprint) -> float:
     for name in files:
         with open(name) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    began = time.perf_counter()
+    spent = 0.0
     for name, tensor in safetensors_weights_iterator(files):
-        if fingerprint is not None:
-            fingerprint.note(name, tensor)
-    return time.perf_counter() - began
+        began = time.perf_counter()
+        fingerprint.note(name, tensor)
+        spent += time.perf_counter() - began
+    return spent
 
 
 def main() -> None:
@@ -62,10 +63,7 @@ def main() -> None:
         fingerprint = Fingerprint(torch.bfloat16)
         with tempfile.TemporaryDirectory() as folder:
             files = list(write_checkpoint(Path(folder), shape))
-            added = [
-                seconds_to_read(files, fingerprint) - seconds_to_read(files, None)
-                for _ in range(ROUNDS)
-            ]
+            added = [seconds_to_sample(files, fingerprint) for _ in range(ROUNDS)]
         request = timeit.timeit(fingerprint.__str__, number=10_000) / 10_000
         print(
             f"{kind} ({fingerprint}): start-up +{min(added):.2f} to {max(added):.2f} s, "

@@ -1,5 +1,7 @@
 """A digest of named tensors, from samples. Neither their order nor their files change it."""
 
+import ctypes
+import mmap
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +15,9 @@ _RUN_ELEMENTS = 256
 _FEWEST_RUNS, _MOST_RUNS, _ELEMENTS_PER_RUN = 4, 32, 2 << 20
 # A stack of matrices, such as fused experts, gets a run in each of them.
 _MOST_MATRICES = 2048
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class Fingerprint:
@@ -56,9 +61,19 @@ def _sample(tensor: Any) -> Any:
     if tensor.numel() <= _WHOLE_ELEMENTS:
         return tensor
     positions = _positions(tensor.shape).to(tensor.device)
-    if tensor.is_contiguous():
-        return tensor.view(-1).index_select(0, positions)
-    return tensor[torch.unravel_index(positions, tensor.shape)]
+    if not tensor.is_contiguous():
+        return tensor[torch.unravel_index(positions, tensor.shape)]
+    if tensor.is_cpu:
+        _fetch_runs(tensor, positions[::_RUN_ELEMENTS].tolist())
+    return tensor.view(-1).index_select(0, positions)
+
+
+def _fetch_runs(tensor: Any, starts: list[int]) -> None:
+    """A checkpoint is a mapped file, of which a page fault would read far more than one run."""
+    base, size = tensor.data_ptr(), tensor.element_size()
+    for address in (base + start * size for start in starts):
+        into_page = address % mmap.PAGESIZE
+        _madvise(address - into_page, into_page + _RUN_ELEMENTS * size, mmap.MADV_WILLNEED)
 
 
 @lru_cache(maxsize=1024)
