@@ -37,7 +37,7 @@ def test_a_healthy_pair_and_its_router_pass(module_cluster, servers):
 
     checks = doctor(servers.prefill, servers.decode, router.url, exit_code=0)
 
-    assert [check["status"] for check in checks] == ["ok"] * 7
+    assert [check["status"] for check in checks] == ["ok"] * 8
     assert "whole: DP 1, PP 1, TP 2" in [check["detail"] for check in checks]
     # Two prompts of 96 tokens; 2 layers of K and V, 2 heads of 16 floats.
     moved = servers.decode.metrics().total("sgl_disagg_bytes_total") - before

@@ -1,5 +1,6 @@
 """Who reaches Mooncake's ports. Each rank has its own network namespace, and no privilege."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -64,7 +65,9 @@ class Visitor:
         try:
             with socket.create_connection((host, port), timeout=5) as connection:
                 connection.sendall(_LENGTH.pack(3) + b"\x01{}")
-                connection.shutdown(socket.SHUT_WR)
+                # A gate may have answered and closed already.
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_WR)
                 return "gate" if b"does not admit" in connection.recv(1024) else "mooncake"
         except ConnectionRefusedError:
             return "nobody"

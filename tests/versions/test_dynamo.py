@@ -42,7 +42,7 @@ def start_worker(start, role, model, tp_size):
     services = load(DEPLOY / "dynamo/graph.yaml")["spec"]["services"]
     container = services[role]["extraPodSpec"]["mainContainer"]
     env = {each["name"]: each.get("value", LOOPBACK) for each in container["env"]}
-    env |= {"SGL_DISAGG_TOKEN": "a secret of the test", "SGL_DISAGG_PREFILL_HOSTS": LOOPBACK}
+    env |= {"SGL_DISAGG_TOKEN": "a-secret-of-the-test", "SGL_DISAGG_PREFILL_HOSTS": LOOPBACK}
     here = ["--model-path", model.path, "--served-model-name", "model", "--tp-size", tp_size]
     here += ["--device", "cpu", "--host", LOOPBACK, "--port", free_port(), *model.flags]
     here += ["--disaggregation-bootstrap-port", free_port()]

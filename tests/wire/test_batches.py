@@ -21,7 +21,8 @@ class Frozen:
         (prefill,), self.peer = ranks.prefills(), remotes.decode(spec())
         self.engine, source = prefill.node.wire.engine, prefill.node.staging.spare
         self.session, target = self.peer.probe_address()
-        assert self.engine.probe(self.session, Descriptors([source], [target], [8]), 10)
+        self.peer.admit_everybody()
+        assert not self.engine.probe(self.session, Descriptors([source], [target], [8]), 10).failed
         # Reading from nowhere fails on this side, without the peer's help.
         self.batch = Descriptors([UNREGISTERED, source], [target, target], [8, 8])
         self.peer.process.suspend()
