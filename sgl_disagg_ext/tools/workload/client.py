@@ -39,6 +39,14 @@ class ServerInfo(msgspec.Struct, omit_defaults=True):
     disaggregation_bootstrap_port: int | None = None
 
 
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
 def generate_body(content: Content, sampling: dict[str, Any], **fields: Any) -> dict[str, Any]:
     """A greedy request."""
     key = "text" if isinstance(content, str) else "input_ids"
@@ -53,6 +61,8 @@ class Client:
         self.session = session
         self.servers = servers
         self._sent = 0
+        # The names that a router lists. It finds no server for any other, though SGLang would.
+        self.models: list[str] = []
 
     def require_tokenizer(self) -> None:
         for server in self.servers:
@@ -67,6 +77,7 @@ class Client:
     ) -> Reply:
         """`route` is filled in if the request goes straight to a pair."""
         if self.target.url:
+            body = self._under_a_listed_name(body)
             # A router's retry would repeat a rid of ours, and SGLang refuses one that it holds.
             return await post_generate(self.session, self.target.url, body, on_reply)
         prefill_url, decode_url = self._next_pair()
@@ -89,6 +100,13 @@ class Client:
             prefill.cancel()
             decode.cancel()
             await asyncio.gather(prefill, decode, return_exceptions=True)
+
+    def _under_a_listed_name(self, body: dict[str, Any]) -> dict[str, Any]:
+        """What follows a colon names a LoRA adapter, and is kept."""
+        base, colon, adapter = str(body.get("model", "")).partition(":")
+        if "model" not in body or not self.models or {base, body["model"]} & {*self.models}:
+            return body
+        return body | {"model": self.models[0] + colon + adapter}
 
     def _next_pair(self) -> tuple[str, str]:
         """Takes every pairing in turn."""
@@ -142,7 +160,18 @@ async def connect(target: Target) -> AsyncIterator[Client]:
         if target.url:
             front = await _describe(session, target.url, None)
             servers = servers or [front]
-        yield Client(target, session, servers)
+        client = Client(target, session, servers)
+        if target.url:
+            client.models = await _list_models(session, target.url)
+        yield client
+
+
+async def _list_models(session: aiohttp.ClientSession, url: str) -> list[str]:
+    try:
+        listing = await fetch(session, f"{url}/v1/models", _CONNECT_SECONDS)
+        return [model.id for model in msgspec.json.decode(listing, type=_Models).data]
+    except (HttpError, RequestFailed, msgspec.DecodeError, UnicodeDecodeError):
+        return []
 
 
 async def _describe(session: aiohttp.ClientSession, url: str, role: str | None) -> ServerInfo:
