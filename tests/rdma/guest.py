@@ -21,6 +21,8 @@ KERNELS = ("linux-image-6.12-amd64", "linux-image-amd64")
 # Soft-RoCE needs crc32_generic, but does not say so.
 MODULES = ("9pnet_virtio", "9p", "veth", "sch_netem", "crc32_generic", "rdma_rxe")
 TIMEOUT_SECONDS = 1800
+# Under emulation, the kernel sometimes panics while it boots.
+BOOTS = 4
 
 INIT = """#!/busybox sh
 for module in /modules/*; do /busybox insmod $module; done
@@ -87,6 +89,7 @@ def job(folders, command):
         lines.append(f"/busybox mount -t 9p -o {options} folder{tag} {folder}")
     inside = shlex.join(["/bin/bash", str(HERE / "inside.sh"), *command])
     lines.append(f"cd {shlex.quote(str(REPOSITORY))}")
+    lines.append("/busybox touch /scratch/begun")
     lines.append(f"({inside}; echo $? >/scratch/status) </dev/null 2>&1 | /busybox cat")
     # Powering off would cut the last lines short.
     return "\n".join([*lines, "/busybox sleep 1"])
@@ -106,7 +109,8 @@ def main(command):
     shim = ("-shared", "-fPIC", "-o", scratch / "bounded_retries.so", HERE / "bounded_retries.c")
     output_of("cc", *shim)
     (scratch / "job").write_text(job(folders, command))
-    (scratch / "status").unlink(missing_ok=True)
+    for mark in ("begun", "status"):
+        (scratch / mark).unlink(missing_ok=True)
     qemu = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3072"]
     qemu += ["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"]
     qemu += ["-kernel", KEPT / "kernel", "-initrd", KEPT / "initrd", *share("scratch", scratch)]
@@ -114,7 +118,11 @@ def main(command):
     qemu += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable"]
     for tag, folder in enumerate(folders):
         qemu += share(f"folder{tag}", folder, "readonly=on")
-    subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=TIMEOUT_SECONDS, check=True)
+    for _ in range(BOOTS):
+        subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=TIMEOUT_SECONDS, check=True)
+        if (scratch / "begun").exists():
+            break
+        print("The guest stopped while it booted.", flush=True)
     if not (scratch / "status").exists():
         raise SystemExit("The guest stopped before the command had ended.")
     return int((scratch / "status").read_text())
