@@ -21,7 +21,7 @@ from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Shard, Stream
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.proofs import new_instance_id
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.routing import FIND_DP_RANK, Route
@@ -130,7 +130,9 @@ class BarePrefill(BareRank):
             address = join_address(spec.host, self.service.port)
         self.address = address
         record = Registration(PROTOCOL_VERSION, self.rank.record, self.node.shard.layout, Serving())
-        self.lease = Lease(BootstrapClient(spec.settings, 5, key=SERVER_KEY), address, record)
+        client = BootstrapClient(spec.settings, 5, key=SERVER_KEY)
+        self.rank.watch_doors(client, address)
+        self.lease = Lease(client, address, record)
         self.lease.registered.wait(30)
 
     def open(self, room: int) -> Outgoing:

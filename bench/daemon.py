@@ -28,7 +28,7 @@ from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, stderr
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Stream
 from sgl_disagg_ext.proofs import new_instance_id
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
 from sgl_disagg_ext.tools.launch.commands import loopback_url
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port

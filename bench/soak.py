@@ -16,7 +16,8 @@ from bench.bare import AUX_ROWS, BareDecode, BarePrefill, Spec
 from bench.command import run
 from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, stderr
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.protocol.states import Room, Status, failure
+from sgl_disagg_ext.protocol.failures import failure
+from sgl_disagg_ext.protocol.states import Room, Status
 from sgl_disagg_ext.settings import MIB, Settings
 
 MAX_PAGES = 16

@@ -45,6 +45,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     retraction_store_mb: Annotated[float, Meta(ge=0, le=1 << 22)] = 4096
     withhold_limit: Annotated[float, Meta(ge=0, le=1)] = 0.25
     write_timeout: Annotated[float, Meta(gt=0, le=86400)] = 30
+    one_sided_timeout: Annotated[float, Meta(ge=10, le=86400)] = 10
     control_ports: Annotated[str, Meta(pattern=r"^\d{1,5}-\d{1,5}$")] | None = None
     bootstrap_url: str | None = None
     token: Annotated[str, Meta(pattern=r"^[!-~]+$", max_length=512)] | None = None
@@ -145,6 +146,7 @@ _EXPECTED = {
     "retraction_store_mb": "a number of MiB, 0 or more",
     "withhold_limit": "a fraction from 0 to 1",
     "write_timeout": "a number of seconds above 0, and at most 86400",
+    "one_sided_timeout": "a number of seconds from 10 to 86400",
     "slow_seconds": "a number of seconds from 0 to 86400",
     "control_ports": "a port range like 17100-17199",
     "prefill_hosts": "addresses, networks and names, like 10.0.0.0/8,*.prefill.svc",

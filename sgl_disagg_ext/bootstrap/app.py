@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -16,6 +16,7 @@ from sgl_disagg_ext.bootstrap.metrics import render_metrics
 from sgl_disagg_ext.bootstrap.openapi import Operations
 from sgl_disagg_ext.bootstrap.registry import Refusal, Registry
 from sgl_disagg_ext.proofs import owns
+from sgl_disagg_ext.protocol.doors import DoorLog, DoorReport, Question, Verdicts
 from sgl_disagg_ext.protocol.topology import Identifier, Identity, Registration, Topology
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,10 @@ T = TypeVar("T")
 
 
 def create_app(
-    registry: Registry, token: str | None = None, identity: Identity | None = None
+    registry: Registry,
+    token: str | None = None,
+    identity: Identity | None = None,
+    doors: DoorLog | None = None,
 ) -> FastAPI:
     """With `identity` the service speaks for that prefill server; without, it is a daemon."""
     app = FastAPI(title="sgl-disagg bootstrap", version=__version__, docs_url=None, redoc_url=None)
@@ -32,7 +36,7 @@ def create_app(
     route = Operations(app, secured=token is not None).route
     started = time.monotonic()
     served: Counter[str] = Counter()
-    app.state.pending_bytes = 0
+    app.state.pending_bytes, door_log = 0, doors or DoorLog()
 
     def owned(request: Request, instance: str) -> str:
         """A prefill's own service has nothing to do with any other instance."""
@@ -73,7 +77,7 @@ def create_app(
 
     @route("GET", "/v1/instances/{instance}", reply=Topology, errors=(404, 409, 422))
     async def get_topology(request: Request) -> Response:
-        """An instance's ranks and layouts, once all of its ranks hold a lease."""
+        """An instance's layouts, and each DP rank of which all the ranks hold a lease."""
         served["lookup"] += 1
         return Response(
             registry.encoded_topology(_instance(request)), media_type="application/json"
@@ -112,6 +116,21 @@ def create_app(
         """The DP ranks of those of the rooms that have been taken."""
         served["query_dp_ranks"] += 1
         return _json(registry.dp_ranks((await _body(request, schema.DpRankQuery)).bootstrap_rooms))
+
+    @route("POST", "/v1/doors/reports", DoorReport, errors=(403,))
+    async def report_door(request: Request) -> Response:
+        """Record which requests are inside a server's door, and which it has turned down."""
+        report = await _body(request, DoorReport)
+        if report.role == "prefill" and identity is not None:
+            owned(request, identity.instance)
+        door_log.note(report, time.monotonic())
+        return Response("OK", media_type="text/plain")
+
+    @route("POST", "/v1/doors/questions", Question, Verdicts)
+    async def ask_doors(request: Request) -> Response:
+        """Which of these requests will never get their other half, and why."""
+        question = await _body(request, cast(Any, Question))
+        return _json(door_log.judge(question, time.monotonic()))
 
     @route("GET", "/metrics")
     async def metrics(_: Request) -> Response:

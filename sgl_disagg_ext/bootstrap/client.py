@@ -13,7 +13,8 @@ from sgl_disagg_ext.addresses import bare_host, without_password
 from sgl_disagg_ext.bootstrap import schema
 from sgl_disagg_ext.errors import BootstrapError, Unavailable
 from sgl_disagg_ext.layout.geometry import Rank
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.doors import DoorReport, Question, Verdicts
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import Identity, Registration, Topology
 from sgl_disagg_ext.settings import Settings
 
@@ -111,6 +112,12 @@ class BootstrapClient:
     def query_dp_ranks(self, address: str, rooms: list[int]) -> dict[int, int]:
         query = schema.DpRankQuery(rooms[: schema.MAX_ROOMS_PER_QUERY])
         return self._call("POST", f"http://{address}/query_dp_ranks", dict[int, Rank], query)
+
+    def report_door(self, address: str, report: DoorReport) -> None:
+        self._request("POST", f"http://{address}/v1/doors/reports", report)
+
+    def ask_doors(self, address: str, question: Question) -> Verdicts:
+        return self._call("POST", f"http://{address}/v1/doors/questions", Verdicts, question)
 
     def status(self, service_url: str) -> list[schema.InstanceStatus]:
         return self._call("GET", f"{service_url}/v1/instances", list[schema.InstanceStatus])

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.bootstrap.schema import LEASE_SECONDS, InstanceStatus, RankStatus, Renewal
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.layout.geometry import MAX_RANKS, Layout, Position
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving, Topology
 
 # A stale instance stays in `status` for this long.
@@ -37,7 +38,8 @@ class Instance:
     layouts: dict[int, Layout] = field(default_factory=dict)
     ranks: dict[Position, RankRecord] = field(default_factory=dict)
     renewed: dict[Position, float] = field(default_factory=dict)
-    encoded: bytes | None = None
+    # The topology as JSON, with the DP ranks that it has.
+    encoded: tuple[set[int], bytes] | None = None
     layout_bytes: int = 0
 
     @property
@@ -58,7 +60,7 @@ class Registry:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._instances: dict[str, Instance] = {}
-        self._dp_rooms: dict[int, tuple[int, float]] = {}
+        self._dp_rooms: OrderedDict[int, tuple[int, float]] = OrderedDict()
         self._next_sweep = 0.0
         self._total_ranks = self._layout_bytes = 0
 
@@ -98,18 +100,23 @@ class Registry:
 
     def encoded_topology(self, instance_id: str) -> bytes:
         instance = self._find(instance_id)
-        if not self._is_whole(instance):
+        whole = self._whole_dp_ranks(instance)
+        if not whole:
             absent = [
                 f"{r.position} is {r.state}" for r in self._ranks(instance) if r.state != "live"
             ]
             more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
             raise Refusal(409, f"the topology is not whole: {', '.join(absent[:8])}{more}")
-        if instance.encoded is None:
+        if instance.encoded is None or instance.encoded[0] != whole:
             layouts = tuple(instance.layouts[stage] for stage in range(instance.sizes[1]))
-            ranks = tuple(instance.ranks[position] for position in instance.positions())
+            ranks = tuple(
+                instance.ranks[position]
+                for position in instance.positions()
+                if position.dp_rank in whole
+            )
             topology = Topology(instance_id, instance.serving, layouts, ranks)
-            instance.encoded = msgspec.json.encode(topology)
-        return instance.encoded
+            instance.encoded = whole, msgspec.json.encode(topology)
+        return instance.encoded[1]
 
     def status(self) -> list[InstanceStatus]:
         self._sweep()
@@ -122,7 +129,7 @@ class Registry:
         self._sweep()
         self._dp_rooms.pop(room, None)
         if len(self._dp_rooms) >= MAX_DP_ROOMS:
-            del self._dp_rooms[next(iter(self._dp_rooms))]
+            self._dp_rooms.popitem(last=False)
         self._dp_rooms[room] = dp_rank, self._clock()
 
     def dp_ranks(self, rooms: list[int]) -> dict[str, int]:
@@ -144,8 +151,12 @@ class Registry:
         return self._instances[instance_id]
 
     def _is_whole(self, instance: Instance) -> bool:
-        oldest = min(instance.renewed.values())
-        return len(instance.ranks) == instance.size and self._clock() - oldest <= LEASE_SECONDS
+        return len(self._whole_dp_ranks(instance)) == instance.sizes[0]
+
+    def _whole_dp_ranks(self, instance: Instance) -> set[int]:
+        oldest, (_, pp_size, tp_size) = self._clock() - LEASE_SECONDS, instance.sizes
+        live = Counter(at.dp_rank for at, renewed in instance.renewed.items() if renewed >= oldest)
+        return {dp_rank for dp_rank, count in live.items() if count == pp_size * tp_size}
 
     def _ranks(self, instance: Instance) -> list[RankStatus]:
         def describe(position: Position) -> RankStatus:
@@ -167,8 +178,5 @@ class Registry:
             if now - max(instance.renewed.values()) > FORGET_SECONDS:
                 self._total_ranks -= self._instances.pop(name).size
                 self._layout_bytes -= instance.layout_bytes
-        self._dp_rooms = {
-            room: claim
-            for room, claim in self._dp_rooms.items()
-            if now - claim[1] <= DP_ROOM_SECONDS
-        }
+        while self._dp_rooms and now - next(iter(self._dp_rooms.values()))[1] > DP_ROOM_SECONDS:
+            self._dp_rooms.popitem(last=False)

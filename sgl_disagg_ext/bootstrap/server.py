@@ -10,6 +10,7 @@ from sgl_disagg_ext.addresses import bare_host, is_ipv6, join_address
 from sgl_disagg_ext.bootstrap.app import create_app
 from sgl_disagg_ext.bootstrap.registry import Registry
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.protocol.doors import DoorLog
 from sgl_disagg_ext.protocol.topology import Identity
 
 # A connection is closed if its first request takes longer, or if it then stays idle for longer.
@@ -21,13 +22,18 @@ class BootstrapServer:
     """Listens from the moment it is built, so that a taken port is an error there and then."""
 
     def __init__(
-        self, host: str, port: int, token: str | None = None, identity: Identity | None = None
+        self,
+        host: str,
+        port: int,
+        token: str | None = None,
+        identity: Identity | None = None,
+        doors: DoorLog | None = None,
     ) -> None:
         host = bare_host(host)
         self._listener = _listen(host, port)
         self.port: int = self._listener.getsockname()[1]
         config = uvicorn.Config(
-            create_app(Registry(), token, identity),
+            create_app(Registry(), token, identity, doors),
             log_config=None,
             lifespan="off",
             backlog=4096,

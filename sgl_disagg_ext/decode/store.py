@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from sgl_disagg_ext.errors import LayoutError
 from sgl_disagg_ext.kernels.copier import Copier
-from sgl_disagg_ext.layout.chunks import packed_chunks
 from sgl_disagg_ext.layout.geometry import KV, Shard
 from sgl_disagg_ext.layout.plan import Indices, make_plan
 from sgl_disagg_ext.layout.regions import AddressMap, Pieces
@@ -107,8 +106,9 @@ class RetractionStore:
         for band in sorted(self._plan, key=lambda band: -band.alignment):
             located, pieces = rows[band.stream], self._addresses.locate(band, band.source)
             start, stop = (band.stripe.count_before(at, 0) for at in (located.start, located.stop))
-            for chunk in packed_chunks(0, band, start, stop, _BYTES_PER_LAUNCH):
-                own = band.stripe.source_rows(located.between, chunk.start, chunk.stop, 0)
-                kernel(pieces.only(chunk.pieces), own, address)
-                address += chunk.size(band)
+            rows_at_once = max(1, _BYTES_PER_LAUNCH // (len(band) * band.length))
+            for first in range(start, stop, rows_at_once):
+                end = min(first + rows_at_once, stop)
+                kernel(pieces, band.stripe.source_rows(located.between, first, end, 0), address)
+                address += (end - first) * len(band) * band.length
         self._copier.synchronize()

@@ -1,4 +1,4 @@
-"""Cuts a band's positions into chunks, each one grant's worth, and picks their path."""
+"""Cuts a band into chunks, each one grant's worth, and a direct chunk into writes."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ MAX_GRANT_ROWS = 1 << 20
 
 
 class Chunk(Struct, frozen=True, array_like=True):
-    """Some pieces of one band, at some positions. Staging holds it piece by piece."""
+    """Some pieces of one band, at some positions of the prompt. Staging holds it piece by piece."""
 
     band: int
     first_piece: int
@@ -26,27 +26,33 @@ class Chunk(Struct, frozen=True, array_like=True):
     stop: int
     # It is written into decode's pool, and not into its staging.
     direct: bool = False
-    # It was offered before its forward pass had ended.
-    ahead: bool = False
 
     @property
     def pieces(self) -> slice:
         return slice(self.first_piece, self.stop_piece)
 
     def size(self, band: Band) -> int:
-        return (self.stop_piece - self.first_piece) * (self.stop - self.start) * band.length
+        """In a striped band it can turn out smaller."""
+        return (self.stop_piece - self.first_piece) * self._piece_bytes(band)
 
-    def split(self, band: Band, size: int) -> tuple["Chunk", "Chunk | None"]:
-        """The first pieces, as many as fit `size` bytes but at least one, and the rest if any."""
-        cut = self.first_piece + max(1, size // ((self.stop - self.start) * band.length))
-        if cut >= self.stop_piece:
-            return self, None
-        return replace(self, stop_piece=cut), replace(self, first_piece=cut)
+    def head(self, band: Band, piece_bytes: float, size: float) -> "Chunk":
+        """Its first positions and pieces, within `piece_bytes` for each piece and `size` in all.
 
-    def within(self, start: int, stop: int) -> "Chunk":
-        """Only the positions from `start` to `stop`, which may be none."""
-        start = max(start, self.start)
-        return replace(self, start=start, stop=max(start, min(stop, self.stop)))
+        Many rows of few buffers miss the TLB less than the opposite, and pack twice as fast.
+        """
+        rows = int(min(piece_bytes / band.length, MAX_GRANT_ROWS))
+        stop = min(self.stop, self.start + min(band.stripe.positions_for(rows), MAX_GRANT_ROWS))
+        head, pieces = replace(self, stop=stop), self.stop_piece - self.first_piece
+        most = max(1, int(min(size / head._piece_bytes(band), pieces)))
+        return replace(head, stop_piece=self.first_piece + _even_step(pieces, most))
+
+    def first_pieces(self, band: Band, size: int) -> "Chunk":
+        """As many as fit `size` bytes, but at least one."""
+        fitting = max(1, size // self._piece_bytes(band))
+        return replace(self, stop_piece=min(self.stop_piece, self.first_piece + fitting))
+
+    def _piece_bytes(self, band: Band) -> int:
+        return band.stripe.most_among(self.stop - self.start) * band.length
 
 
 @dataclass(frozen=True)
@@ -73,50 +79,27 @@ class PathRule:
         return excess * self.min_run_bytes <= len(band) * positions * band.length
 
 
-def packed_chunks(
-    index: int, band: Band, start: int, stop: int, slot_bytes: int, chunk_bytes: int = 0
-) -> Iterator[Chunk]:
-    """Each piece fits one slot, so a chunk can be split to fit whatever staging is free.
-
-    A chunk takes many rows of few buffers, which misses the TLB less and packs twice as fast.
-    """
-    most_rows = slot_bytes // band.length
-    for first in range(start, stop, most_rows):
-        end = min(first + most_rows, stop)
-        most_pieces = max(slot_bytes, chunk_bytes) // ((end - first) * band.length)
-        pieces = _even_step(len(band), most_pieces)
-        for piece in range(0, len(band), pieces):
-            yield Chunk(index, piece, min(piece + pieces, len(band)), first, end)
-
-
-def direct_chunks(index: int, band: Band, start: int, stop: int, size: int) -> Iterator[Chunk]:
-    """Chunks of at most `size` bytes."""
-    piece_bytes = min(size, MAX_GRANT_ROWS * band.length)
-    chunks = packed_chunks(index, band, start, stop, piece_bytes, size)
-    return (replace(chunk, direct=True) for chunk in chunks)
-
-
 def direct_writes(
-    chunk: Chunk, band: Band, breaks: Sequence[int], limits: ChunkLimits, piece_bytes: int
-) -> Iterator[tuple[Chunk, int]]:
-    """Cuts a direct chunk into what single writes can carry. Each comes with its number of runs.
+    pieces: range, rows: int, length: int, breaks: Sequence[int], limits: ChunkLimits, piece: int
+) -> Iterator[tuple[range, slice, int]]:
+    """Cuts `rows` of `pieces` into what single writes can carry, each with its number of runs.
 
-    `breaks` are the positions, in order, at which a new run of bytes begins.
+    `breaks` are the rows, in order, at which a new run of bytes begins. A write has at most
+    `piece` bytes of each piece.
     """
-    pieces, start = chunk.stop_piece - chunk.first_piece, chunk.start
     # A write takes as many runs as fill it, with a descriptor for each run in each piece.
-    most_runs = max(1, limits.descriptors // pieces) if limits.descriptors else len(breaks) + 1
-    while start < chunk.stop:
+    most_runs = max(1, limits.descriptors // len(pieces)) if limits.descriptors else len(breaks) + 1
+    start = 0
+    while start < rows:
         first = bisect_right(breaks, start)
-        stop = min(chunk.stop, start + piece_bytes // band.length)
+        stop = min(rows, start + piece // length)
         if first + most_runs <= len(breaks):
             stop = min(stop, breaks[first + most_runs - 1])
         runs = bisect_left(breaks, stop) - first + 1
-        most = limits.direct_bytes // ((stop - start) * band.length)
-        step = _even_step(pieces, min(most, limits.descriptors or most))
-        for piece in range(chunk.first_piece, chunk.stop_piece, step):
-            end = min(piece + step, chunk.stop_piece)
-            yield replace(chunk, first_piece=piece, stop_piece=end, start=start, stop=stop), runs
+        most = limits.direct_bytes // ((stop - start) * length)
+        step = _even_step(len(pieces), min(most, limits.descriptors or most))
+        for at in range(0, len(pieces), step):
+            yield pieces[at : at + step], slice(start, stop), runs
         start = stop
 
 

@@ -4,7 +4,7 @@ from sgl_disagg_ext.layout.geometry import Layout
 from sgl_disagg_ext.layout.rows import ceil_div
 
 MOST_STEPS = 16
-# A request with fewer steps than this is sent in one piece, and keeps its early grants.
+# A request with fewer steps than this is sent in one piece.
 FEWEST_STEPS = 4
 
 

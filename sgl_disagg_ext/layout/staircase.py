@@ -1,83 +1,78 @@
-"""Readiness along the layer axis: how far each piece of a band has been offered.
+"""Progress along two axes at once: layers, or pieces in the order of their layers, and positions.
 
-During a forward pass, the early layers have more final positions than the late ones. An offer
-raises some pieces to a position, and what it adds is a few rectangles of pieces by positions.
+During a forward pass the early layers have more final positions than the late ones. So what has
+been computed, granted or written is always shaped like a staircase that falls from left to right.
 """
 
-from collections.abc import Iterable, Set
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from sgl_disagg_ext.layout.geometry import Layout, Stream
-from sgl_disagg_ext.layout.plan import Band, Indices, Plan, Side
+from sgl_disagg_ext.layout.geometry import Layout
+from sgl_disagg_ext.layout.plan import Band, Plan, Side
+
+# A draft runs after all layers, and an opaque buffer has no known one. Both count as this layer.
+_AFTER_THE_PASS = 1 << 30
+ALL_LAYERS = _AFTER_THE_PASS + 1
+_ENDLESS = 1 << 62
+
+
+class Gap(NamedTuple):
+    """From `left` to `right`, the staircase has reached `bottom`. Its neighbour is at `top`."""
+
+    left: int
+    right: int
+    bottom: int
+    top: int
 
 
 class Staircase:
-    def __init__(self, band: Band) -> None:
-        self._band = band
-        # Each step is a run of pieces, and the position up to which they have been offered.
-        self._steps = [(range(len(band)), 0)]
+    """It begins at the height `floor`, and has nothing to the left of `left`."""
 
-    def lies_within(self, buffers: Set[int]) -> bool:
-        return set(self._buffers) <= buffers
+    def __init__(self, floor: int = 0, left: int = 0) -> None:
+        self._left = left
+        # Each step's right edge and height, from left to right.
+        self.steps = [(_ENDLESS, floor)]
 
-    def rise(
-        self, start: int, stop: int, buffers: Set[int] | None = None
-    ) -> list[tuple[slice, int]]:
-        """Offer `start` to `stop` of the source's `buffers`, or of all.
+    @property
+    def height(self) -> int:
+        return self.steps[0][1]
 
-        Returns what had not been offered before: runs of pieces, each with its first new position.
-        """
-        news, steps = [], []
-        for pieces, reached in self._steps:
-            for run, is_offered in self._runs(pieces, buffers):
-                is_news = is_offered and max(reached, start) < stop
-                steps.append((run, stop if is_news else reached))
-                news += [(run, max(reached, start))] if is_news else []
-        self._steps = _joined(steps)
-        return [(slice(run.start, run.stop), since) for run, since in _joined(news)]
+    def covers(self, right: int, height: int) -> bool:
+        return any(edge >= right and reached >= height for edge, reached in self.steps)
 
-    @cached_property
-    def _buffers(self) -> list[int]:
-        return list(self._band.source.buffer.tolist())
+    def gaps(self, right: int, height: int) -> list[Gap]:
+        """What it lacks of the rectangle that reaches to `right` and `height`."""
+        gaps, left, top = [], self._left, height
+        for edge, reached in self.steps:
+            if left < min(edge, right) and reached < height:
+                gaps.append(Gap(left, min(edge, right), reached, top))
+            left, top = edge, min(reached, height)
+        return gaps
 
-    def _runs(self, pieces: range, buffers: Set[int] | None) -> list[tuple[range, int]]:
-        """Cuts `pieces` where they enter or leave `buffers`, and says which runs are in them."""
-        if buffers is None:
-            return [(pieces, True)]
-        return _joined((range(at, at + 1), self._buffers[at] in buffers) for at in pieces)
+    def rise(self, right: int, height: int) -> None:
+        if right > self._left and not self.covers(right, height):
+            kept = (step for step in self.steps if step[0] > right or step[1] > height)
+            self.steps = sorted([*kept, (right, height)])
 
 
-def _joined(runs: Iterable[tuple[range, int]]) -> list[tuple[range, int]]:
-    """Neighbours with the same value become one."""
-    joined: list[tuple[range, int]] = []
-    for run, value in runs:
-        if joined and (joined[-1][0].stop, joined[-1][1]) == (run.start, value):
-            run = range(joined.pop()[0].start, run.stop)
-        joined.append((run, value))
-    return joined
+def in_layer_order(plan: Plan, source: Layout) -> tuple[Plan, list[list[int]]]:
+    """Reorders each band, so that a group of layers is one run of pieces. Also gives the layers."""
+    bands, layers = [], []
+    of_buffers = {
+        stream.name: np.array(
+            [_AFTER_THE_PASS if part.draft or part.opaque else n for part, n in stream.buffers()]
+        )
+        for stream in source.streams
+    }
+    for band in plan:
+        own = of_buffers[band.stream][band.source.buffer]
+        bands.append(_reordered(band, np.argsort(own, kind="stable")))
+        layers.append(sorted(own.tolist()))
+    return tuple(bands), layers
 
 
-@lru_cache(maxsize=64)
-def layers_of(stream: Stream) -> Indices:
-    """Each buffer's layer. A draft runs after all layers, and an opaque buffer has no known one."""
-    never = 1 << 30
-    layers = (never if part.draft or part.opaque else layer for part, layer in stream.buffers())
-    return np.fromiter(layers, dtype=np.int64)
-
-
-def in_layer_order(plan: Plan, source: Layout) -> Plan:
-    """A plan has all of K before all of V. In this one, a group of layers is one run of pieces."""
-    layers = {stream.name: layers_of(stream) for stream in source.streams}
-    return tuple(
-        part_of(band, np.argsort(layers[band.stream][band.source.buffer], kind="stable"))
-        for band in plan
-    )
-
-
-def part_of(band: Band, pieces: slice | Indices) -> Band:
-    """The band of only these pieces, which it numbers from 0."""
-    source, target = (Side(*(x[pieces] for x in side)) for side in (band.source, band.target))
+def _reordered(band: Band, order: np.ndarray) -> Band:
+    source, target = (Side(*(x[order] for x in side)) for side in (band.source, band.target))
     return replace(band, source=source, target=target)

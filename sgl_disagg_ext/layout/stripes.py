@@ -1,8 +1,8 @@
 """Ownership along the token axis, for ranks that take turns to hold a request's rows.
 
 SGLang numbers a request's rows alike on all such ranks. Block `b` of those rows lives on rank
-`b % ranks`, as its block `b // ranks`. A band moves one rank's blocks, so its chunks count only
-those positions, without gaps. Offers still count the positions of the whole prompt.
+`b % ranks`, as its block `b // ranks`. A band moves one rank's blocks. Offers and grants count the
+positions of the whole prompt, and `own_positions` turns those into the stripe's own.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,15 @@ class Stripe(NamedTuple):
         turns, rest = divmod(position, self.ranks * self.block_rows)
         into_own_block = rest - (self.rank - rotation) % self.ranks * self.block_rows
         return turns * self.block_rows + min(max(into_own_block, 0), self.block_rows)
+
+    def most_among(self, positions: int) -> int:
+        """How many of so many neighbouring positions can be in the stripe, at any rotation."""
+        turns, rest = divmod(positions, self.ranks * self.block_rows)
+        return turns * self.block_rows + min(rest, self.block_rows)
+
+    def positions_for(self, rows: int) -> int:
+        """So many neighbouring positions have at most `rows` in the stripe."""
+        return rows // self.block_rows * self.block_rows * self.ranks or rows
 
     def source_rows(self, between: RowsBetween, start: int, stop: int, rotation: int) -> Indices:
         rows = self._select(between, start, stop, rotation)

@@ -24,7 +24,6 @@ Step = Callable[[Any], None]
 # Several of SGLang's steps allow context parallelism only with the backends that they list. So a
 # server that has it goes by this name until its flags are resolved.
 _LISTED_NAME = "mooncake"
-_renamed: set[int] = set()
 
 
 def sglang_is_tested() -> bool:
@@ -67,7 +66,6 @@ def _when_chosen(server_args: Any, previous: Step) -> None:
             _check_launch(server_args, config)
             if unsupported.has_context_parallelism(config):
                 _go_by(server_args, _LISTED_NAME)
-                _renamed.add(id(server_args))
     previous(server_args)
 
 
@@ -81,6 +79,19 @@ def _replace_built_in(server_args: Any) -> None:
             force_tcp()
         os.environ[REPLACED] = asked
         _go_by(server_args, BACKEND_NAME)
+
+
+def _goes_by_listed_name(server_args: Any) -> bool:
+    """The arguments themselves keep the name that the user gave."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    config, asked = resolving_view(server_args), server_args.disaggregation_transfer_backend
+    if (
+        config.disaggregation_transfer_backend != _LISTED_NAME
+        or config.disaggregation_mode == "null"
+    ):
+        return False
+    return asked == BACKEND_NAME or (asked in BUILT_IN_NAMES and replaces_mooncake())
 
 
 def _go_by(server_args: Any, name: str) -> None:
@@ -158,8 +169,7 @@ def _inlined(ib_devices: str) -> str:
 def _when_resolved(server_args: Any, previous: Step) -> None:
     """Checks again after SGLang's last step, because some models turn features on themselves."""
     previous(server_args)
-    if id(server_args) in _renamed:
-        _renamed.remove(id(server_args))
+    if _goes_by_listed_name(server_args):
         _go_by(server_args, BACKEND_NAME)
     config = _config_if_chosen(server_args)
     if config is not None and config.disaggregation_mode != "null":

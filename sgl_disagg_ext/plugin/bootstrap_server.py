@@ -5,7 +5,8 @@ from sglang.srt.disaggregation.base.conn import BaseKVBootstrapServer
 from sgl_disagg_ext.bootstrap.server import BootstrapServer
 from sgl_disagg_ext.plugin import server_key
 from sgl_disagg_ext.proofs import new_instance_id
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.doors import DoorLog
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import Identity
 from sgl_disagg_ext.settings import Settings
 
@@ -15,4 +16,5 @@ class ExtKVBootstrapServer(BaseKVBootstrapServer):
         settings = Settings.from_env()
         instance = new_instance_id(server_key.read())
         identity = Identity(PROTOCOL_VERSION, instance, bool(settings.bootstrap_url))
-        self.server = BootstrapServer(host, port, settings.token, identity).start()
+        doors = DoorLog(settings.one_sided_timeout)
+        self.server = BootstrapServer(host, port, settings.token, identity, doors).start()

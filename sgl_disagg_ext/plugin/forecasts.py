@@ -1,13 +1,13 @@
 """Works out, before a forward pass, the pages and states that SGLang will send after it.
 
-A wrong forecast costs only time, because `protocol/ahead.py` compares it with the truth.
+A wrong forecast costs only time, because `protocol/source.py` compares it with the truth.
 """
 
 from typing import Any
 
 from sgl_disagg_ext.layout.layer_steps import LayerSteps
-from sgl_disagg_ext.protocol.ahead import Forecast
 from sgl_disagg_ext.protocol.outgoing import Outgoing
+from sgl_disagg_ext.protocol.source import Forecast
 from sgl_disagg_ext.transfer.prefill import PrefillRank
 
 # Any other part of a recurrent state may be written outside its own layer.

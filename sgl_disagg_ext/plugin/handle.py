@@ -8,7 +8,8 @@ from sglang.srt.runtime_context import get_parallel
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.plugin.tracing import identify
-from sgl_disagg_ext.protocol.states import Failure, Room, Status, failure
+from sgl_disagg_ext.protocol.failures import Failure, failure
+from sgl_disagg_ext.protocol.states import Room, Status
 
 ABORTED = failure("aborted", "the request was aborted")
 SIBLING_FAILED = failure("aborted", "another rank of this server gave the request up")

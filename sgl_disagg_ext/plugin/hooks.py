@@ -1,12 +1,15 @@
-"""Every place where we reach into SGLang, but for `layerwise.py`.
+"""Every place where we reach into SGLang. Start-up checks each of them.
 
-Each hook does nothing under another backend.
+`HOOKS` has the functions that we wrap, and each does nothing under another backend. `NAMES` has the
+places where we only set, replace or offer an attribute, which would fail silently after a rename.
 """
 
 import os
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from pkgutil import resolve_name
+from types import CodeType
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
@@ -115,6 +118,29 @@ HOOKS: dict[str, Hook] = {
     **{f"sglang.srt.{target}": _when_serving(hook) for target, hook in _WHEN_SERVING.items()},
 }
 
+# For each module under `sglang.srt`: names that its code must still use.
+NAMES = {
+    # `arguments.py` follows these two steps of resolving the flags.
+    "arg_groups.pipeline": ("handle_pd_disaggregation", release().last_resolution_step),
+    "disaggregation.decode": (
+        # These four keep a failed request's pages for as long as a write may reach them.
+        "deferred_kv_release_timeout",
+        "enable_deferred_decode_kv_release",
+        "ensure_abort_notified",
+        "is_abort_release_safe",
+        "kv_checksum_computer",
+    ),
+    "disaggregation.prefill": (release().send_event, "kv_checksum_computer"),
+    # `intake.py` reads the first, and `retraction.py` resets the second.
+    "managers.tokenizer_manager": ("_sub_obj_cache",),
+    "managers.scheduler": ("last_batch", "run_batch"),
+    # `layerwise.py` wraps these, and `run_batch`, on the scheduler's own objects.
+    "layers.attention.base_attn_backend": ("forward",),
+    "layers.attention.hybrid_linear_attn_backend": ("linear_attn_backend",),
+    # Under SGLang 0.5, `intake.py` wraps these routes.
+    "entrypoints.http_server": ("/health", "/health_generate"),
+}
+
 
 @cache
 def install() -> None:
@@ -127,6 +153,9 @@ def verify() -> None:
     """Raises if a hook did not take hold, which SGLang itself would only log."""
     HookRegistry.apply_hooks()
     missing = [target for target, hook in HOOKS.items() if not _wraps(target, hook)]
+    for module, names in NAMES.items():
+        used = _names_in(f"sglang.srt.{module}")
+        missing += [f"{name} in sglang.srt.{module}" for name in names if name not in used]
     if missing:
         raise ConfigError(
             f"{BACKEND_NAME} could not hook {', '.join(missing)}. SGLang {sglang_version()} "
@@ -144,6 +173,18 @@ def _wraps(target: str, hook: Hook) -> bool:
             return True
         function = getattr(function, "__wrapped__", None)
     return False
+
+
+@cache
+def _names_in(module: str) -> set[object]:
+    """The names and constants in a module's code, which is read but not run."""
+    spec, names = find_spec(module), set[object]()
+    codes = [spec.loader.get_code(module)] if spec and spec.loader else []  # type: ignore[attr-defined]
+    while codes:
+        code = codes.pop()
+        names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+        codes += (each for each in code.co_consts if isinstance(each, CodeType))
+    return names
 
 
 def _add_backend_member() -> None:

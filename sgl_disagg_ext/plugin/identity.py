@@ -17,7 +17,7 @@ from sgl_disagg_ext.plugin.fingerprint import bytes_of
 from sgl_disagg_ext.plugin.placement import own_http_address
 from sgl_disagg_ext.plugin.release import release
 from sgl_disagg_ext.protocol.facts import UNCHECKED, About
-from sgl_disagg_ext.protocol.states import MAX_DETAIL
+from sgl_disagg_ext.protocol.failures import MAX_DETAIL
 
 # The layout's dtype says all that there is to say of these.
 _PLAIN_RECIPES = (None, "auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")

@@ -1,25 +1,25 @@
-"""Hooks that report a rejected request to the other server, and that fail health checks.
+"""Hooks that report what reaches this server's door, and that fail health checks.
 
-A request can be turned down or aborted at three doors before it has a sender or a receiver: the
+A request can be turned down or aborted in three places before it has a sender or a receiver: the
 OpenAI routes, the tokenizer and the scheduler. Each reports only what did not pass it.
 """
 
 import contextlib
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 from fastapi import HTTPException
 from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
-from sglang.srt.runtime_context import get_disagg, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
 
 from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.plugin import health, server_key
 from sgl_disagg_ext.plugin.placement import own_bootstrap_address
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.transfer.rejections import Rejections
+from sgl_disagg_ext.transfer.door import Door, Half
 
 _ABORTED = "it was aborted before it was scheduled"
 # What the OpenAI route that is being served has passed on to the tokenizer.
@@ -27,12 +27,23 @@ _passed_on: ContextVar[list[Any] | None] = ContextVar("passed_on", default=None)
 
 
 @cache
-def rejections() -> Rejections:
-    side = get_disagg().disaggregation_mode
-    return Rejections(side, Settings.from_env(), server_key.read() if side == "prefill" else "")
+def door() -> Door:
+    role = get_disagg().disaggregation_mode
+    return Door(role, Settings.from_env(), server_key.read() if role == "prefill" else "")
+
+
+def note_if_doorless(address: str) -> None:
+    """The legacy gRPC server of SGLang 0.5 has a request manager of its own, which has no hook."""
+    if getattr(get_serving(), "smg_grpc_mode", False):
+        door().cannot_see(address)
 
 
 def _announce(request: Any, reason: object) -> None:
+    for address, room in _halves(request):
+        door().reject(address, room, reason)
+
+
+def _halves(request: Any) -> Iterator[Half]:
     """A batch has a list in each of its fields, or one host and port for all."""
     fields = [getattr(request, f"bootstrap_{name}", None) for name in ("host", "port", "room")]
     config, rooms = get_disagg(), fields[2] if isinstance(fields[2], list) else [fields[2]]
@@ -44,7 +55,8 @@ def _announce(request: Any, reason: object) -> None:
             address = own_bootstrap_address()
         else:
             address = join_address(host, port or config.disaggregation_bootstrap_port)
-        rejections().announce(address, room, reason)
+        if 0 < room < 1 << 63:
+            yield address, room
 
 
 async def announce_route_rejection(
@@ -52,7 +64,8 @@ async def announce_route_rejection(
 ) -> Any:
     passed_on: list[Any] = []
     _passed_on.set(passed_on)
-    response = await original(serving, request, *args, **kwargs)
+    with door().holding(_halves(request)):
+        response = await original(serving, request, *args, **kwargs)
     if getattr(response, "status_code", 200) >= 400 and not passed_on:
         _announce(request, bytes(response.body).decode(errors="replace"))
     return response
@@ -65,9 +78,13 @@ async def announce_undispatched(
         passed_on.append(obj)
     reason: object = _ABORTED
     try:
-        async with contextlib.aclosing(original(tokenizer, obj, *args, **kwargs)) as responses:
-            async for response in responses:
-                yield response
+        with door().holding(halves := list(_halves(obj))) as leave:
+            async with contextlib.aclosing(original(tokenizer, obj, *args, **kwargs)) as responses:
+                async for response in responses:
+                    # A single request that has its first token needs no more reports.
+                    if len(halves) == 1:
+                        leave()
+                    yield response
     except Exception as error:
         reason = getattr(error, "detail", None) or str(error)
         raise

@@ -21,8 +21,9 @@ from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import budget, layerwise, placement
 from sgl_disagg_ext.plugin.followers import health_reporter
 from sgl_disagg_ext.plugin.identity import Identity
+from sgl_disagg_ext.plugin.intake import note_if_doorless
 from sgl_disagg_ext.plugin.memory import can_offload, is_cuda, memory_of, wire_for
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.topology import Registration
 from sgl_disagg_ext.settings import MIB
@@ -33,6 +34,8 @@ from sgl_disagg_ext.transfer.prefill import PrefillRank
 # A process has one scheduler, and SGLang hands it to neither the manager nor most hooks.
 _schedulers: list[Any] = []
 _closers: list[Callable[[], None]] = []
+# A step's bytes are spread over several bands and links.
+_SMALLEST_SHARE_OF_A_STEP = 8
 
 
 def current_scheduler() -> Any:
@@ -103,7 +106,7 @@ class ExtKVManager(BaseKVManager):
         if settings.layerwise and role == "prefill":
             step_bytes = wire.costs.layer_step_bytes(settings.layer_step_kb)
             steps = layerwise.steps_for(scheduler, memory.shard.layout, step_bytes)
-            limits["ahead_tokens"] = steps.fewest_tokens if steps else 0
+            limits["least_step_bytes"] = step_bytes // _SMALLEST_SHARE_OF_A_STEP
         self.node = Node(role, host, memory, wire, settings, **limits)
         if role == "prefill":
             self._start_prefill()
@@ -122,6 +125,8 @@ class ExtKVManager(BaseKVManager):
         self._client = BootstrapClient(
             self.node.settings, self.node.limits.peer_timeout, key=placement.agreed_server_key()
         )
+        self.prefill.watch_doors(self._client, self.bootstrap_address)
+        note_if_doorless(self.bootstrap_address)
         position = self.node.shard.position
         if position.dp_size > 1:
             self.room_claims = RoomClaims(self._client, self.bootstrap_address, position.dp_rank)

@@ -7,7 +7,7 @@ from sglang.srt.disaggregation.base.conn import BaseKVReceiver
 
 from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
 from sgl_disagg_ext.plugin.identity import prompt_length
-from sgl_disagg_ext.plugin.intake import rejections
+from sgl_disagg_ext.plugin.intake import door, note_if_doorless
 from sgl_disagg_ext.plugin.pools import plain_indices
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.routing import ANY_DP_RANK, FIND_DP_RANK, Route
@@ -40,6 +40,7 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
 
     def init(self, prefill_dp_rank: int) -> None:
         self.route.dp_rank = prefill_dp_rank
+        note_if_doorless(self.route.address)
         self.kv_mgr.decode.connect(self.route)
 
     def send_metadata(
@@ -71,4 +72,4 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
             return
         # No link carried the failure, so prefill would wait for this request in vain.
         if self.kv_mgr.node.shard.group_rank == 0:
-            rejections().announce(self.route.address, self.bootstrap_room, why.detail)
+            door().reject(self.route.address, self.bootstrap_room, why.detail)

@@ -27,6 +27,8 @@ class Release1_0:
     queued_abort = f"{_RETIRER}.abort"
     rejection = f"{_RETIRER}.retire_unadmitted"
     retraction = "managers.schedule_batch.retract_decode"
+    # SGLang puts an event here on a sender while the KV of its next send is still being written.
+    send_event = "_next_send_wait_event"
     # Whether each health check calls `health_check`. If not, that is called once, at start-up.
     hooks_each_health_check = True
     # Whether `forecasts.py` knows this release's requests and pools.
@@ -75,6 +77,7 @@ class Release0_5(Release1_0):
     health_check = "managers.tokenizer_manager.TokenizerManager.init_disaggregation"
     queued_abort = rejection = "managers.scheduler.Scheduler._release_aborted_request"
     retraction = "managers.schedule_batch.ScheduleBatch.retract_decode"
+    send_event = "_early_send_wait_event"
     hooks_each_health_check = False
     forecasts_pages = False
 

@@ -26,4 +26,4 @@ def load_and_verify() -> int:
     for kind, ours in hooks.CLASSES.items():
         if (found := utils.get_kv_class(utils.TransferBackend(BACKEND_NAME), kind)) is not ours:
             raise LookupError(f"SGLang would use {found} in place of {ours.__name__}")
-    return len(hooks.HOOKS)
+    return len(hooks.HOOKS) + sum(map(len, hooks.NAMES.values()))

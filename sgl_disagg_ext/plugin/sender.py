@@ -6,10 +6,10 @@ from typing import Any
 from sglang.srt.disaggregation.base.conn import BaseKVSender, KVTransferMetric
 
 from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
-from sgl_disagg_ext.plugin.intake import rejections
+from sgl_disagg_ext.plugin.intake import door
 from sgl_disagg_ext.plugin.pools import plain_indices
+from sgl_disagg_ext.protocol.failures import failure
 from sgl_disagg_ext.protocol.outgoing import Outgoing
-from sgl_disagg_ext.protocol.states import failure
 from sgl_disagg_ext.transfer.offers import Computed
 
 
@@ -95,4 +95,4 @@ class ExtKVSender(RoomHandle, BaseKVSender):
             )
             self._give_up(failure("rejected", detail))
             if leads:
-                rejections().announce(manager.bootstrap_address, room, detail)
+                door().reject(manager.bootstrap_address, room, detail)

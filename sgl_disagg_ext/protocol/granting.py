@@ -1,220 +1,232 @@
-"""Decides which chunks decode grants and when, and gives each its slots or its rows."""
+"""Decides which chunks the receiver grants and when, and gives each its slots or its rows.
 
-from collections.abc import Iterator
+What has been offered is granted first, a few chunks at a time on each link. Beyond that, a download
+is granted early. An early grant waits for the model, and is withheld if its sender freezes
+meanwhile, so early grants have small budgets of their own.
+"""
+
+import itertools
+from bisect import bisect_left
+from collections import OrderedDict
 from dataclasses import dataclass, field
+from math import inf
 
 from msgspec.structs import replace
 
-from sgl_disagg_ext.layout.chunks import (
-    CHUNKS_IN_FLIGHT,
-    MAX_GRANT_ROWS,
-    Chunk,
-    PathRule,
-    packed_chunks,
-)
+from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT, Chunk
 from sgl_disagg_ext.layout.geometry import KV
-from sgl_disagg_ext.layout.rows import ceil_div
-from sgl_disagg_ext.layout.stripes import EVERY_ROW
+from sgl_disagg_ext.layout.rows import ceil_div, run_breaks
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink, PrefillMember
-from sgl_disagg_ext.protocol.limits import MAX_EARLY_GRANTS
-from sgl_disagg_ext.protocol.machine import Machine
+from sgl_disagg_ext.protocol.incoming import Downlink, Download, Incoming, IssuedGrant
+from sgl_disagg_ext.protocol.limits import MAX_GRANTS
+from sgl_disagg_ext.protocol.local import Local
+from sgl_disagg_ext.protocol.slots import Run
 from sgl_disagg_ext.protocol.withheld import Withheld
 
-# An early grant waits through the whole prefill, and is withheld if that prefill freezes. So only
-# a few requests of a link are sure to have one, and together they hold a small part of the slots.
-# More may have direct ones, until these pin half of what may be withheld. The rest wait in line.
-_EARLY_SLOTS_DIVISOR = 4
+_MAX_EARLY_GRANTS = MAX_GRANTS - CHUNKS_IN_FLIGHT
+# The first few requests of a link are always granted early. More have early direct grants while
+# all of these together cover this share of what may be withheld.
 _SHARE_OF_WITHHOLD_LIMIT = 0.5
 
 
 @dataclass(eq=False)
 class Granting:
-    side: Machine[PrefillLink]
+    local: Local
     withheld: Withheld
-    numbers: Iterator[int]
-    # Links with offered chunks that are queued or in flight, in the order of their turns.
-    busy: dict[PrefillLink, None] = field(default_factory=dict)
-    _busy_servers: int = 1
-    # Members that have had neither early grants nor an offer, oldest first.
-    in_line: dict[PrefillMember, None] = field(default_factory=dict)
-    _early_packed: list[Arrival] = field(default_factory=list)
-    # Requests whose pages an early grant may still expose.
+    # Links on which something has changed, in the order of their turns.
+    _due: OrderedDict[Downlink, None] = field(default_factory=OrderedDict)
+    _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    # The requests with an early direct grant, and the sum of their rows.
     _pinned: set[Incoming] = field(default_factory=set)
+    _pinned_rows: int = 0
 
-    def enqueue(self, member: PrefillMember, chunks: list[Chunk], failures: int) -> None:
-        member.held += ((chunk, failures) for chunk in chunks)
-        if not member.held or member.awaits_withdrawn_chunks:
-            return
-        # Withdrawing chunks can empty a queue whose member still has a turn.
-        if not member.queue and not (member.withdrawn and member in member.link.turns):
-            member.link.turns.append(member)
-        self.busy.setdefault(member.link)
-        member.queue += member.held
-        member.held.clear()
+    def wake(self, link: Downlink, download: Download | None = None) -> None:
+        self._due[link] = None
+        if download is not None and not download.incoming.ended:
+            link.turns.setdefault(download)
 
     def grant(self) -> None:
-        """Take the links in turn, and the requests of a link in turn."""
-        if not self.busy:
-            return
-        self.busy = {link: None for link in self.busy if link.turns or link.chunks_in_flight}
-        self._busy_servers = max(1, len({link.server for link in self.busy}))
-        while ready := [link for link in self.busy if self._can_grant(link)]:
-            for link in ready:
-                if self._can_grant(link):
-                    self._grant_next(link)
-                    self.busy[link] = self.busy.pop(link)
-
-    def grant_early(self, rule: PathRule) -> None:
-        """Grant what prefill can then write without asking, to as many in line as may have it."""
-        self._pinned = {incoming for incoming in self._pinned if incoming.page_writers}
-        full: set[PrefillLink] = set()
-        for member in list(self.in_line):
-            if (link := member.link) in full:
-                continue
-            waiting = {arrival.member for arrival in link.arrivals.values() if arrival.early}
-            is_among_first = len(waiting) < self.side.limits.early_requests
-            if is_among_first or self._may_pin(member.incoming):
-                self._grant_bands(member, rule, may_pack=is_among_first)
-            if is_among_first or member.granted_early:
-                del self.in_line[member]
+        """Take the links in turn, and the downloads of a link in turn."""
+        while self._due:
+            link, _ = self._due.popitem(last=False)
+            if self._grant_offered(link):
+                self._due[link] = None
             else:
-                full.add(link)
+                self._grant_to_line(link)
 
-    def _may_pin(self, incoming: Incoming) -> bool:
-        limits, pinned = self.side.limits, self._pinned | {incoming}
-        share = limits.withhold_limit * _SHARE_OF_WITHHOLD_LIMIT
-        rows = sum(len(each.rows[KV].rows) for each in pinned)
-        fits_the_pool = rows <= share * self.side.pools.capacity[KV]
-        return fits_the_pool and len(pinned) <= share * limits.most_requests
+    def forget(self, incoming: Incoming) -> None:
+        if incoming in self._pinned:
+            self._pinned.remove(incoming)
+            self._pinned_rows -= len(incoming.rows[KV].rows)
+        for download in incoming.downloads:
+            link = download.link
+            link.turns.pop(download, None)
+            link.line.pop(download, None)
+            link.granted_early.discard(download)
+            self.wake(link)
 
-    def _grant_bands(self, member: PrefillMember, rule: PathRule, may_pack: bool) -> None:
-        link, incoming, grants_left = member.link, member.incoming, MAX_EARLY_GRANTS
-        # A request that is offered layer by layer has its packed chunks granted step by step.
-        may_pack &= not 0 < link.ahead_tokens <= incoming.pages * self.side.shard.layout.page_size
-        for index, band in enumerate(link.plan):
-            if (own := incoming.rows.get(band.stream)) is None or not len(own.rows):
-                continue
-            whole = Chunk(index, 0, len(band), own.start, own.stop)
-            if incoming.goes_direct(band, range(own.start, own.stop), rule):
-                chunks = self._early_direct(link, whole)
-            else:
-                chunks = self._early_packed_chunks(link, whole) if may_pack else []
-            if 0 < len(chunks) <= grants_left and self._issue_early(member, chunks):
-                member.granted_early.add(index)
-                grants_left -= len(chunks)
+    def needs_slots(self, download: Download) -> bool:
+        attempt = download.attempt
+        return any(not chunk.direct for chunk, _ in attempt.retries) or any(
+            not self._goes_direct(download, band) for band in attempt.granted
+        )
 
-    def _early_direct(self, link: PrefillLink, whole: Chunk) -> list[Chunk]:
-        # Where decode has staging, the wire is slower than its kernels. So smaller grants after
-        # the offer, whose digests overlap the wire, are faster than one digest at the end.
-        overlaps = link.checksum and self.side.slots.count
-        too_large = overlaps and whole.size(link.plan[whole.band]) > link.direct_bytes
-        if too_large or whole.stop - whole.start > MAX_GRANT_ROWS:
-            return []
-        return [replace(whole, direct=True)]
+    def _grant_offered(self, link: Downlink) -> bool:
+        """Issues one grant if it can."""
+        while link.turns and link.in_flight < CHUNKS_IN_FLIGHT:
+            download = next(iter(link.turns))
+            if not download.awaits_earlier_attempt:
+                if (found := self._next_offered(download)) is not None:
+                    link.turns.move_to_end(download)
+                    return self._issue_offered(download, *found)
+                self._grant_rest_of_pass(download)
+            del link.turns[download]
+        return False
 
-    def _early_packed_chunks(self, link: PrefillLink, whole: Chunk) -> list[Chunk]:
-        band = link.plan[whole.band]
-        free_bytes = self._slots_for_early_grants(link) * self.side.staging.slot_bytes
-        most_rows = min(free_bytes // len(band), link.slot_bytes) // band.length
-        # Only the offer says which positions are in a stripe.
-        if band.stripe.ranks > 1 or whole.stop - whole.start > most_rows:
-            return []
-        sizes = link.slot_bytes, link.packed_bytes
-        return list(packed_chunks(whole.band, band, whole.start, whole.stop, *sizes))
+    def _next_offered(self, download: Download) -> tuple[Chunk, int] | None:
+        attempt, link = download.attempt, download.link
+        if attempt.retries:
+            return attempt.retries[0]
+        for index in attempt.granted:
+            band, offered = link.plan[index], attempt.offered.get(link.plan[index].stream)
+            for below, stop in reversed(offered.steps) if offered else ():
+                chunk = self._next_chunk(
+                    download, index, bisect_left(link.layers[index], below), stop
+                )
+                if chunk and (
+                    chunk.stop_piece == len(band) or chunk.size(band) >= link.least_step_bytes
+                ):
+                    return self._within_limits(link, chunk), 0
+        return None
 
-    def _slots_for_early_grants(self, link: PrefillLink) -> int:
-        """A third of a link's allowance is kept for the requests that prefill has finished."""
-        self._early_packed = [a for a in self._early_packed if a.number in a.member.link.arrivals]
-        in_all = (self.side.slots.count + 1) // _EARLY_SLOTS_DIVISOR
-        in_all -= sum(arrival.slots for arrival in self._early_packed)
-        own = self._allowance(link) * 2 // 3 - link.slots_held
-        return min(in_all, own, self._slots_left(link)) if self._has_a_slot(link) else 0
-
-    def _issue_early(self, member: PrefillMember, chunks: list[Chunk]) -> bool:
-        """Grants all of the chunks or none, and says which."""
-        if chunks[0].direct:
-            self._issue(member, chunks[0], None, early=True)
-            self._pinned.add(member.incoming)
-            return True
-        wanted = [self._slots_for(member.link, chunk) for chunk in chunks]
-        if sum(wanted) > self._slots_for_early_grants(member.link):
+    def _issue_offered(self, download: Download, chunk: Chunk, failures: int) -> bool:
+        link, band, run = download.link, download.link.plan[chunk.band], None
+        if not chunk.direct and not (run := self.local.slots.take(link.holder, chunk.size(band))):
+            link.turns.move_to_end(download, last=False)
             return False
-        runs = [self.side.slots.take_run(count, member.link.server) for count in wanted]
-        if list(map(len, runs)) != wanted:
-            for run in runs:
-                self.side.slots.give_back(run.start, len(run))
-            return False
-        for chunk, run in zip(chunks, runs, strict=True):
-            self._early_packed.append(self._issue(member, chunk, run, early=True))
+        issued = self._issue(download, chunk, run, failures, early=False)
+        if failures:
+            download.attempt.retries.popleft()
+            if issued.stop_piece < chunk.stop_piece:
+                rest = replace(chunk, first_piece=issued.stop_piece)
+                download.attempt.retries.appendleft((rest, failures))
         return True
 
-    def _can_grant(self, link: PrefillLink) -> bool:
-        while link.turns and not link.turns[0].queue:
-            link.turns.popleft()
-        flying = link.chunks_in_flight
-        if not link.turns:
-            return False
-        chunk, _ = link.turns[0].queue[0]
-        if chunk.direct:
-            return flying < CHUNKS_IN_FLIGHT
-        if flying >= self.side.slots.share(self._busy_servers) or not self._has_a_slot(link):
-            return False
-        left = self._slots_left(link)
-        if flying:
-            return self._slots_for(link, chunk) <= left
-        # With nothing in flight there is nothing to wait for, so the chunk is split to fit. A
-        # server that is over its share still gets one slot at a time, so that it never stops.
-        siblings = (other for other in self.busy if other.server == link.server)
-        return left > 0 or not any(other.chunks_in_flight for other in siblings)
+    def _grant_rest_of_pass(self, download: Download) -> None:
+        """The pass will soon reach its later layers, which then need no round trip."""
+        attempt, link = download.attempt, download.link
+        for index in list(attempt.granted):
+            if offered := attempt.offered.get(link.plan[index].stream):
+                self._grant_early(download, index, offered.height, self._may_pin(download.incoming))
 
-    def _grant_next(self, link: PrefillLink) -> None:
-        member = link.turns.popleft()
-        chunk, failures = member.queue.popleft()
-        band, run = link.plan[chunk.band], None
-        if not chunk.direct:
-            left = max(1, self._slots_left(link))
-            run = self.side.slots.take_run(min(self._slots_for(link, chunk), left), link.server)
-            chunk, rest = chunk.split(band, len(run) * self.side.staging.slot_bytes)
-            if rest is not None:
-                member.queue.appendleft((rest, failures))
-        if member.queue:
-            link.turns.append(member)
-        self._issue(member, chunk, run, failures=failures)
+    def _grant_to_line(self, link: Downlink) -> None:
+        # Without staging, the only way to expose fewer pages is to wait for each offer.
+        while link.line and (self.local.slots.count or not self.withheld.is_over_limit):
+            download = next(iter(link.line))
+            is_among_first = len(link.granted_early) < self.local.limits.early_requests
+            if not (is_among_first or self._may_pin(download.incoming)):
+                return
+            for index in list(download.attempt.granted):
+                band, own = link.plan[index], download.incoming.rows[link.plan[index].stream]
+                # A packed band is granted early only if all of it can be.
+                size = Chunk(index, 0, len(band), own.start, own.stop).size(band)
+                if self._goes_direct(download, index) or (
+                    is_among_first and size <= self.local.slots.early_bytes(link.holder)
+                ):
+                    self._grant_early(download, index, own.stop, may_pin=True)
+            if download.grants:
+                link.granted_early.add(download)
+            elif not is_among_first:
+                return
+            del link.line[download]
+
+    def _grant_early(self, download: Download, index: int, stop: int, may_pin: bool) -> None:
+        link, band, slots = download.link, download.link.plan[index], self.local.slots
+        while len(download.grants) < _MAX_EARLY_GRANTS and index in download.attempt.granted:
+            if (chunk := self._next_chunk(download, index, len(band), stop)) is None:
+                return
+            if chunk.direct:
+                # On a wire that is slower than the kernels, the digests of small chunks overlap it.
+                overlaps = link.checksum and slots.count
+                is_too_large = overlaps and chunk.size(band) > self.local.limits.chunks.direct_bytes
+                if is_too_large or not may_pin:
+                    return
+                self._pin(download.incoming)
+                self._issue(download, chunk.head(band, inf, inf), None)
+            elif budget := slots.early_bytes(link.holder):
+                chunk = self._within_limits(link, chunk).first_pieces(band, budget)
+                self._issue(download, chunk, slots.take_early(link.holder, chunk.size(band)))
+            else:
+                return
+
+    def _next_chunk(self, download: Download, index: int, pieces: int, stop: int) -> Chunk | None:
+        """Of a band's first `pieces` up to `stop`: the oldest that has not been granted."""
+        if not (gaps := download.attempt.granted[index].gaps(pieces, stop)):
+            return None
+        return Chunk(index, *gaps[-1], direct=self._goes_direct(download, index))
+
+    def _within_limits(self, link: Downlink, chunk: Chunk) -> Chunk:
+        band, direct_bytes = link.plan[chunk.band], self.local.limits.chunks.direct_bytes
+        if chunk.direct:
+            return chunk.head(band, direct_bytes, direct_bytes)
+        return chunk.head(band, link.slot_bytes, max(link.slot_bytes, link.packed_bytes))
+
+    def _goes_direct(self, download: Download, index: int) -> bool:
+        """Only this rank's rows count. The sender gathers its own if they are more scattered."""
+        if self.local.slots.count and self.withheld.is_over_limit:
+            return False
+        if index not in download.goes_direct:
+            band, rule = download.link.plan[index], self.local.limits.rule
+            rows, stripe = download.incoming.rows[band.stream].rows, band.stripe
+            runs = len(run_breaks(rows)) + 1 if rule.min_run_bytes else 1
+            count = ceil_div(len(rows), stripe.ranks)
+            if stripe.on_source:
+                runs = max(runs // stripe.ranks, ceil_div(count, stripe.block_rows))
+            download.goes_direct[index] = rule.prefers_direct(band, count, min(runs, count))
+        return download.goes_direct[index]
+
+    def _may_pin(self, incoming: Incoming) -> bool:
+        limits = self.local.limits
+        share = limits.withhold_limit * _SHARE_OF_WITHHOLD_LIMIT
+        rows = self._pinned_rows + len(incoming.rows[KV].rows)
+        fits_the_pool = rows <= share * self.local.pools.capacity[KV]
+        fits = fits_the_pool and len(self._pinned) + 1 <= share * limits.most_requests
+        return incoming in self._pinned or (fits and not self.withheld.is_over_limit)
+
+    def _pin(self, incoming: Incoming) -> None:
+        if incoming not in self._pinned:
+            self._pinned.add(incoming)
+            self._pinned_rows += len(incoming.rows[KV].rows)
 
     def _issue(
         self,
-        member: PrefillMember,
+        download: Download,
         chunk: Chunk,
-        run: range | None,
+        run: Run | None,
         failures: int = 0,
-        early: bool = False,
-    ) -> Arrival:
-        """The only place where a grant is issued."""
-        link, number = member.link, next(self.numbers)
-        band = link.plan[chunk.band]
-        stripe, own = EVERY_ROW if early else band.stripe, member.incoming.rows[band.stream]
-        rows = stripe.target_rows(own.between, chunk.start, chunk.stop, member.rotation)
-        pieces = self.side.pools.locate(band, band.target).only(chunk.pieces)
-        slot = None if run is None else run.start
-        arrival = link.arrivals[number] = Arrival(
-            number, member, chunk, failures, slot, pieces, rows, slots=len(run or ()), early=early
+        early: bool = True,
+    ) -> Chunk:
+        """Grants as much of the chunk as the run holds, and returns that much."""
+        link, incoming, attempt = download.link, download.incoming, download.attempt
+        band, number = link.plan[chunk.band], next(self._numbers)
+        own = incoming.rows[band.stream]
+        if run is not None:
+            chunk = chunk.first_pieces(band, run.count * self.local.staging.slot_bytes)
+        if not failures:
+            attempt.granted[chunk.band].rise(chunk.stop_piece, chunk.stop)
+            if attempt.granted[chunk.band].covers(len(band), own.stop):
+                del attempt.granted[chunk.band]
+        grant = IssuedGrant(number, download, attempt, chunk, run, failures, early, self.local.now)
+        link.grants[number], download.grants[grant] = grant, None
+        link.in_flight += not early
+        if run is None:
+            incoming.writers.add(grant)
+        slot, rows = (
+            (run.start, b"") if run else (None, own.between(chunk.start, chunk.stop).tobytes())
         )
-        arrival.issued = self.side.now
-        if chunk.direct:
-            member.incoming.page_writers.add(arrival)
-        terms = chunk, link.checksum, slot, rows.tobytes() if chunk.direct else b"", early
-        self.side.send(link, m.Grant(number, member.incoming.generation, *terms))
-        return arrival
-
-    def _slots_for(self, link: PrefillLink, chunk: Chunk) -> int:
-        return ceil_div(chunk.size(link.plan[chunk.band]), self.side.staging.slot_bytes)
-
-    def _allowance(self, link: PrefillLink) -> int:
-        return self.side.slots.allowance(self._busy_servers, link.siblings)
-
-    def _slots_left(self, link: PrefillLink) -> int:
-        return min(self._allowance(link) - link.slots_held, self.side.slots.left_for(link.server))
-
-    def _has_a_slot(self, link: PrefillLink) -> bool:
-        return self.side.slots.free > 0 and not self.withheld.starves(link)
+        names = number, incoming.generation, attempt.number
+        is_awaited = run is not None or not early
+        link.send(
+            m.Grant(*names, chunk, link.checksum, slot, rows, not attempt.granted, is_awaited)
+        )
+        return chunk

@@ -1,184 +1,135 @@
-"""Decode's records: a request, the prefill ranks that take part in it, links and grants."""
+"""The receiver's records: a request, its downloads, their grants, and the links that they use."""
 
-from bisect import bisect_left, bisect_right
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
 
-from numpy.typing import ArrayLike
-
-from sgl_disagg_ext.layout.chunks import Chunk, PathRule
+from sgl_disagg_ext.layout.chunks import Chunk
 from sgl_disagg_ext.layout.compatibility import shared_aux
-from sgl_disagg_ext.layout.geometry import Layout, Shard
+from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.pairing import writes_aux
-from sgl_disagg_ext.layout.plan import Band, Indices, make_plan
-from sgl_disagg_ext.layout.regions import AddressMap, Pieces
-from sgl_disagg_ext.layout.rows import RowMap, ceil_div, check_rows, run_breaks, state_rows
+from sgl_disagg_ext.layout.pieces import Selection
+from sgl_disagg_ext.layout.plan import Band
+from sgl_disagg_ext.layout.rows import RowMap, ceil_div
 from sgl_disagg_ext.layout.staircase import Staircase
-from sgl_disagg_ext.protocol.channel import FROM_PREFILL, Channel
-from sgl_disagg_ext.protocol.machine import Link
-from sgl_disagg_ext.protocol.states import Failure, Room
+from sgl_disagg_ext.protocol.links import Direction, Link, holder_for
+from sgl_disagg_ext.protocol.slots import Run
+from sgl_disagg_ext.protocol.states import GrantState, Room, Stage, Stateful
 from sgl_disagg_ext.protocol.timeline import Step, path_name
-from sgl_disagg_ext.protocol.topology import RankRecord
-from sgl_disagg_ext.protocol.transitions import (
-    DECODE_GRANT,
-    DECODE_REQUEST,
-    PREFILL_LINK,
-    PREFILL_MEMBER,
-    Stateful,
-)
+from sgl_disagg_ext.protocol.topology import Sending
 
 
-class PrefillLink(Link, table=PREFILL_LINK):
-    """A connection to one prefill process, with the mapping that is made once for it."""
+class Downlink(Direction):
+    """The direction of a link in which `peer` writes to this rank."""
 
-    def __init__(self, link_id: str, rank: RankRecord, source: Shard, own: Shard) -> None:
-        self.id = link_id
-        self.rank = rank
-        self.epoch = rank.epoch
-        self.name = rank.name
-        # Routing replaces this with the instance id, which all the ranks of a server share.
-        self.server = rank.epoch
-        self.source = source
-        self.channel = Channel(FROM_PREFILL)
-        self.plan = make_plan(source, own)
+    def __init__(self, control: Link, link_id: str, peer: Sending, own: Shard) -> None:
+        source = peer.shard
+        super().__init__(control, source, own)
+        self.id, self.peer, self.epoch, self.name = link_id, peer, peer.epoch, peer.name
         self.aux = shared_aux(source.layout, own.layout) if writes_aux(source, own) else None
-        # How many ranks of its server feed this rank, rounded up.
         by_heads = ceil_div(source.layout.tp_size, own.layout.tp_size)
         stages = source.position.pp_size // own.position.pp_size
-        self.siblings = max(by_heads, source.layout.stripe_ranks()) * stages
+        siblings = max(by_heads, source.layout.stripe_ranks()) * stages
+        self.holder = holder_for(peer.server, source, siblings)
         # These are agreed when the link opens.
-        self.slot_bytes = self.packed_bytes = self.direct_bytes = self.ahead_tokens = 0
+        self.slot_bytes = self.packed_bytes = self.least_step_bytes = 0
         self.checksum = False
-        self.members: dict[int, PrefillMember] = {}
-        # Members with chunks to grant, in the order of their turns.
-        self.turns: deque[PrefillMember] = deque()
-        self.arrivals: dict[int, Arrival] = {}
-
-    @property
-    def chunks_in_flight(self) -> int:
-        """Early grants do not count: they may wait for as long as the prefill takes."""
-        return sum(not arrival.early for arrival in self.arrivals.values())
-
-    @property
-    def slots_held(self) -> int:
-        return sum(arrival.slots for arrival in self.arrivals.values())
+        self.downloads: dict[int, Download] = {}
+        self.grants: dict[int, IssuedGrant] = {}
+        # How many of those were issued for KV that had been offered.
+        self.in_flight = 0
+        # Downloads that may have offered KV to grant, in the order of their turns.
+        self.turns: OrderedDict[Download, None] = OrderedDict()
+        # Downloads that wait in line for early grants, and those that have had them.
+        self.line: OrderedDict[Download, None] = OrderedDict()
+        self.granted_early: set[Download] = set()
 
 
-class Incoming(Room, table=DECODE_REQUEST):
+class Incoming(Room):
     def __init__(self, room: int) -> None:
         super().__init__(room)
         self.generation = -1
-        self.members: list[PrefillMember] = []
-        # The prompt's length on decode, if the caller has said. `tokens` is its length on prefill.
+        self.downloads: list[Download] = []
+        # The prompt's length. Unless the caller sets it, the prompt fills its pages.
         self.length: int | None = None
-        self.prefix = 0
-        self.pages = 0
-        self.tokens: int | None = None
-        self.states: Sequence[ArrayLike | None] = ()
         self.rows: dict[str, RowMap] = {}
         self.aux_index: int | None = None
         self.aux: dict[str, bytes] = {}
-        self.expected_bytes = 0
-        # Its direct grants, and those packed ones that are being scattered.
-        self.page_writers: set[Arrival] = set()
-        # For each stream, the positions at which its rows jump.
-        self._breaks: dict[str, list[int]] = {}
+        # All that can write to its memory: direct grants, scatters, and the copy of its `aux`.
+        self.writers: set[object] = set()
 
     @property
     def settled(self) -> bool:
         """Nothing can write to its pages any more, so they may be given to another request."""
-        return not self.table[self.state]
-
-    def locate_states(self, layout: Layout, pools: AddressMap, tokens: int) -> None:
-        """Where a window lies depends on the prompt's exact length. Raises ProtocolError."""
-        for stream, located in state_rows(layout, self.states, tokens).items():
-            check_rows(stream, located.rows, pools.capacity[stream])
-            self.rows[stream] = located
-
-    def goes_direct(self, band: Band, positions: range, rule: PathRule) -> bool:
-        """Only decode's own rows count. Prefill gathers its rows if they are more scattered."""
-        if band.stream not in self._breaks:
-            own = self.rows[band.stream]
-            self._breaks[band.stream] = (run_breaks(own.rows) + own.start).tolist()
-        breaks, stripe = self._breaks[band.stream], band.stripe
-        runs = bisect_left(breaks, positions.stop) - bisect_right(breaks, positions.start) + 1
-        count = ceil_div(len(positions), stripe.ranks)
-        if stripe.on_source:
-            runs = max(runs // stripe.ranks, ceil_div(count, stripe.block_rows))
-        return rule.prefers_direct(band, count, min(runs, count))
-
-    def fail(self, why: Failure, peer: str = "") -> Failure:
-        failure = super().fail(why, peer)
-        self.forget_writers()
-        return failure
-
-    def forget_writers(self, *ended: "Arrival") -> None:
-        """Note that the `ended` grants can no longer write to its pages."""
-        self.page_writers.difference_update(ended)
-        if self.state == "draining" and not self.page_writers:
-            self.on("drain")
+        return self.ended and not self.writers
 
 
 @dataclass(eq=False)
-class PrefillMember(Stateful, table=PREFILL_MEMBER):
-    """What one prefill rank owes one request."""
-
-    incoming: Incoming
-    link: PrefillLink
-    _: KW_ONLY
-    # For each stream, the position up to which it has been offered.
-    offered: dict[str, int] = field(default_factory=dict)
-    # For each stream, the first position that was.
-    offered_from: dict[str, int] = field(default_factory=dict)
-    # Chunks that wait for a grant, each with the number of times that it has failed.
-    queue: deque[tuple[Chunk, int]] = field(default_factory=deque)
-    # The bands of the plan that were granted whole, before any offer.
-    granted_early: set[int] = field(default_factory=set)
-    # Its first offer says this.
-    rotation: int = 0
-    # How far the KV has been offered ahead, and how far each piece of each band has.
-    offered_ahead: int = 0
-    stairs: dict[int, Staircase] = field(default_factory=dict)
-    # Prefill has withdrawn those offers.
-    withdrawn: bool = False
-    # These wait until no withdrawn chunk can land over them. The others are in `queue`.
-    held: list[tuple[Chunk, int]] = field(default_factory=list)
-
-    @property
-    def awaits_withdrawn_chunks(self) -> bool:
-        return self.withdrawn and any(
-            arrival.member is self and arrival.void for arrival in self.link.arrivals.values()
-        )
-
-
-@dataclass(eq=False)
-class Arrival(Stateful, table=DECODE_GRANT):
-    """Decode's record of one grant. From a `slot`, it is scattered to `pieces` and `rows`."""
+class Attempt:
+    """One try at filling a download. Only a wrong forecast makes a second one necessary."""
 
     number: int
-    member: PrefillMember
+    # For each band that is not wholly granted yet: the pieces and positions that are.
+    granted: dict[int, Staircase]
+    # For each stream: the layers and positions that have been offered.
+    offered: dict[str, Staircase] = field(default_factory=dict)
+    # Chunks to grant again, each with the number of times that it has failed.
+    retries: deque[tuple[Chunk, int]] = field(default_factory=deque)
+
+
+@dataclass(eq=False)
+class Download(Stateful):
+    """What one request gets from one rank."""
+
+    incoming: Incoming
+    link: Downlink
+    state: Stage = Stage.OPENED
+    attempt: Attempt = field(init=False)
+    grants: dict["IssuedGrant", None] = field(default_factory=dict)
+    # For each band that has been asked about: whether the direct path suits its rows.
+    goes_direct: dict[int, bool] = field(default_factory=dict)
+
+    def begin_attempt(self, number: int) -> None:
+        rows = (self.incoming.rows[band.stream] for band in self.link.plan)
+        granted = {band: Staircase(own.start) for band, own in enumerate(rows) if len(own.rows)}
+        self.attempt = Attempt(number, granted)
+
+    @property
+    def awaits_earlier_attempt(self) -> bool:
+        """Its grants could land over those of this attempt."""
+        return bool(self.grants) and next(iter(self.grants)).attempt is not self.attempt
+
+    @property
+    def is_complete(self) -> bool:
+        left = self.grants or self.attempt.granted or self.attempt.retries
+        return self.state is Stage.OFFERED and not left
+
+
+@dataclass(eq=False)
+class IssuedGrant(Stateful):
+    number: int
+    download: Download
+    attempt: Attempt
     chunk: Chunk
+    # The slots of a packed chunk.
+    run: Run | None
     failures: int
-    slot: int | None
-    pieces: Pieces
-    rows: Indices
-    _: KW_ONLY
+    # It was issued before all of its chunk had been offered.
+    early: bool
+    issued: float
+    state: GrantState = GrantState.ISSUED
+    # The answer says these: where in the pool the bytes belong, and what the sender read.
+    target: Selection = field(init=False)
     source_digests: bytes = b""
-    # How many slots it has, from `slot` on.
-    slots: int = 1
-    early: bool = False
-    issued: float = 0.0
 
     @property
     def band(self) -> Band:
-        return self.member.link.plan[self.chunk.band]
+        return self.download.link.plan[self.chunk.band]
 
     @property
-    def void(self) -> bool:
-        return self.chunk.ahead and self.member.withdrawn
+    def is_wanted(self) -> bool:
+        return self.attempt is self.download.attempt and not self.download.incoming.ended
 
     def note(self, phase: str, start: float, end: float) -> None:
         """Add a step of this chunk to its request's timeline."""
-        where = self.member.link.name, path_name(self.chunk.direct), self.chunk.size(self.band)
-        self.member.incoming.timeline.steps.append(Step(phase, start, end, *where))
+        where = self.download.link.name, path_name(self.chunk.direct), self.target.size
+        self.download.incoming.timeline.steps.append(Step(phase, start, end, *where))

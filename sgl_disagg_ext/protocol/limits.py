@@ -1,4 +1,4 @@
-"""The bounds that both state machines keep to, and what their rank says of itself."""
+"""The bounds that the sender and the receiver keep to, and what their rank says of itself."""
 
 from dataclasses import dataclass, field
 
@@ -8,8 +8,8 @@ from sgl_disagg_ext.protocol.facts import About
 MAX_ROOMS = 1 << 17
 MAX_LINKS = 8192
 WRITE_ATTEMPTS = 3
-# This counts for one request between two ranks.
-MAX_EARLY_GRANTS = 64
+# Unanswered grants of one request between two ranks.
+MAX_GRANTS = 128
 # This counts for one peer. Each such write keeps a thread until the wire has finished with it.
 MAX_OVERDUE_WRITES = 16
 # How long a request still waits once there is evidence against it, however patient the timeouts.
@@ -20,19 +20,19 @@ GRACE_SECONDS = 10.0
 class Limits:
     # How long a peer may be silent before it counts as dead or frozen.
     peer_timeout: float = 10.0
-    # How long prefill waits for decode's pages.
+    # How long a sender waits for the receiver's pages.
     bootstrap_timeout: float = 300.0
-    # How long decode waits, from having pages to having everything in them.
+    # How long a receiver waits, from having pages to having everything in them.
     waiting_timeout: float = 300.0
-    # The fraction of the KV pool that may be withheld before decode stops exposing more.
+    # The fraction of the KV pool that may be withheld before a receiver stops exposing more.
     withhold_limit: float = 0.25
     checksum: bool = False
     rule: PathRule
     chunks: ChunkLimits
     # This many requests of a link have early grants, however large they are.
     early_requests: int = CHUNKS_IN_FLIGHT
-    # Prefill may offer a request of this many tokens layer by layer. With 0 it offers none so.
-    ahead_tokens: int = 0
+    # During a forward pass, fewer final bytes of a chunk than this wait for more layers.
+    least_step_bytes: int = 0
     # How long one write may take, its gather included.
     write_timeout: float = 30.0
     # How many requests SGLang's decode can hold at once.

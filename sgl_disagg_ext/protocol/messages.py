@@ -8,7 +8,7 @@ from sgl_disagg_ext.layout.chunks import MAX_GRANT_ROWS, Chunk
 from sgl_disagg_ext.layout.geometry import Name, Shard
 from sgl_disagg_ext.layout.plan import MAX_PIECE_BYTES
 from sgl_disagg_ext.layout.regions import Region, Regions
-from sgl_disagg_ext.protocol.states import MAX_DETAIL, Failure
+from sgl_disagg_ext.protocol.failures import MAX_DETAIL, Failure
 
 MAX_TOKENS = 1 << 25
 MAX_RECOMPUTE_BYTES = 24 << 20
@@ -66,7 +66,7 @@ class Proof(Message, frozen=True):
 
 
 class Hello(Message, frozen=True, kw_only=True):
-    """Opens a link. `target` is the epoch of the process that decode means to reach."""
+    """Asks the peer to send KV on this link. `target` is the epoch of the process that is meant."""
 
     link: Name
     target: Name
@@ -78,9 +78,9 @@ class Hello(Message, frozen=True, kw_only=True):
     transport: Name
     # What its wire says that a peer needs in order to write to it.
     wire: Opaque
-    # The number of the cell into which prefill is to write its epoch, as a test.
+    # The number of the cell into which the sender is to write its epoch, as a test.
     probe: Count
-    # Names its server, whose ranks get one share of prefill's slots between them.
+    # Names its server, whose ranks get one share of the sender's slots between them.
     server: Name
     # Where that server takes requests.
     address: Name
@@ -89,7 +89,7 @@ class Hello(Message, frozen=True, kw_only=True):
 
 
 class Approach(Message, frozen=True):
-    """Prefill's wire says what decode's must know in order to let it in, such as its address."""
+    """The sender's wire says what the receiver's must know to let it in, such as its address."""
 
     note: Opaque
 
@@ -99,14 +99,13 @@ class Admitted(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """Prefill has made its test write. The link opens once decode has found it."""
+    """The sender has made its test write. The link opens once the receiver has found it."""
 
     slot_bytes: Annotated[int, Meta(ge=MAX_PIECE_BYTES, le=1 << 30)]
     checksum: bool
     packed_bytes: Count
-    # A request of this many tokens may be offered ahead, which early packed grants would prevent.
-    # Unless it is 0, the pieces of the link's plan are in the order of their layers.
-    ahead_tokens: Count
+    # During a forward pass, fewer final bytes of a chunk than this wait for more layers.
+    least_step_bytes: Count
     # The first note of its wire.
     note: Opaque
 
@@ -118,34 +117,19 @@ class Refuse(Message, frozen=True):
     replaced: bool = False
 
 
-class Reject(Message, frozen=True):
-    """Sent without a link: `side` turned the request down before it had a sender or receiver."""
-
-    room: int
-    side: Literal["prefill", "decode"]
-    failure: Failure
-
-
-class Noted(Message, frozen=True):
-    """Answers `Reject`."""
-
-
-class Ping(Message, frozen=True):
-    pass
-
-
 class Open(Message, frozen=True):
-    """Rooms recur, so from here on a request is named by a generation that decode chose."""
+    """Rooms recur, so from here on a request is named by a generation that its receiver chose."""
 
     generation: Count
     room: int
 
 
 class Request(Message, frozen=True):
-    """Decode has pages for the tokens after `prefix`. `facts` say which prompt it means."""
+    """The receiver has pages for the tokens from `prefix` to `tokens`. `facts` name the prompt."""
 
     generation: Count
     prefix: Tokens
+    tokens: Tokens
     facts: Facts = {}
 
 
@@ -171,76 +155,63 @@ class Go(Message, frozen=True):
     generation: Count
 
 
-class Span(Struct, frozen=True, array_like=True):
-    """Positions that may be read."""
-
-    stream: Name
-    start: Tokens
-    stop: Tokens
-
-
-Spans = Annotated[tuple[Span, ...], Meta(max_length=32)]
-
-
-class Ahead(Message, frozen=True):
-    """During a forward pass: the spans are final in these of prefill's buffers, by stream."""
+class Offer(Message, frozen=True):
+    """In the layers before `layers`, each stream is final up to its position in `stops`."""
 
     generation: Count
-    spans: Spans
-    buffers: Annotated[dict[Name, tuple[Count, ...]], Meta(max_length=32)]
-    # The prompt's length, if this is its last chunk.
-    tokens: Tokens | None = None
-
-
-class Ready(Message, frozen=True):
-    """The last one carries the prompt's length and, from one rank, the first token's metadata."""
-
-    generation: Count
-    spans: Spans
-    tokens: Tokens | None = None
-    aux: bytes | None = None
-    # Of the weights that computed it.
+    # If this is a new number, a forecast was wrong. Everything must then be granted again.
+    attempt: Count
+    stops: Annotated[dict[Name, Tokens], Meta(max_length=32)]
+    layers: Count
+    last: bool = False
+    # The last one has facts of the weights and, from one rank, the first token's metadata.
     facts: Facts = {}
-    # If prefill shards its KV: the rank of the group that holds the prompt's first page.
-    rotation: Count = 0
-    # Withdraws every `Ahead`. These spans of earlier offers have to be sent again.
-    redo: Spans | None = None
+    aux: bytes | None = None
 
 
 class Grant(Message, frozen=True):
-    """Lets prefill write one chunk, once: into staging from `slot` on, or into the pool at `rows`.
+    """Lets the sender write one chunk, once: into staging from `slot` on, or else at `rows`."""
 
-    An `early` one comes before the offer. Prefill keeps it until it has computed those positions.
-    It counts the positions of the whole prompt, because only the offer says which are in a stripe.
-    """
-
-    write: Count
+    number: Count
     generation: Count
+    attempt: Count
     chunk: Chunk
     checksum: bool
     slot: Count | None = None
-    # A little-endian 64-bit row for each position.
+    # A little-endian 64-bit row of the pool for each position.
     rows: Annotated[bytes, Meta(max_length=8 * MAX_GRANT_ROWS)] = b""
-    early: bool = False
+    # The receiver has nothing more to grant, so it needs no offer but the last.
+    last: bool = False
+    # The receiver's next grant may wait for this one's answer.
+    is_awaited: bool = True
 
 
 class Written(Message, frozen=True):
     """Answers every grant. After "failed", bytes may still be on their way."""
 
-    write: Count
+    number: Count
     outcome: Outcome
+    # The first position that was written. A window can begin later on the sender's smaller pages.
+    start: Tokens = 0
+    # If the sender's ranks take turns to hold the pages: the rank that holds the first.
+    rotation: Count = 0
     digests: bytes = b""
-    # The time since the first offer. Decode cannot measure it if both come in one frame.
+    # The time since the first offer, which the receiver may not have heard.
     seconds: Seconds = 0.0
-    # How much of that time its writes took.
+    # The time since its first write began.
     write_seconds: Seconds = 0.0
 
 
 class Done(Message, frozen=True):
+    """The receiver has ended the request. Without a `failure`, every byte is in place."""
+
     generation: Count
+    failure: Failure | None = None
 
 
 class Fail(Message, frozen=True):
+    """The sender has given the request up."""
+
     generation: Count
     failure: Failure
 
@@ -255,9 +226,13 @@ class Flushed(Message, frozen=True):
     link: Name
 
 
-class WireNote(Message, frozen=True):
-    """A question from the fence of decode's wire, or the answer from prefill's wire."""
+class WireQuestion(Message, frozen=True):
+    """From the fence of the receiver's wire to the sender's wire."""
 
+    body: Opaque
+
+
+class WireAnswer(Message, frozen=True):
     body: Opaque
 
 
@@ -285,9 +260,19 @@ class Speed(Message, frozen=True):
     latency: Seconds
 
 
-WithoutLink = Hello | Reject | Measure
-OfRequest = Open | Request | Recompute | Go | Grant | Done | Fail
-ToPrefill = WithoutLink | Admitted | Ping | OfRequest | Flush | WireNote
-ToCaller = Challenge | Proof | Noted | Links | Speed | Refuse
-OfLink = Approach | Welcome | Refuse | Ping | Flushed | WireNote
-ToDecode = OfLink | Matched | Ahead | Ready | Written | Fail
+# A link carries both kinds in both directions, so a rank can be a sender and a receiver at once.
+ToSender = (
+    Hello
+    | Admitted
+    | Open
+    | Request
+    | Recompute
+    | Go
+    | Grant
+    | Done
+    | Flush
+    | WireQuestion
+    | Measure
+)
+ToReceiver = Approach | Welcome | Matched | Offer | Written | Fail | Flushed | WireAnswer
+AnyMessage = ToSender | ToReceiver | Refuse | Challenge | Proof | Links | Speed

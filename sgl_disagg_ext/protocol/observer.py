@@ -1,6 +1,7 @@
-"""What the state machines tell metrics and logs."""
+"""What the protocol tells metrics and logs."""
 
-from sgl_disagg_ext.protocol.states import Failure, Room
+from sgl_disagg_ext.protocol.failures import Failure
+from sgl_disagg_ext.protocol.states import Room
 
 
 class Observer:

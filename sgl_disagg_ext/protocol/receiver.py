@@ -1,388 +1,245 @@
-"""Decode's state machine. Nothing is written to this rank that it has not granted."""
+"""The side that wants the KV. Nothing is written to this rank that it has not granted."""
 
 import itertools
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 from numpy.typing import ArrayLike
 
-from sgl_disagg_ext.errors import LayoutError, ProtocolError
-from sgl_disagg_ext.layout.chunks import PathRule
-from sgl_disagg_ext.layout.geometry import KV, Shard
-from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.layout.rows import as_indices, check_rows, paged_rows
-from sgl_disagg_ext.layout.staircase import in_layer_order
+from sgl_disagg_ext.errors import DisaggError, ProtocolError
+from sgl_disagg_ext.layout.staircase import Staircase
+from sgl_disagg_ext.protocol import checks
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.expectations import accept_ahead, accept_offer, includes, trim_to_offer
 from sgl_disagg_ext.protocol.facts import require_same
+from sgl_disagg_ext.protocol.failures import Failure, failure, failure_from
 from sgl_disagg_ext.protocol.granting import Granting
-from sgl_disagg_ext.protocol.incoming import Arrival, Incoming, PrefillLink, PrefillMember
-from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, WRITE_ATTEMPTS, Limits
-from sgl_disagg_ext.protocol.machine import Machine
-from sgl_disagg_ext.protocol.observer import Observer
-from sgl_disagg_ext.protocol.states import Failure, failure
-from sgl_disagg_ext.protocol.withheld import Hold, Withheld
-
-_ALWAYS_PACK = PathRule(float("inf"))
-_NEARLY_ALL = 0.9
+from sgl_disagg_ext.protocol.incoming import Downlink, Download, Incoming, IssuedGrant
+from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, WRITE_ATTEMPTS
+from sgl_disagg_ext.protocol.local import Local
+from sgl_disagg_ext.protocol.source import States
+from sgl_disagg_ext.protocol.states import GrantState, Stage, Status
+from sgl_disagg_ext.protocol.withheld import Fence, Withheld
 
 
 class ReceiverIO(Protocol):
-    def land(self, arrival: Arrival) -> None:
-        """Scatter it if it has a slot, digest the pool if the link asks, then call `landed`."""
+    def land(self, grant: IssuedGrant) -> None:
+        """Scatter it if it has slots, digest the pool if the link asks, then call `landed`."""
 
-    def store_aux(self, incoming: Incoming) -> bool | None:
-        """Write the aux row. True if that goes on in the background, until `stored_aux`."""
-
-    def start_fence(self, hold: Hold) -> None:
-        """Call `withheld.release` once nothing that the drained sender sent can still land."""
+    def store_aux(self, incoming: Incoming) -> None:
+        """Write the first token's metadata, then call `stored_aux`."""
 
 
-class Receiver(Machine[PrefillLink]):
-    """The caller sets `now`, feeds in events, and then calls `grant` and `send_unsent`."""
+class Receiver:
+    """After each event, the caller calls `granting.grant`."""
 
-    def __init__(
-        self,
-        shard: Shard,
-        targets: AddressMap,
-        staging: m.Staging,
-        limits: Limits,
-        observer: Observer,
-        io: ReceiverIO,
-    ) -> None:
-        super().__init__(shard, targets, staging, limits, observer)
-        self.withheld = Withheld(self.slots, io.start_fence)
+    def __init__(self, local: Local, fence: Fence, io: ReceiverIO) -> None:
+        self.local, self._io = local, io
+        self.withheld = Withheld(local, fence)
+        self.granting = Granting(local, self.withheld)
         self.rooms: dict[Incoming, None] = {}
-        self._io = io
-        # The latest offer ahead of each member that still has chunks waiting for a grant.
-        self._put_off: dict[PrefillMember, m.Ahead] = {}
-        self._numbers = itertools.count()
-        # Whether a request has joined or left the line for early grants since the last look.
-        self._line_has_moved = False
-        self._granting = Granting(self, self.withheld, self._numbers)
+        self._generations = itertools.count()
 
-    def open_link(self, link: PrefillLink, welcome: m.Welcome) -> None:
-        link.on("probe_found")
-        link.slot_bytes = min(welcome.slot_bytes, self.staging.slot_bytes)
-        link.checksum = welcome.checksum or self.limits.checksum
-        link.ahead_tokens = welcome.ahead_tokens
-        if link.ahead_tokens:
-            link.plan = in_layer_order(link.plan, link.source.layout)
-        own_bytes = self.slots.chunk_slots(link.siblings) * self.staging.slot_bytes
-        link.packed_bytes = min(self.limits.chunks.packed_bytes, own_bytes, welcome.packed_bytes)
-        link.direct_bytes = self.limits.chunks.direct_bytes
-        for hold in self.withheld.awaiting_sender():
-            if hold.link.epoch == link.epoch:
-                self.send(link, m.Flush(hold.link.id))
-
-    def lose_link(self, link: PrefillLink, why: Failure) -> None:
-        if link.closed:
-            return
-        link.on("lose")
-        self.unsent.pop(link, None)
-        self._granting.busy.pop(link, None)
-        for member in list(link.members.values()):
-            self.fail(member.incoming, why, link.name)
-        self.withheld.add(link, [a for a in link.arrivals.values() if a.state == "granted"])
-        link.arrivals.clear()
-        link.turns.clear()
-
-    def open(self, incoming: Incoming, links: Sequence[PrefillLink]) -> None:
-        incoming.generation = next(self._numbers)
-        incoming.members = [PrefillMember(incoming, link) for link in links]
-        for member in incoming.members:
-            member.link.members[incoming.generation] = member
-            self.send(member.link, m.Open(incoming.generation, incoming.room))
+    def open(self, incoming: Incoming, links: Sequence[Downlink]) -> None:
+        incoming.generation, incoming.met_peer = next(self._generations), True
+        incoming.downloads = [Download(incoming, link) for link in links]
+        for download in incoming.downloads:
+            download.link.downloads[incoming.generation] = download
+            download.link.send(m.Open(incoming.generation, incoming.room))
         self.rooms[incoming] = None
-        incoming.on("open")
-        incoming.met_peer = True
-        incoming.timeline.enter("wait_pages", self.now)
+        incoming.clear_deadline()
+        incoming.become(Status.WAITING_FOR_INPUT)
+        incoming.timeline.enter("wait_pages", self.local.now)
 
-    def request(
-        self, incoming: Incoming, pages: ArrayLike, states: Sequence[ArrayLike | None], prefix: int
-    ) -> None:
+    def request(self, incoming: Incoming, pages: ArrayLike, states: States, prefix: int) -> None:
         """`pages` are to hold the tokens after the first `prefix`."""
         if incoming.ended:
             return
-        layout, indices = self.shard.layout, as_indices(pages)
         try:
-            if prefix % layout.page_size:
-                raise ProtocolError(f"a prefix of {prefix} tokens does not end on a page")
-            first_page = prefix // layout.page_size
-            rows = paged_rows(layout.streams[0], layout.page_size, indices, first_page)
-            check_rows(KV, rows.rows, self.pools.capacity[KV])
-            incoming.rows, incoming.states = {KV: rows}, states
-            if incoming.length is not None:
-                incoming.locate_states(layout, self.pools, incoming.length)
+            tokens, incoming.rows = checks.own_rows(
+                self.local, pages, states, prefix, incoming.length
+            )
         except ProtocolError as error:
-            self.fail(incoming, failure("internal", error))
+            self.end(incoming, failure("internal", error))
             return
-        incoming.prefix, incoming.pages = prefix, len(indices)
-        incoming.deadline = self.now + self.limits.waiting_timeout
-        incoming.on("request")
-        incoming.timeline.enter("compute", self.now)
-        for member in incoming.members:
-            self.send(member.link, m.Request(incoming.generation, prefix, dict(incoming.facts)))
-            self._granting.in_line[member] = None
-        self._line_has_moved = True
+        deadline = self.local.now + self.local.limits.waiting_timeout
+        incoming.set_deadline(deadline, partial(self._too_slow, incoming))
+        incoming.become(Status.TRANSFERRING)
+        incoming.timeline.enter("compute", self.local.now)
+        for download in incoming.downloads:
+            download.become(Stage.REQUESTED)
+            download.begin_attempt(0)
+            download.link.send(m.Request(incoming.generation, prefix, tokens, {**incoming.facts}))
+            download.link.line[download] = None
+            self.granting.wake(download.link)
 
-    def fail(self, incoming: Incoming, why: Failure, peer: str = "") -> None:
-        if not incoming.ended:
-            incoming.fail(why, peer)
-            self._retire(incoming, m.Fail(incoming.generation, why))
+    def end(self, incoming: Incoming, why: Failure | None, peer: str = "") -> None:
+        """Every request ends here. Without `why`, it has succeeded."""
+        if incoming.ended:
+            return
+        incoming.end(why, self.local.now, peer)
+        self.rooms.pop(incoming, None)
+        self.granting.forget(incoming)
+        for download in incoming.downloads:
+            download.become(Stage.ENDED)
+            if download.link.downloads.pop(incoming.generation, None) is not None:
+                download.link.send(m.Done(incoming.generation, why))
+        incoming.downloads = []
+        self.local.observer.ended(incoming)
 
-    def handle(self, link: PrefillLink, message: m.Message) -> None:
+    def hear(self, link: Downlink, message: m.Message) -> None:
         """Raises ProtocolError if the link can no longer be trusted."""
         match message:
-            case m.Refuse(why, replaced):
-                self.lose_link(link, why)
-                if replaced:
-                    self.withheld.sender_drained(link.epoch)
-            case m.Flushed(earlier):
-                self.withheld.sender_drained(link.epoch, earlier)
+            case m.Matched(generation) if download := link.downloads.get(generation):
+                download.become(Stage.MATCHED)
+                downloads = download.incoming.downloads
+                if all(other.state is not Stage.REQUESTED for other in downloads):
+                    for first in (x for x in downloads if x.link.peer.shard.position.pp_rank == 0):
+                        first.link.send(m.Go(generation))
+            case m.Offer() if download := link.downloads.get(message.generation):
+                self._hear_offer(download, message)
             case m.Written():
                 self._hear_written(link, message)
-            case m.Matched() | m.Ahead() | m.Ready() | m.Fail():
-                if (member := link.members.get(message.generation)) is not None:
-                    self._hear(member, message)
-            case m.Ping():
-                pass
-            case _:
-                raise ProtocolError(f"{type(message).__name__} is out of place on an open link")
+            case m.Fail(generation, why) if download := link.downloads.pop(generation, None):
+                self.end(download.incoming, why, link.name)
+            case m.Flushed(earlier):
+                self.withheld.sender_drained(link.epoch, earlier)
 
-    def grant(self) -> None:
-        """Grant the offered chunks that there is room for, and then what can be granted early."""
-        self._granting.grant()
-        while due := [member for member in self._put_off if not member.queue]:
-            for member in due:
-                self._accept(member, self._put_off.pop(member))
-            self._granting.grant()
-        # Without staging, the only way to expose fewer pages is to wait for each offer.
-        if self._line_has_moved and (self.slots.count or not self.over_withhold_limit):
-            self._line_has_moved = False
-            self._granting.grant_early(self._rule)
-
-    def landed(self, arrival: Arrival, digests: bytes = b"") -> None:
-        member = arrival.member
-        incoming, link = member.incoming, member.link
-        arrival.on("land")
-        link.arrivals.pop(arrival.number, None)
-        incoming.forget_writers(arrival)
-        if arrival.slot is not None:
-            self.slots.give_back(arrival.slot, arrival.slots)
-        if incoming.ended:
-            return
-        if arrival.void:
-            self._discard(arrival)
-            return
-        if link.checksum and digests != arrival.source_digests:
-            self._retry(arrival, failure("checksum", self._describe_damage(arrival, digests)))
-            return
-        size = arrival.chunk.size(arrival.band)
-        incoming.bytes += size
-        self.observer.moved(arrival.chunk.direct, size)
-        self._finish_if_complete(incoming)
+    def landed(self, grant: IssuedGrant, digests: bytes = b"") -> None:
+        incoming, link = grant.download.incoming, grant.download.link
+        grant.become(GrantState.RELEASED)
+        incoming.writers.discard(grant)
+        if grant.run is not None:
+            self.local.slots.give_back(grant.run)
+        if grant.is_wanted and link.checksum and digests != grant.source_digests:
+            self._retry(
+                grant, failure("checksum", checks.describe_damage(self.local, grant, digests))
+            )
+        elif grant.is_wanted and (size := grant.target.size):
+            incoming.bytes += size
+            self.local.observer.moved(grant.chunk.direct, size)
+        self._retire(grant)
 
     def stored_aux(self, incoming: Incoming) -> None:
-        if incoming.state == "draining_aux":
-            incoming.on("drain")
-        elif not incoming.ended:
-            incoming.succeed(self.now)
-            self._retire(incoming, m.Done(incoming.generation))
+        incoming.writers.discard(incoming)
+        self.end(incoming, None)
+
+    def lose_link(self, link: Downlink, why: Failure) -> None:
+        if unanswered := [x for x in link.grants.values() if x.state is GrantState.ISSUED]:
+            self.withheld.add(link, unanswered)
+        for download in list(link.downloads.values()):
+            self.end(download.incoming, why, link.name)
+        for grant in unanswered:
+            self._retire(grant)
 
     def tick(self) -> None:
-        self._end_those_that_cannot_get_memory()
-        for incoming in [room for room in self.rooms if room.deadline <= self.now]:
-            late = min(incoming.members, key=lambda member: member.state == "offered")
-            detail = (
-                f"prefill is alive, but {incoming.bytes} bytes of the request arrived within "
-                f"{self.limits.waiting_timeout:g} s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)"
-            )
-            self.fail(incoming, failure("timeout", detail), late.link.name)
-        starved = filter(self.withheld.starves, self._granting.busy)
-        for member in [member for link in starved for member in link.turns]:
-            if not all(chunk.direct for chunk, _ in member.queue):
-                detail = (
-                    f"{self.withheld.slots} of {self.slots.count} staging slots are withheld "
-                    "because a prefill's failed writes may still land in them"
-                )
-                self.fail(member.incoming, failure("no_slots", detail), member.link.name)
+        now, withheld = self.local.now, self.withheld
+        self.local.slots.wake_all()
+        for incoming in list(self.rooms):
+            if incoming.state is Status.WAITING_FOR_INPUT and withheld.leaves_no_room_for(incoming):
+                no_room = partial(failure, "no_slots", withheld.describe())
+                incoming.shorten_deadline(now + GRACE_SECONDS, no_room)
+            elif incoming.state is Status.WAITING_FOR_INPUT:
+                incoming.clear_deadline()
+            elif self.local.slots.withheld:
+                self._end_if_starved(incoming)
+            if why := incoming.overdue(now):
+                self.end(incoming, why)
 
-    @property
-    def over_withhold_limit(self) -> bool:
-        return self.withheld.rows > self.limits.withhold_limit * self.pools.capacity[KV]
-
-    @property
-    def withheld_tokens(self) -> int:
-        return self.withheld.rows * self.shard.layout.streams[0].row_tokens
-
-    def complaint(self, linked_servers: Set[str] = frozenset()) -> str | None:
-        """Why this rank is unhealthy, if it is. It is not while it can serve another prefill."""
-        withheld, slots = self.withheld, self.slots.count
-        exhausted = (
-            0 < slots == withheld.slots
-            or len(withheld.requests) >= self.limits.most_requests
-            or withheld.rows > _NEARLY_ALL * self.pools.capacity[KV]
-        )
-        strained = self.over_withhold_limit or withheld.slots > slots // 2
-        serves_others = linked_servers - {hold.link.server for hold in withheld.holds}
-        return self._describe_withheld() if exhausted or (strained and not serves_others) else None
-
-    def _describe_withheld(self) -> str:
-        senders = ", ".join(sorted({hold.link.name for hold in self.withheld.holds}))
-        return (
-            f"{self.withheld_tokens} KV tokens, the request and Mamba slots of "
-            f"{len(self.withheld.requests)} requests, and {self.withheld.slots} staging slots are "
-            f"withheld because {senders} may still write to them. "
-            "Resume or kill it, or restart this server."
-        )
-
-    @property
-    def _rule(self) -> PathRule:
-        return _ALWAYS_PACK if self.slots.count and self.over_withhold_limit else self.limits.rule
-
-    def _end_those_that_cannot_get_memory(self) -> None:
-        """SGLang keeps a request waiting for memory, and cannot know that this is withheld."""
-        requests, tokens = len(self.withheld.requests), self.withheld_tokens
-        pool = self.pools.capacity[KV] * self.shard.layout.streams[0].row_tokens
-        for incoming in [room for room in self.rooms if room.state == "opened"]:
-            too_long = tokens and (incoming.length or 0) > pool - tokens
-            if requests < self.limits.most_requests and not too_long:
-                incoming.deadline = float("inf")
-                continue
-            incoming.deadline = min(incoming.deadline, self.now + GRACE_SECONDS)
-            if incoming.deadline <= self.now:
-                self.fail(incoming, failure("no_slots", self._describe_withheld()))
-
-    def _hear(self, member: PrefillMember, message: m.Matched | m.Ahead | m.Ready | m.Fail) -> None:
-        incoming, link = member.incoming, member.link
-        if isinstance(message, m.Fail):
-            del link.members[incoming.generation]
-            self.fail(incoming, message.failure, link.name)
-        elif incoming.state not in ("receiving", "storing_aux"):
-            raise ProtocolError(f"{type(message).__name__} came before the request")
-        elif isinstance(message, m.Matched):
-            member.on("match")
-            if all(other.state != "opened" for other in incoming.members):
-                for first in (x for x in incoming.members if x.link.source.position.pp_rank == 0):
-                    self.send(first.link, m.Go(incoming.generation))
-        else:
-            self._hear_offer(member, message)
-
-    def _hear_offer(self, member: PrefillMember, offer: m.Ahead | m.Ready) -> None:
-        """While a link lags behind the model, its steps merge. So they stay few and large."""
-        incoming = member.incoming
-        if incoming.started is None:
-            incoming.started = self.now
-        incoming.timeline.offers.append(self.now)
-        self._granting.in_line.pop(member, None)
-        earlier = self._put_off.pop(member, None)
-        if earlier is not None and not includes(offer, earlier):
-            self._accept(member, earlier)
-        if isinstance(offer, m.Ahead) and member.queue:
-            self._put_off[member] = offer
-        else:
-            self._accept(member, offer)
-
-    def _accept(self, member: PrefillMember, offer: m.Ahead | m.Ready) -> None:
-        incoming, own = member.incoming, (self.shard.layout, self.pools, self._rule)
-        if incoming.ended:
-            return
+    def _hear_offer(self, download: Download, offer: m.Offer) -> None:
+        incoming, link = download.incoming, download.link
+        if download.state not in (Stage.REQUESTED, Stage.MATCHED):
+            raise ProtocolError("an offer came before the request, or after the last one")
         try:
-            if isinstance(offer, m.Ahead):
-                chunks = accept_ahead(member, offer, *own)
-            else:
-                if offer.tokens is not None:
-                    require_same(offer.facts, self.limits.about.weights())
-                chunks = accept_offer(member, offer, *own)
-        except (LayoutError, ProtocolError) as error:
-            why = failure("mismatch" if isinstance(error, LayoutError) else "protocol", error)
-            self.fail(incoming, why, member.link.name)
+            checks.check_offer(download, offer)
+            if offer.last:
+                require_same(offer.facts, self.local.limits.about.weights())
+                incoming.aux |= checks.aux_of(self.local, link, offer.aux)
+        except DisaggError as error:
+            self.end(incoming, failure_from(error), link.name)
             return
-        if all(other.state == "offered" for other in incoming.members):
-            incoming.timeline.enter(None, self.now)
-        self._granting.enqueue(member, chunks, failures=0)
-        self._finish_if_complete(incoming)
+        if offer.attempt != download.attempt.number:
+            download.begin_attempt(offer.attempt)
+        for stream, stop in offer.stops.items():
+            download.attempt.offered.setdefault(stream, Staircase()).rise(offer.layers, stop)
+        incoming.timeline.offered = self.local.now
+        if incoming.started is None:
+            incoming.started = self.local.now
+        link.line.pop(download, None)
+        self.granting.wake(link, download)
+        if offer.last:
+            download.become(Stage.OFFERED)
+            if all(other.state is Stage.OFFERED for other in incoming.downloads):
+                incoming.timeline.enter(None, self.local.now)
+            self._finish_if_complete(incoming)
 
-    def _hear_written(self, link: PrefillLink, written: m.Written) -> None:
-        arrival = link.arrivals.get(written.write)
-        if arrival is None or arrival.state != "granted":
-            raise ProtocolError(f"write {written.write} was not granted")
-        incoming = arrival.member.incoming
-        # An early grant covers whole pages, so it is cut to the prompt if it will be used again.
-        retried = written.outcome == "failed" and arrival.slot is not None
-        wanted = written.outcome == "done" or retried
-        if arrival.early and wanted and not incoming.ended:
-            trim_to_offer(arrival)
-            incoming.started = min(incoming.started or self.now, self.now - written.seconds)
-        if written.outcome != "skipped" and not incoming.ended:
-            # An early grant has waited through the prefill, so only prefill can time its writes.
-            took = min(written.write_seconds or written.seconds, written.seconds)
-            arrival.note("wire", self.now - took if arrival.early else arrival.issued, self.now)
+    def _hear_written(self, link: Downlink, written: m.Written) -> None:
+        grant, now = link.grants.get(written.number), self.local.now
+        if grant is None or grant.state is not GrantState.ISSUED:
+            raise ProtocolError(f"grant {written.number} does not await an answer")
+        incoming = grant.download.incoming
         if written.outcome == "failed":
-            del link.arrivals[arrival.number]
-            self.withheld.add_drained(link, arrival)
+            self.withheld.start_fence(self.withheld.add(link, [grant]))
             why = failure("write_failed", "a write to this rank failed; see prefill's log")
-            if arrival.slot is None:
+            if grant.chunk.direct:
                 # The failed write may land on the pages later, over whatever a retry led to.
-                self.fail(incoming, why, link.name)
-            elif not incoming.ended and arrival.void:
-                self._discard(arrival)
-            elif not incoming.ended:
-                self._retry(arrival, why)
+                self.end(incoming, why, link.name)
+            elif grant.is_wanted:
+                self._retry(grant, why)
+            self._retire(grant)
             return
-        if written.outcome == "skipped" and not arrival.void:
-            self.fail(incoming, failure("protocol", "a granted chunk was not sent"), link.name)
-        arrival.on("answer")
-        arrival.source_digests = written.digests
-        if incoming.ended or arrival.void or not len(arrival.rows):
-            self.landed(arrival)
-        else:
-            incoming.page_writers.add(arrival)
-            self._io.land(arrival)
+        if grant.is_wanted:
+            try:
+                grant.target = checks.target_of(self.local, grant, written)
+            except DisaggError as error:
+                self.end(incoming, failure_from(error), link.name)
+        grant.become(GrantState.LANDING)
+        if not (grant.is_wanted and grant.target.size):
+            self.landed(grant)
+            return
+        grant.source_digests = written.digests
+        incoming.started = min(now - written.seconds, incoming.started or now)
+        # An early grant has waited for the model, so only the sender can time its writes.
+        grant.note("wire", now - written.write_seconds if grant.early else grant.issued, now)
+        incoming.writers.add(grant)
+        self._io.land(grant)
 
-    def _discard(self, arrival: Arrival) -> None:
-        """A withdrawn chunk can no longer reach the pages, so those that replace it may."""
-        arrival.member.incoming.expected_bytes -= arrival.chunk.size(arrival.band)
-        self._granting.enqueue(arrival.member, [], failures=0)
-        self._finish_if_complete(arrival.member.incoming)
-
-    def _retry(self, arrival: Arrival, why: Failure) -> None:
-        member = arrival.member
-        if arrival.failures + 1 >= WRITE_ATTEMPTS:
+    def _retry(self, grant: IssuedGrant, why: Failure) -> None:
+        download = grant.download
+        if grant.failures + 1 >= WRITE_ATTEMPTS:
             detail = f"{why.detail} ({WRITE_ATTEMPTS} attempts)"
-            self.fail(member.incoming, failure(why.cause, detail), member.link.name)
+            self.end(download.incoming, failure(why.cause, detail), download.link.name)
         else:
-            self.observer.retried(failure(why.cause, why.detail, member.link.name))
-            self._granting.enqueue(member, [arrival.chunk], arrival.failures + 1)
+            self.local.observer.retried(failure(why.cause, why.detail, download.link.name))
+            grant.attempt.retries.append((grant.chunk, grant.failures + 1))
 
-    def _describe_damage(self, arrival: Arrival, digests: bytes) -> str:
-        chunk, band, theirs = arrival.chunk, arrival.band, arrival.source_digests
-        differing = (i // 8 for i in range(len(digests)) if digests[i : i + 1] != theirs[i : i + 1])
-        buffer = band.target.buffer[chunk.first_piece + next(differing, 0)]
-        stream = next(s for s in self.shard.layout.streams if s.name == band.stream)
-        part, layer = stream.buffers()[buffer]
-        return (
-            f"{band.stream}/{part.name} of layer {layer}, positions {chunk.start} to {chunk.stop}, "
-            "differs between prefill's pool and decode's"
-        )
+    def _retire(self, grant: IssuedGrant) -> None:
+        """The grant has landed, or is withheld. Either way, its link may have another."""
+        download, link = grant.download, grant.download.link
+        del link.grants[grant.number], download.grants[grant]
+        link.in_flight -= not grant.early
+        self.granting.wake(link, download)
+        self._finish_if_complete(download.incoming)
 
     def _finish_if_complete(self, incoming: Incoming) -> None:
-        offered = all(member.state == "offered" for member in incoming.members)
-        if offered and incoming.bytes == incoming.expected_bytes and not incoming.page_writers:
-            if self._io.store_aux(incoming):
-                incoming.on("store_aux")
-            else:
-                self.stored_aux(incoming)
+        if not incoming.ended and all(download.is_complete for download in incoming.downloads):
+            incoming.writers.add(incoming)
+            self._io.store_aux(incoming)
 
-    def _retire(self, incoming: Incoming, farewell: m.Done | m.Fail) -> None:
-        self.rooms.pop(incoming, None)
-        self._line_has_moved = bool(self._granting.in_line)
-        for member in incoming.members:
-            self._granting.in_line.pop(member, None)
-            member.queue.clear()
-            member.held.clear()
-            if member.link.members.pop(incoming.generation, None) is not None:
-                self.send(member.link, farewell)
-        incoming.members = []
-        self.observer.ended(incoming)
+    def _end_if_starved(self, incoming: Incoming) -> None:
+        slots = self.local.slots
+        for download in incoming.downloads:
+            if slots.starves(download.link.holder) and self.granting.needs_slots(download):
+                detail = (
+                    f"{slots.withheld} of {slots.count} staging slots are withheld "
+                    "because a prefill's failed writes may still land in them"
+                )
+                self.end(incoming, failure("no_slots", detail), download.link.name)
+
+    def _too_slow(self, incoming: Incoming) -> Failure:
+        late = min(incoming.downloads, key=lambda download: download.is_complete)
+        detail = (
+            f"prefill is alive, but {incoming.bytes} bytes of the request arrived within "
+            f"{self.local.limits.waiting_timeout:g} s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)"
+        )
+        return failure("timeout", detail, late.link.name)

@@ -1,6 +1,7 @@
 """Takes a request from the prefill address that it names to open links with the right ranks.
 
-A topology is fetched in the background, and kept until one of its ranks is lost.
+A topology is fetched in the background. Each of its DP ranks is kept until a link to it is lost,
+and is then fetched again. Its siblings go on meanwhile.
 """
 
 import logging
@@ -10,11 +11,15 @@ from functools import partial
 from typing import Any, Protocol
 
 from sgl_disagg_ext.errors import LayoutError, Unavailable
-from sgl_disagg_ext.protocol.incoming import Incoming, PrefillLink
+from sgl_disagg_ext.protocol.doors import Asker, Question, Verdicts
+from sgl_disagg_ext.protocol.downlinks import Downlinks
+from sgl_disagg_ext.protocol.failures import Cause, Failure, failure
+from sgl_disagg_ext.protocol.incoming import Downlink, Incoming
 from sgl_disagg_ext.protocol.limits import GRACE_SECONDS
+from sgl_disagg_ext.protocol.lobby import OneSided
 from sgl_disagg_ext.protocol.receiver import Receiver
-from sgl_disagg_ext.protocol.states import Cause, Failure, failure
-from sgl_disagg_ext.protocol.topology import RankRecord, Topology
+from sgl_disagg_ext.protocol.states import LinkState
+from sgl_disagg_ext.protocol.topology import Sending, Topology
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +32,7 @@ MAX_LOOKUPS = 256
 
 
 class RoutingIO(Protocol):
-    """The two look-ups block, so they are only called through `in_background`."""
+    """The look-ups block, so they are only called through `in_background`."""
 
     def in_background(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
         """`then` later gets what `work` returns, or the exception that it raises."""
@@ -35,6 +40,8 @@ class RoutingIO(Protocol):
     def topology(self, address: str) -> Topology: ...
 
     def query_dp_ranks(self, address: str, rooms: list[int]) -> dict[int, int]: ...
+
+    def ask_doors(self, address: str, question: Question) -> Verdicts: ...
 
 
 @dataclass(eq=False)
@@ -45,127 +52,185 @@ class Route:
     address: str
     dp_rank: int
     topology: Topology | None = None
-    # Two deadlines: for an answer from prefill, and for a DP rank to take the request.
-    patience: float = 0.0
-    give_up: float = 0.0
+    began: float = 0.0
 
 
-@dataclass
-class PrefillServer:
+@dataclass(eq=False)
+class Prefill:
+    address: str
     topology: Topology | None = None
-    # Of that topology: the ranks to link to, for each DP rank that has been asked for.
-    partners: dict[int, list[RankRecord]] = field(default_factory=dict)
-    waiting: dict[Route, None] = field(default_factory=dict)
-    # What last went wrong, which becomes the cause if a waiting request runs out of time.
-    setback: Failure | None = None
+    # For each DP rank that is in use: the ranks to link to.
+    partners: dict[int, list[Sending]] = field(default_factory=dict)
+    # By DP rank. Those under FIND_DP_RANK wait for the topology, or for a DP rank to take them.
+    waiting: dict[int, dict[Route, None]] = field(default_factory=dict)
+    # For each DP rank that cannot be reached: why. It is tried again with the next topology.
+    errors: dict[int, Failure] = field(default_factory=dict)
+    is_looking_up: bool = False
+    # After an error, it is left alone until the next tick.
+    is_paused: bool = False
+    asker: Asker = field(default_factory=Asker)
 
 
 class Routes:
-    def __init__(
-        self, receiver: Receiver, io: RoutingIO, link_to: Callable[..., PrefillLink]
-    ) -> None:
-        self.prefills: dict[str, PrefillServer] = {}
-        self._receiver = receiver
-        self._limits = receiver.limits
-        self._io = io
-        self._link_to = link_to
-        # The addresses with a look-up under way, and those that are left alone until the next tick.
-        self._asked: set[str] = set()
-        self._paused: set[str] = set()
+    def __init__(self, receiver: Receiver, downlinks: Downlinks, io: RoutingIO) -> None:
+        self.prefills: dict[str, Prefill] = {}
+        self._receiver, self._downlinks, self._io = receiver, downlinks, io
+        self._local, self._limits, self._lookups = receiver.local, receiver.local.limits, 0
+        # By a rank's epoch: the prefills that have it as a partner. One may have several names.
+        self._users: dict[str, dict[Prefill, None]] = {}
+        downlinks.on_change = self._link_changed
 
     def add(self, route: Route) -> None:
-        if route.incoming.ended:
+        incoming, address = route.incoming, route.address
+        if incoming.ended:
             return
-        route.incoming.peer = route.address
-        route.incoming.timeline.enter("wait_peer", self._receiver.now)
-        if route.address not in self.prefills and len(self.prefills) >= MAX_PREFILLS:
+        incoming.peer, route.began = address, self._local.now
+        incoming.timeline.enter("wait_peer", route.began)
+        if address not in self.prefills and len(self.prefills) >= MAX_PREFILLS:
             why = failure("rejected", f"{MAX_PREFILLS} prefill addresses are already in use")
-            self._receiver.fail(route.incoming, why)
+            self._receiver.end(incoming, why)
             return
-        limits, now = self._limits, self._receiver.now
-        route.patience, route.give_up = now + limits.peer_timeout, now + limits.waiting_timeout
-        self.prefills.setdefault(route.address, PrefillServer()).waiting[route] = None
-        self._proceed(route.address)
-
-    def link_opened(self) -> None:
-        for address in list(self.prefills):
-            self._proceed(address)
-
-    def link_lost(self, link: PrefillLink, why: Failure) -> None:
-        for address, prefill in self.prefills.items():
-            if prefill.topology is not None and link.rank in prefill.topology.ranks:
-                prefill.topology = None
-                final = link.state != "lost" and why.cause not in ("unreachable", "peer_lost")
-                self._set_back(address, failure(why.cause, why.detail, link.name), final)
+        prefill = self.prefills.get(address) or self.prefills.setdefault(address, Prefill(address))
+        self._receiver.rooms[incoming] = None
+        self._await_answer(route)
+        self._place(prefill, route)
+        self._look_up(prefill)
 
     def tick(self) -> None:
-        self._paused.clear()
-        for address, prefill in list(self.prefills.items()):
-            for route in prefill.waiting:
-                if why := self._lateness(prefill, route):
-                    self._receiver.fail(route.incoming, why, f"prefill at {address}")
-            self._proceed(address)
-            if not (prefill.waiting or prefill.topology or address in self._asked):
-                del self.prefills[address]
+        for prefill in list(self.prefills.values()):
+            prefill.is_paused = False
+            prefill.waiting = {
+                dp_rank: left
+                for dp_rank, routes in prefill.waiting.items()
+                if (left := {route: None for route in routes if not route.incoming.ended})
+            }
+            self._look_up(prefill)
+            if not (prefill.waiting or prefill.partners or prefill.is_looking_up):
+                del self.prefills[prefill.address]
 
-    def _lateness(self, prefill: PrefillServer, route: Route) -> Failure | None:
-        limits, now = self._limits, self._receiver.now
-        # The heartbeat settings are patience with silence. A setback is more than silence.
-        waited = now - (route.patience - limits.peer_timeout)
-        if prefill.setback and waited >= min(limits.peer_timeout, GRACE_SECONDS):
-            return prefill.setback
-        if now < min(route.patience, route.give_up):
-            return None
-        if now < route.patience and route.dp_rank < 0 and prefill.topology is not None:
+    def _await_answer(self, route: Route) -> None:
+        """The heartbeat settings say how long prefill may be silent."""
+        limits, where = self._limits, f"prefill at {route.address}"
+        silence = self._local.now + limits.peer_timeout
+        detail = f"no answer within {limits.peer_timeout:.0f} s"
+        route.incoming.set_deadline(silence, partial(failure, "unreachable", detail, where))
+        if route.topology is not None:
             detail = f"no DP rank took the request in {limits.waiting_timeout:g} s"
-            return failure("timeout", detail)
-        return prefill.setback or failure("unreachable", f"no answer within {waited:.0f} s")
+            timeout = partial(failure, "timeout", detail, where)
+            route.incoming.shorten_deadline(route.began + limits.waiting_timeout, timeout)
 
-    def _proceed(self, address: str) -> None:
-        prefill, paused = self.prefills[address], address in self._paused
-        for route in list(prefill.waiting):
-            if route.incoming.ended or (not paused and self._connect(prefill, route)):
-                del prefill.waiting[route]
-        busy = address in self._asked or len(self._asked) >= MAX_LOOKUPS
-        if busy or paused or not prefill.waiting:
+    def _place(self, prefill: Prefill, route: Route) -> None:
+        route.topology = topology = prefill.topology
+        if topology is not None and route.dp_rank < 0:
+            is_derivable = topology.dp_size == 1 or topology.serving.follows_room
+            if is_derivable or route.dp_rank == ANY_DP_RANK:
+                route.dp_rank = route.incoming.room % topology.dp_size
+        dp_rank = FIND_DP_RANK if topology is None else route.dp_rank
+        prefill.waiting.setdefault(dp_rank, {})[route] = None
+        if dp_rank in prefill.errors:
+            self._blame(route, prefill.errors[dp_rank])
+        elif dp_rank >= 0:
+            self._connect(prefill, dp_rank)
+
+    def _connect(self, prefill: Prefill, dp_rank: int) -> None:
+        if prefill.topology is None or dp_rank not in prefill.waiting:
             return
-        if prefill.topology is None:
-            self._look_up(address, partial(self._fetch, address))
-        elif rooms := [route.incoming.room for route in prefill.waiting if route.dp_rank < 0]:
-            self._look_up(address, partial(self._io.query_dp_ranks, address, rooms))
+        if dp_rank not in prefill.partners:
+            try:
+                partners = prefill.topology.partners(self._local.shard, dp_rank)
+            except LayoutError as error:
+                for route in prefill.waiting.pop(dp_rank):
+                    self._receiver.end(route.incoming, failure("mismatch", error), route.address)
+                return
+            if not partners:
+                detail = f"DP rank {dp_rank} has not renewed its lease; it may be frozen or dead"
+                why = failure("unreachable", detail, f"prefill at {prefill.address}")
+                self._note_error(prefill, dp_rank, why, final=False)
+                return
+            prefill.partners[dp_rank] = partners
+            for partner in partners:
+                self._users.setdefault(partner.epoch, {})[prefill] = None
+        links = [self._downlinks.link_to(partner) for partner in prefill.partners[dp_rank]]
+        if all(link.is_open for link in links):
+            for route in prefill.waiting.pop(dp_rank):
+                if not route.incoming.ended:
+                    self._receiver.open(route.incoming, links)
 
-    def _connect(self, prefill: PrefillServer, route: Route) -> bool:
-        """True if the request no longer waits."""
-        topology, own = prefill.topology, self._receiver.shard
-        if topology is None:
-            return False
-        if route.dp_rank < 0:
-            derivable = topology.dp_size == 1 or topology.serving.follows_room
-            if not derivable and route.dp_rank == FIND_DP_RANK:
-                return False
-            route.dp_rank = route.incoming.room % topology.dp_size
-        try:
-            if route.dp_rank not in prefill.partners:
-                prefill.partners[route.dp_rank] = topology.partners(own, route.dp_rank)
-        except LayoutError as error:
-            self._receiver.fail(route.incoming, failure("mismatch", error), route.address)
-            return True
-        ranks = prefill.partners[route.dp_rank]
-        links = [self._link_to(rank, topology.shard(rank)) for rank in ranks]
-        for link in links:
-            link.server = topology.instance
-        if not all(link.is_open for link in links):
-            return False
-        route.topology, prefill.setback = topology, None
-        self._receiver.open(route.incoming, links)
-        return True
+    def _link_changed(self, link: Downlink, why: Failure | None) -> None:
+        dp_rank = link.peer.shard.position.dp_rank
+        for prefill in (
+            self._users.get(link.epoch, {}) if why is None else self._users.pop(link.epoch, {})
+        ):
+            if link.peer not in prefill.partners.get(dp_rank, ()):
+                continue
+            if why is None:
+                self._connect(prefill, dp_rank)
+                continue
+            del prefill.partners[dp_rank]
+            final = link.state is not LinkState.LOST and why.cause not in (
+                "unreachable",
+                "peer_lost",
+            )
+            self._note_error(prefill, dp_rank, failure(why.cause, why.detail, link.name), final)
+            if not prefill.partners:
+                # The server may have restarted, and with another number of DP ranks.
+                prefill.topology = None
 
-    def _look_up(self, address: str, work: Callable[[], Topology | dict[int, int]]) -> None:
-        self._asked.add(address)
-        self._io.in_background(work, partial(self._learn, address))
+    def _note_error(self, prefill: Prefill, dp_rank: int, why: Failure, final: bool) -> None:
+        if not final:
+            prefill.errors[dp_rank] = why
+        for route in prefill.waiting.get(dp_rank, ()):
+            prefill.is_paused = True
+            if final:
+                self._receiver.end(route.incoming, why)
+            else:
+                self._blame(route, why)
+
+    def _blame(self, route: Route, why: Failure) -> None:
+        """After an error, a request fails sooner than the heartbeat settings would say."""
+        patience = min(self._limits.peer_timeout, GRACE_SECONDS)
+        route.incoming.shorten_deadline(route.began + patience, lambda: why)
+
+    def _look_up(self, prefill: Prefill) -> None:
+        if prefill.is_looking_up or prefill.is_paused or self._lookups >= MAX_LOOKUPS:
+            return
+        address, undecided = prefill.address, prefill.waiting.get(FIND_DP_RANK, {})
+        has_errors = any(dp_rank in prefill.errors for dp_rank in prefill.waiting)
+        halves = (OneSided(x.incoming.room, True, x.began, x.began) for x in undecided)
+        work: Callable[[], Any]
+        then: Callable[[Prefill, Any], None]
+        if prefill.waiting and (prefill.topology is None or has_errors):
+            work, then = partial(self._fetch, address), self._learn_topology
+        elif question := prefill.asker.question(halves, self._local.now):
+            work, then = partial(self._io.ask_doors, address, question), self._learn_verdicts
+        elif undecided:
+            rooms = [route.incoming.room for route in undecided]
+            work, then = partial(self._io.query_dp_ranks, address, rooms), self._learn_dp_ranks
+        else:
+            return
+        prefill.is_looking_up, self._lookups = True, self._lookups + 1
+        self._io.in_background(work, partial(self._looked_up, prefill, then))
+
+    def _looked_up(
+        self, prefill: Prefill, then: Callable[[Prefill, Any], None], result: Any
+    ) -> None:
+        prefill.is_looking_up, self._lookups = False, self._lookups - 1
+        if isinstance(result, Exception):
+            passing, kind = isinstance(result, Unavailable), getattr(result, "cause", "")
+            cause: Cause = "rejected" if kind == "forbidden" else "mismatch"
+            why = failure(
+                "unreachable" if passing else cause, result, f"prefill at {prefill.address}"
+            )
+            for dp_rank in prefill.waiting.keys() - prefill.partners.keys():
+                # A server whose port is closed did not get the request either.
+                self._note_error(prefill, dp_rank, why, final=not passing or kind == "closed")
+        else:
+            prefill.errors.pop(FIND_DP_RANK, None)
+            then(prefill, result)
+        self._look_up(prefill)
 
     def _fetch(self, address: str) -> Topology:
-        topology, own = self._io.topology(address), self._receiver.shard
+        topology, own = self._io.topology(address), self._local.shard
         topology.check(own)
         if own.layout.has_draft() and not topology.layouts[-1].has_draft():
             logger.warning(
@@ -175,28 +240,27 @@ class Routes:
             )
         return topology
 
-    def _learn(self, address: str, result: Topology | dict[int, int] | Exception) -> None:
-        self._asked.remove(address)
-        prefill = self.prefills[address]
-        if isinstance(result, Exception):
-            passing, kind = isinstance(result, Unavailable), getattr(result, "cause", "")
-            cause: Cause = "rejected" if kind == "forbidden" else "mismatch"
-            why = failure("unreachable" if passing else cause, result, f"prefill at {address}")
-            # A server whose port is closed did not get the request either.
-            self._set_back(address, why, final=not passing or kind == "closed")
-        elif isinstance(result, Topology):
-            prefill.topology, prefill.partners = result, {}
-        else:
-            for route in prefill.waiting:
-                if route.dp_rank < 0:
-                    route.dp_rank = result.get(route.incoming.room, route.dp_rank)
-                    route.patience = self._receiver.now + self._limits.peer_timeout
-        self._proceed(address)
+    def _learn_topology(self, prefill: Prefill, topology: Topology) -> None:
+        if prefill.topology is None or prefill.topology.instance != topology.instance:
+            prefill.partners.clear()
+        waiting, prefill.topology, prefill.waiting, prefill.errors = (
+            prefill.waiting,
+            topology,
+            {},
+            {},
+        )
+        for route in (route for routes in waiting.values() for route in routes):
+            self._place(prefill, route)
 
-    def _set_back(self, address: str, why: Failure, final: bool) -> None:
-        prefill = self.prefills[address]
-        prefill.setback = why
-        if prefill.waiting:
-            self._paused.add(address)
-        for route in prefill.waiting if final else ():
-            self._receiver.fail(route.incoming, why)
+    def _learn_dp_ranks(self, prefill: Prefill, found: dict[int, int]) -> None:
+        for route in prefill.waiting.pop(FIND_DP_RANK, ()):
+            if not route.incoming.ended:
+                route.dp_rank = found.get(route.incoming.room, route.dp_rank)
+                self._await_answer(route)
+                self._place(prefill, route)
+
+    def _learn_verdicts(self, prefill: Prefill, verdicts: Verdicts) -> None:
+        by_room = {missing.room: why for missing, why in verdicts}
+        for route in prefill.waiting.get(FIND_DP_RANK, ()):
+            if route.incoming.room in by_room:
+                self._receiver.end(route.incoming, by_room[route.incoming.room])

@@ -1,103 +1,54 @@
-"""Prefill's state machine. It offers what has been computed and writes what decode grants."""
+"""The side that has the KV. It offers what is final, and writes what the receiver grants."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from numpy.typing import ArrayLike
 
-from sgl_disagg_ext.errors import LayoutError, ProtocolError
-from sgl_disagg_ext.layout.geometry import Shard
-from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.layout.staircase import in_layer_order
+from sgl_disagg_ext.errors import DisaggError, LayoutError, ProtocolError
+from sgl_disagg_ext.layout.staircase import ALL_LAYERS
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.ahead import AheadOffers, Forecast
 from sgl_disagg_ext.protocol.facts import Facts, require_same_prompt
-from sgl_disagg_ext.protocol.limits import MAX_ROOMS, Limits
+from sgl_disagg_ext.protocol.failures import Failure, failure, failure_from
+from sgl_disagg_ext.protocol.limits import MAX_ROOMS
 from sgl_disagg_ext.protocol.lobby import Lobby
-from sgl_disagg_ext.protocol.machine import Machine
-from sgl_disagg_ext.protocol.observer import Observer
-from sgl_disagg_ext.protocol.offering import Offering
-from sgl_disagg_ext.protocol.outgoing import DecodeLink, DecodeMember, Outgoing
-from sgl_disagg_ext.protocol.states import Failure, failure
+from sgl_disagg_ext.protocol.local import Local
+from sgl_disagg_ext.protocol.outgoing import Meeting, Outgoing, Uplink, Upload
+from sgl_disagg_ext.protocol.source import Forecast, Source, States
+from sgl_disagg_ext.protocol.states import Stage, Status
 from sgl_disagg_ext.protocol.writes import Write
 from sgl_disagg_ext.protocol.writing import Writing
 
 
-class Sender(Machine[DecodeLink]):
-    """The caller sets `now`, feeds in events, runs `next_write`, and calls `send_unsent`."""
+class Sender:
+    """After each event, the caller carries out what `writing.next_write` returns."""
 
-    def __init__(
-        self,
-        shard: Shard,
-        sources: AddressMap,
-        staging: m.Staging,
-        limits: Limits,
-        observer: Observer,
-    ) -> None:
-        super().__init__(shard, sources, staging, limits, observer)
-        self._writing = Writing(self, self.fail_member)
-        self._offering = Offering(self)
-        self.writes = self._writing.writes
-        self.lobby = Lobby(limits.bootstrap_timeout, self._end)
-        self.links: dict[str, DecodeLink] = {}
+    def __init__(self, local: Local) -> None:
+        self.local, self.lobby, self.writing = local, Lobby(), Writing(local, self.end)
         self.rooms: dict[Outgoing, None] = {}
-        # Links on which a write has failed, until the acceptor has tested them.
-        self.doubted: dict[DecodeLink, None] = {}
+        # Links on which a write has failed, until they have been tested.
+        self.doubted: dict[Uplink, None] = {}
         # An earlier link's id, and a link that has asked about it. Several may ask, in any order.
-        self._flushes: dict[tuple[str, DecodeLink], None] = {}
-
-    def add_link(self, link: DecodeLink, note: bytes) -> None:
-        if link.hello.link in self.links:
-            raise ProtocolError("the link id is in use")
-        link.on("welcome")
-        self.links[link.hello.link] = link
-        limits, slot_bytes = self.limits, self.staging.slot_bytes
-        packed_bytes = self.slots.chunk_slots(len(link.partners)) * slot_bytes
-        if limits.ahead_tokens:
-            link.plan = in_layer_order(link.plan, self.shard.layout)
-        terms = slot_bytes, limits.checksum, packed_bytes, limits.ahead_tokens
-        self.send(link, m.Welcome(*terms, note))
-
-    def lose_link(self, link: DecodeLink, why: Failure) -> None:
-        if link.closed:
-            return
-        if link.is_open:
-            del self.links[link.hello.link]
-        link.on("lose")
-        self.unsent.pop(link, None)
-        self.doubted.pop(link, None)
-        self._writing.lose_link(link)
-        for member in list(link.members.values()):
-            self.fail_member(member, failure(why.cause, why.detail, link.hello.name))
+        self._flushes: dict[tuple[str, Uplink], None] = {}
+        detail = (
+            f"decode did not ask for the request within {local.limits.bootstrap_timeout:g} s "
+            "(SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT)"
+        )
+        self._never_asked = partial(failure, "timeout", detail)
 
     def open(self, outgoing: Outgoing) -> None:
-        outgoing.deadline = self.now + self.limits.bootstrap_timeout
-        outgoing.timeline.enter("wait_peer", self.now)
+        now = self.local.now
+        outgoing.set_deadline(now + self.local.limits.bootstrap_timeout, self._never_asked)
+        outgoing.timeline.enter("wait_peer", now)
         self.rooms[outgoing] = None
-        self.lobby.add_outgoing(outgoing, self.now)
-        self._match(outgoing.room)
-
-    def fail(self, outgoing: Outgoing, why: Failure) -> None:
-        if outgoing.ended:
-            return
-        if outgoing.state == "waiting":
-            self.lobby.fail(outgoing.room, why, self.now)
-            return
-        self._end(outgoing, why)
-        for member in outgoing.members:
-            self._end(member, why)
-
-    def fail_member(self, member: DecodeMember, why: Failure) -> None:
-        if member.outgoing is None:
-            self.lobby.fail(member.room, why, self.now)
-        else:
-            self.fail(member.outgoing, why)
+        self._join(outgoing.room, outgoing)
 
     def offer(
         self,
         outgoing: Outgoing,
         pages: ArrayLike,
         tokens: int,
-        states: Sequence[ArrayLike | None] | None = None,
+        states: States | None = None,
         aux: Mapping[str, bytes] | None = None,
         weights: Facts | None = None,
     ) -> None:
@@ -105,186 +56,198 @@ class Sender(Machine[DecodeLink]):
         if outgoing.ended:
             return
         try:
-            self._offering.offer(outgoing, pages, tokens, states, aux, weights)
-        except ProtocolError as error:
-            self.fail(outgoing, failure("internal", error))
+            if outgoing.state is not Status.WAITING_FOR_INPUT:
+                raise ProtocolError(f"KV was sent in state {outgoing.state.name}")
+            attempt = outgoing.source.attempt
+            stops = outgoing.source.add(pages, tokens, states)
+        except DisaggError as error:
+            self._fail_for(outgoing, error)
             return
-        for member in outgoing.members:
-            self._writing.use_early_grants(member)
+        if outgoing.source.attempt != attempt:
+            self.local.observer.withdrew()
+        if states is not None:
+            outgoing.become(Status.TRANSFERRING)
+            outgoing.timeline.enter(None, self.local.now)
+        self._announce(outgoing, stops, ALL_LAYERS, aux, weights)
 
-    def offer_ahead(self, outgoing: Outgoing, forecast: Forecast, below: int) -> None:
+    def offer_layers(self, outgoing: Outgoing, forecast: Forecast, below: int) -> None:
         """The layers before `below` have finished their part of a forward pass."""
-        if outgoing.state != "computing":
+        if outgoing.state is not Status.WAITING_FOR_INPUT:
             return
         try:
-            final = self._offering.offer_ahead(outgoing, forecast, below)
-        except ProtocolError as error:
-            self.fail(outgoing, failure("internal", error))
+            stops = outgoing.source.add_forecast(forecast, below)
+        except DisaggError as error:
+            self._fail_for(outgoing, error)
             return
-        for member in outgoing.members:
-            self._writing.use_early_grants(member, final)
+        if stops:
+            self._announce(outgoing, stops, below)
 
     def distrust_forecasts(self, outgoing: Outgoing) -> None:
-        """What was offered ahead may have been overwritten, even if its pages are the same."""
-        outgoing.ahead = outgoing.ahead or AheadOffers()
-        outgoing.ahead.void = True
+        """What was sent during a pass may have been overwritten, even if its pages are the same."""
+        if outgoing.state is Status.WAITING_FOR_INPUT:
+            outgoing.source.trusts_forecasts = False
 
-    def handle(self, link: DecodeLink, message: m.Message) -> None:
+    def fail(self, outgoing: Outgoing, why: Failure) -> None:
+        if not outgoing.ended:
+            self.end(outgoing.meeting, why)
+
+    def end(self, meeting: Meeting, why: Failure | None) -> None:
+        """Every request and upload ends here. Without `why`, they have succeeded."""
+        if why is not None:
+            self.lobby.note_failure(meeting, why, self.local.now)
+        requests, uploads = meeting.requests, meeting.uploads
+        meeting.requests, meeting.uploads = [], []
+        for outgoing in requests:
+            outgoing.end(why, self.local.now)
+            del self.rooms[outgoing]
+            self.local.observer.ended(outgoing)
+        for upload in uploads:
+            if why is not None and upload.state is not Stage.ENDED:
+                upload.link.send(m.Fail(upload.generation, why))
+                self._forget(upload)
+
+    def hear(self, link: Uplink, message: m.Message) -> None:
         """Raises ProtocolError if the link can no longer be trusted."""
         match message:
             case m.Open(generation, room):
-                if generation in link.members or len(link.members) >= MAX_ROOMS:
+                if generation in link.uploads or len(link.uploads) >= MAX_ROOMS:
                     raise ProtocolError(f"generation {generation} cannot be opened")
-                link.members[generation] = DecodeMember(link, generation, room)
-                self.lobby.add_member(link.members[generation], self.now)
+                link.uploads[generation] = Upload(link, generation)
+                self._join(room, link.uploads[generation])
+            case m.Request() if upload := link.uploads.get(message.generation):
+                upload.become(Stage.REQUESTED)
+                upload.request, upload.requested_at = message, self.local.now
+                self._match_if_complete(upload.meeting)
+            case m.Go() if upload := link.uploads.get(message.generation):
+                upload.become(Stage.CLEARED)
+                if all(other.state is Stage.CLEARED for other in upload.meeting.uploads):
+                    self._start(upload.meeting.requests[0])
             case m.Grant():
-                self._writing.hear(link, message)
+                self.writing.hear(link, message)
+            case m.Done(generation, why) if upload := link.uploads.get(generation):
+                self._hear_done(upload, why)
             case m.Flush(earlier):
-                if earlier in self.links:
-                    self.lose_link(self.links[earlier], failure("peer_lost", "decode reconnected"))
                 self._flushes[earlier, link] = None
                 self._answer_flushes()
-            case m.Request() | m.Go() | m.Done() | m.Fail():
-                if (member := link.members.get(message.generation)) is not None:
-                    self._hear(member, message)
-            case m.Ping():
-                pass
-            case _:
-                raise ProtocolError(f"{type(message).__name__} is out of place on an open link")
 
-    def next_write(self) -> Write | None:
-        """The next write to start, taking the links in turn. Report its end to `wrote`."""
-        return self._writing.next_write()
-
-    def wrote(self, write: Write, succeeded: bool, digests: Sequence[bytes] = ()) -> None:
-        """The wire has finished with `write`. It has a digest for each of `write.digested`."""
-        link, size = write.link, write.size if succeeded else 0
-        self.observer.carried(link.hello.address, size, max(0.0, self.now - link.busy_since))
-        link.busy_since = self.now
+    def wrote(self, write: Write, outcome: m.Outcome, digests: Sequence[bytes] = ()) -> None:
+        """The wire has finished with `write`, or never got it. See `Write.digested`."""
+        link, now, size = write.link, self.local.now, write.size if outcome == "done" else 0
+        self.local.observer.carried(link.hello.address, size, max(0.0, now - link.busy_since))
+        link.busy_since = now
         if size:
             write.outgoing.bytes += size
-            self.observer.moved(write.direct, size)
-        if link.is_open and not succeeded:
+            self.local.observer.moved(write.direct, size)
+        if link.is_open and outcome == "failed":
             self.doubted[link] = None
-        self._conclude(write, "done" if succeeded else "failed", digests)
+        self.writing.conclude(write, outcome, digests)
+        self._answer_flushes()
 
-    def not_carried(self, write: Write) -> None:
-        """The write was cancelled, or something raised."""
-        # If the wire raised, nobody can say when the write ends. It is then never answered, and
-        # after its deadline decode withholds its target until this process exits.
-        if write.state != "on_wire":
-            self._conclude(write, "skipped", ())
-
-    def stalled_links(self) -> dict[DecodeLink, Failure]:
-        """Links with a write past its deadline. The caller must refuse each of them.
-
-        Decode then fails the link's requests, and withholds their targets until the writes end.
-        """
-        detail = (
-            f"a write did not end within {self.limits.write_timeout:g} s "
-            "(SGL_DISAGG_WRITE_TIMEOUT); the link between the two ranks is down or overloaded"
-        )
-        links = (write.link for write in self._writing.newly_overdue())
-        return {link: failure("write_failed", detail) for link in links if not link.closed}
+    def lose_link(self, link: Uplink, why: Failure) -> None:
+        self.doubted.pop(link, None)
+        self.writing.lose_link(link)
+        for upload in list(link.uploads.values()):
+            self.end(upload.meeting, failure(why.cause, why.detail, link.name))
 
     def tick(self) -> None:
-        self.lobby.expire(self.now)
-        for outgoing in [room for room in self.rooms if room.deadline <= self.now]:
-            detail = (
-                f"decode did not ask for the request within {self.limits.bootstrap_timeout:g} s "
-                "(SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT)"
-            )
-            self.fail(outgoing, failure("timeout", detail))
+        now = self.local.now
+        self.lobby.forget_failures(before=now - self.local.limits.bootstrap_timeout)
+        self.local.slots.wake_all()
+        for outgoing in list(self.rooms):
+            if why := outgoing.overdue(now):
+                self.fail(outgoing, why)
 
-    def _hear(self, member: DecodeMember, message: m.Request | m.Go | m.Done | m.Fail) -> None:
-        outgoing = member.outgoing
-        if isinstance(message, m.Fail):
-            self._forget(member, "fail")
-            why = message.failure
-            self.fail_member(member, failure(why.cause, why.detail, member.link.hello.name))
-        elif isinstance(message, m.Request):
-            member.on("request")
-            member.prefix, member.facts = message.prefix, message.facts
-            self._match(member.room)
-        elif isinstance(message, m.Go) and outgoing is not None:
-            member.on("go")
-            if outgoing.state == "matched" and all(x.state == "cleared" for x in outgoing.members):
-                self._start(outgoing)
-        elif isinstance(message, m.Done) and outgoing is not None and outgoing.state == "offered":
-            self._forget(member, "done")
-            if all(other.state == "done" for other in outgoing.members):
-                outgoing.succeed(self.now)
-                self._retire(outgoing)
+    def _join(self, room: int, party: Outgoing | Upload) -> None:
+        if why := self.lobby.join(room, party, self.local.now):
+            self.end(party.meeting, why)
         else:
-            raise ProtocolError(f"{type(message).__name__} is out of order")
+            self._match_if_complete(party.meeting)
 
-    def _match(self, room: int) -> None:
-        complete = self.lobby.take_if_complete(room)
-        if complete is None:
+    def _match_if_complete(self, meeting: Meeting) -> None:
+        if not self.lobby.take_if_complete(meeting):
             return
-        outgoing, members = complete
-        outgoing.on("match")
-        outgoing.members = members
-        outgoing.peer, outgoing.met_peer = members[0].link.hello.address, True
-        for member in members:
-            member.on("match")
-            member.outgoing = outgoing
-        for member in members:
-            try:
-                require_same_prompt(outgoing.facts, member.facts)
-            except LayoutError as error:
-                self.fail(outgoing, failure("mismatch", error))
-                return
-        prefixes = sorted({member.prefix or 0 for member in outgoing.members})
-        if len(prefixes) > 1:
-            detail = f"decode's ranks disagree on their cached prefix: {prefixes}"
-            self.fail(outgoing, failure("protocol", detail))
+        (outgoing,), uploads, shard = meeting.requests, meeting.uploads, self.local.shard
+        outgoing.peer, outgoing.met_peer = uploads[0].link.hello.address, True
+        extents = sorted({(upload.request.prefix, upload.request.tokens) for upload in uploads})
+        (prefix, tokens), *others = extents
+        try:
+            for upload in uploads:
+                require_same_prompt(outgoing.facts, upload.request.facts)
+            if others or prefix > tokens:
+                raise ProtocolError(f"decode's ranks disagree on the tokens to send: {extents}")
+        except DisaggError as error:
+            self.end(meeting, failure_from(error))
             return
-        outgoing.decode_prefix = prefixes[0]
-        outgoing.prefix = prefixes[0] - prefixes[0] % self.shard.layout.page_size
-        outgoing.tokens_sent = outgoing.prefix
-        at = self.shard.position
-        if at.pp_size > 1:
-            for member in outgoing.members:
-                self.send(member.link, m.Matched(member.generation))
-        if at.pp_size == 1 or at.pp_rank > 0:
+        outgoing.source = Source(shard.layout, self.local.pools, prefix, tokens)
+        outgoing.prefix = prefix - prefix % shard.layout.page_size
+        for upload in uploads:
+            upload.become(Stage.MATCHED)
+            upload.outgoing = outgoing
+            if shard.position.pp_size > 1:
+                upload.link.send(m.Matched(upload.generation))
+        if shard.position.pp_size == 1 or shard.position.pp_rank > 0:
             self._start(outgoing)
 
     def _start(self, outgoing: Outgoing) -> None:
-        # Prefill needs no deadline any more: decode has one, and a lost link fails the request.
-        outgoing.deadline = float("inf")
-        outgoing.on("start")
-        outgoing.timeline.enter("compute", self.now)
+        # The receiver has a deadline from here on, and a lost link fails the request.
+        outgoing.clear_deadline()
+        outgoing.become(Status.WAITING_FOR_INPUT)
+        outgoing.timeline.enter("compute", self.local.now)
 
-    def _conclude(self, write: Write, outcome: m.Outcome, digests: Sequence[bytes]) -> None:
-        self._writing.conclude(write, outcome, digests)
-        self._answer_flushes()
+    def _announce(
+        self,
+        outgoing: Outgoing,
+        stops: dict[str, int],
+        layers: int,
+        aux: Mapping[str, bytes] | None = None,
+        weights: Facts | None = None,
+    ) -> None:
+        attempt, last = outgoing.source.attempt, outgoing.state is Status.TRANSFERRING
+        outgoing.timeline.offered = self.local.now
+        if outgoing.started is None:
+            outgoing.started = self.local.now
+        for upload in outgoing.meeting.uploads:
+            link, is_all_granted = upload.link, upload.granted_attempt == attempt
+            if last or not is_all_granted:
+                row = (
+                    None if aux is None or link.aux is None else b"".join(aux[n] for n in link.aux)
+                )
+                own = {name: stop for name, stop in stops.items() if name in link.streams}
+                offer = m.Offer(
+                    upload.generation, attempt, own, layers, last, {**(weights or {})}, row
+                )
+                # If answers are still to come, the last offer goes with one of them.
+                link.send(offer, urgent=not (is_all_granted and upload.grants))
+            self.writing.advance(upload)
+
+    def _hear_done(self, upload: Upload, why: Failure | None) -> None:
+        meeting, outgoing = upload.meeting, upload.outgoing
+        if why is None and not (outgoing and outgoing.state is Status.TRANSFERRING):
+            raise ProtocolError("Done came before the last offer")
+        self._forget(upload)
+        if why is not None:
+            self.end(meeting, failure(why.cause, why.detail, upload.link.name))
+        elif all(other.state is Stage.ENDED for other in meeting.uploads):
+            self.end(meeting, None)
+
+    def _forget(self, upload: Upload) -> None:
+        """The receiver holds memory for each grant, so all of them are answered, and soon."""
+        upload.become(Stage.ENDED)
+        upload.outgoing = None
+        del upload.link.uploads[upload.generation]
+        self.writing.advance(upload)
+        upload.link.send(None)
+
+    def _fail_for(self, outgoing: Outgoing, error: DisaggError) -> None:
+        """The error is about what this rank's own scheduler has handed over."""
+        is_mismatch = isinstance(error, LayoutError)
+        self.fail(outgoing, failure("mismatch" if is_mismatch else "internal", error))
 
     def _answer_flushes(self) -> None:
         if self._flushes:
-            busy = {write.link.hello.link for write in self.writes}
+            busy = {write.link.hello.link for write in self.writing.writes}
             for earlier, asker in list(self._flushes):
                 if earlier not in busy:
-                    self.send(asker, m.Flushed(earlier))
+                    asker.send(m.Flushed(earlier))
                 if earlier not in busy or asker.closed:
                     del self._flushes[earlier, asker]
-
-    def _end(self, party: Outgoing | DecodeMember, why: Failure) -> None:
-        if isinstance(party, Outgoing):
-            party.fail(why)
-            self._retire(party)
-        elif party.state not in ("done", "failed"):
-            self.send(party.link, m.Fail(party.generation, why))
-            self._forget(party, "fail")
-
-    def _forget(self, member: DecodeMember, event: str) -> None:
-        member.on(event)
-        del member.link.members[member.generation]
-        self._writing.skip_early_grants(member)
-
-    def _retire(self, outgoing: Outgoing) -> None:
-        del self.rooms[outgoing]
-        outgoing.readable = {}
-        for member in outgoing.members:
-            member.outgoing = None
-        self.observer.ended(outgoing)

@@ -1,99 +1,149 @@
-"""A request as SGLang sees it: its status, and why it failed."""
+"""How a request's KV gets from one rank to another, and every state on the way.
+
+The rank that has the KV runs a `Sender`, and the rank that wants it runs a `Receiver`. Neither
+knows whether it serves prefill or decode, and neither has a clock, a thread or a socket. The caller
+sets the time, feeds in an event, and then carries out the writes and messages that are due.
+
+A request is an `Outgoing` on the sender and an `Incoming` on the receiver. At unequal TP sizes it
+has several ranks on the other side, so it has one `Upload` or `Download` for each of them.
+
+    receiver                                       sender
+    Open, Request   "I have pages for room 7"  ->  meets its own request in the lobby, and computes
+                                               <-  Offer     "these positions and layers are final"
+    Grant           "write this chunk here"    ->  keeps the grant until it has all of the chunk
+                                               <-  Written   "done", "failed" or "skipped"
+    Done            "every byte is in place"   ->
+
+Grants need not wait for offers. The receiver grants early as far as it can afford, so that the
+sender writes the moment that it has the KV. Offers only say which grants would be used at once.
+
+One rule keeps memory safe: nothing is written without a grant, and the grant's target is not reused
+until the grant has been answered. A write cannot be cancelled. So after "failed", or if the link is
+lost before the answer, the target is withheld until there is evidence that nothing can land there.
+
+Say that the sender freezes in mid-write. Its link falls silent and is dropped, which fails the
+link's requests at once. Their unanswered grants become a `Hold`, and SGLang keeps their pages. The
+receiver dials again and again. When the sender resumes and says that its old writes have ended, or
+when it turns out to have exited, the wire's fence waits out what is in flight, and the hold ends.
+
+To add a message, define it in `messages.py`, list it there under `ToSender` or `ToReceiver`, and
+give it a case in `Sender.hear` or `Receiver.hear`.
+"""
 
 import enum
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Any
 
-from msgspec import Meta, Struct
-
+from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.protocol.facts import Facts
+from sgl_disagg_ext.protocol.failures import Failure, one_line
 from sgl_disagg_ext.protocol.timeline import Step, Timeline
-from sgl_disagg_ext.protocol.transitions import PREFILL_REQUEST, Stateful
-
-MAX_DETAIL = 2000
 
 
 class Status(enum.IntEnum):
-    """Numbered like SGLang's `KVPoll`, which takes the minimum over a server's ranks."""
+    """Of a request. It is numbered like SGLang's `KVPoll`, which takes the least of all ranks."""
 
     FAILED = 0
+    # The sender waits for the receiver's pages. The receiver waits for its links.
     BOOTSTRAPPING = 1
+    # The sender's model computes. The receiver's scheduler looks for pages.
     WAITING_FOR_INPUT = 2
     TRANSFERRING = 3
     SUCCESS = 4
 
 
-# What SGLang sees of each state in `PREFILL_REQUEST` and `DECODE_REQUEST`.
-_STATUSES = {
-    **dict.fromkeys(("waiting", "matched", "routing"), Status.BOOTSTRAPPING),
-    **dict.fromkeys(("computing", "opened"), Status.WAITING_FOR_INPUT),
-    **dict.fromkeys(("offered", "receiving", "storing_aux"), Status.TRANSFERRING),
-    **dict.fromkeys(("draining", "draining_aux", "failed"), Status.FAILED),
-    "succeeded": Status.SUCCESS,
+class Stage(enum.Enum):
+    """Of an upload or a download."""
+
+    OPENED = enum.auto()
+    REQUESTED = enum.auto()
+    # The sender has its own request, and has heard from all its receivers.
+    MATCHED = enum.auto()
+    # Only for a pipeline's first stage: every later stage has matched too.
+    CLEARED = enum.auto()
+    # Only for a download: the last offer has come.
+    OFFERED = enum.auto()
+    ENDED = enum.auto()
+
+
+class GrantState(enum.Enum):
+    """Of a grant, on the receiver."""
+
+    ISSUED = enum.auto()
+    # It has been answered, and is being scattered or checked.
+    LANDING = enum.auto()
+    # The sender may still write to its target.
+    WITHHELD = enum.auto()
+    # The sender will write no more, but bytes may be on their way.
+    FENCING = enum.auto()
+    RELEASED = enum.auto()
+
+
+class LinkState(enum.Enum):
+    """Of one direction of a link, on either of its ends."""
+
+    NEW = enum.auto()
+    # The receiver's wire is letting the sender's in.
+    ADMITTING = enum.auto()
+    # The sender makes a test write, and then the receiver looks for it.
+    PROBING = enum.auto()
+    OPEN = enum.auto()
+    NEVER_OPENED = enum.auto()
+    LOST = enum.auto()
+
+
+NEXT: dict[enum.Enum, tuple[enum.Enum, ...]] = {
+    Status.BOOTSTRAPPING: (Status.WAITING_FOR_INPUT, Status.FAILED),
+    Status.WAITING_FOR_INPUT: (Status.TRANSFERRING, Status.FAILED),
+    Status.TRANSFERRING: (Status.SUCCESS, Status.FAILED),
+    Stage.OPENED: (Stage.REQUESTED, Stage.ENDED),
+    Stage.REQUESTED: (Stage.MATCHED, Stage.OFFERED, Stage.ENDED),
+    Stage.MATCHED: (Stage.CLEARED, Stage.OFFERED, Stage.ENDED),
+    Stage.CLEARED: (Stage.ENDED,),
+    Stage.OFFERED: (Stage.ENDED,),
+    GrantState.ISSUED: (GrantState.LANDING, GrantState.WITHHELD),
+    GrantState.LANDING: (GrantState.RELEASED,),
+    GrantState.WITHHELD: (GrantState.FENCING,),
+    GrantState.FENCING: (GrantState.RELEASED,),
+    LinkState.NEW: (LinkState.ADMITTING, LinkState.NEVER_OPENED),
+    LinkState.ADMITTING: (LinkState.PROBING, LinkState.NEVER_OPENED),
+    LinkState.PROBING: (LinkState.OPEN, LinkState.NEVER_OPENED),
+    LinkState.OPEN: (LinkState.LOST,),
 }
-# The statuses of a request that has not ended, as an error names them.
-_STAGES = {
+
+# What an error calls each status of a request that has not ended.
+_STATUS_NAMES = {
     Status.BOOTSTRAPPING: "handshake",
     Status.WAITING_FOR_INPUT: "waiting",
     Status.TRANSFERRING: "transfer",
 }
 
-Cause = Literal[
-    "aborted",
-    "rejected",
-    "unreachable",
-    "peer_lost",
-    "mismatch",
-    "timeout",
-    "duplicate_room",
-    "write_failed",
-    "checksum",
-    "protocol",
-    "recompute",
-    "no_slots",
-    "internal",
-]
+
+class Stateful:
+    state: Any
+
+    def become(self, state: enum.Enum) -> None:
+        """A step that `NEXT` does not list means that the peer has spoken out of order."""
+        if state not in NEXT.get(self.state, ()):
+            kind = type(self).__name__
+            raise ProtocolError(f"{kind} cannot become {state.name} when it is {self.state.name}")
+        self.state = state
 
 
-class Failure(Struct, frozen=True):
-    cause: Cause
-    detail: Annotated[str, Meta(max_length=MAX_DETAIL)]
-    peer: Annotated[str, Meta(max_length=MAX_DETAIL)] = ""
-    stage: Annotated[str, Meta(max_length=32)] = ""
+class Room(Stateful):
+    """One request on one rank. The protocol changes it, and the scheduler only reads it."""
 
-    def __str__(self) -> str:
-        facts = {"stage": self.stage, "peer": self.peer}
-        where = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
-        return f"{self.cause} ({where}): {self.detail}" if where else f"{self.cause}: {self.detail}"
-
-
-def failure(cause: Cause, detail: object, peer: str = "") -> Failure:
-    """A failure whose text fits a message and stays on one log line."""
-    return Failure(cause, _one_line(str(detail)), _one_line(peer))
-
-
-def _one_line(text: str) -> str:
-    text = text[:MAX_DETAIL]
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
-
-
-def lost_peer(peer_timeout: float) -> Failure:
-    detail = f"the peer exited, or was frozen or cut off for {peer_timeout:g} s"
-    return failure("peer_lost", detail)
-
-
-class Room(Stateful, table=PREFILL_REQUEST):
-    """One request on one rank. The state machine changes its state, and the scheduler reads it."""
+    state: Status
 
     def __init__(self, room: int) -> None:
         self.room = room
-        self.status = Status.BOOTSTRAPPING
+        self.state = Status.BOOTSTRAPPING
         self.failure: Failure | None = None
-        self.deadline = float("inf")
+        self._deadline: tuple[float, Callable[[], Failure]] | None = None
         self.started: float | None = None
         self.seconds: float | None = None
         self.bytes = 0
-        # They say which prompt it is, and are set before the state machine compares them.
+        # They say which prompt it is, and are set before the two sides compare them.
         self.facts: Facts = {}
         # The rest is only for the log, the metrics and the trace.
         self.rid = ""
@@ -104,19 +154,32 @@ class Room(Stateful, table=PREFILL_REQUEST):
         self.trace: Callable[[Room, list[Step], float], None] | None = None
 
     @property
+    def status(self) -> Status:
+        return self.state
+
+    @property
     def ended(self) -> bool:
-        return self.status not in _STAGES
+        return self.state not in _STATUS_NAMES
 
-    def on(self, event: str) -> None:
-        super().on(event)
-        self.status = _STATUSES[self.state]
+    def set_deadline(self, when: float, cause: Callable[[], Failure]) -> None:
+        self._deadline = when, cause
 
-    def fail(self, why: Failure, peer: str = "") -> Failure:
-        detail, peer = _one_line(why.detail), _one_line(why.peer or peer)
-        self.failure = Failure(why.cause, detail, peer, _STAGES[self.status])
-        self.on("fail")
-        return self.failure
+    def shorten_deadline(self, when: float, cause: Callable[[], Failure]) -> None:
+        if self._deadline is None or when <= self._deadline[0]:
+            self._deadline = when, cause
 
-    def succeed(self, now: float) -> None:
-        self.seconds = 0.0 if self.started is None else now - self.started
-        self.on("succeed")
+    def clear_deadline(self) -> None:
+        self._deadline = None
+
+    def overdue(self, now: float) -> Failure | None:
+        return self._deadline[1]() if self._deadline and self._deadline[0] <= now else None
+
+    def end(self, why: Failure | None, now: float, peer: str = "") -> None:
+        """Without `why`, it has succeeded."""
+        self._deadline = None
+        if why is None:
+            self.seconds = 0.0 if self.started is None else now - self.started
+        else:
+            detail, peer = one_line(why.detail), one_line(why.peer or peer)
+            self.failure = Failure(why.cause, detail, peer, _STATUS_NAMES[self.state])
+        self.become(Status.SUCCESS if why is None else Status.FAILED)

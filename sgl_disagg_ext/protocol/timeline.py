@@ -1,6 +1,5 @@
 """What a request did when, on one rank. The log, the metrics and the spans all read this."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,8 +26,8 @@ class Timeline:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        # When prefill offered KV, or when decode heard of that.
-        self.offers: list[float] = []
+        # When the sender last offered KV, or when the receiver heard of that.
+        self.offered: float | None = None
         self._phase: tuple[str, float] | None = None
 
     def enter(self, phase: str | None, now: float) -> None:
@@ -41,25 +40,24 @@ class Timeline:
         """Every step, and the waits between them. A `confirmed` request awaits decode's word."""
         self.enter(None, now)
         moves = sorted((step for step in self.steps if step.link), key=lambda step: step.start)
-        waits = list(self._waits_for_grants(moves))
-        if self.offers:
-            idle_since = max([self.offers[-1], *(step.end for step in moves)])
+        waits: list[Step] = []
+        if self.offered is not None:
+            waits += _waits_for_grants(moves, self.offered)
+            idle_since = max([self.offered, *(step.end for step in moves)])
             if idle_since < now and (confirmed or not succeeded):
                 waits.append(Step("confirm" if succeeded else "unfinished", idle_since, now))
         return [*self.steps, *waits]
 
-    def _waits_for_grants(self, moves: list[Step]) -> Iterator[Step]:
-        """A wait counts from the latest offer, because the model's work hid the time before it."""
-        busy_until: dict[str, float] = {}
-        for step in moves:
-            busy = busy_until.get(step.link, float("-inf"))
-            earlier = bisect_right(self.offers, step.start)
-            if earlier and step.phase != "scatter":
-                since = max(busy, self.offers[earlier - 1])
-                if since < step.start:
-                    yield Step("wait_grant", since, step.start, step.link)
-            if step.phase != "scatter":
-                busy_until[step.link] = max(busy, step.end)
+
+def _waits_for_grants(moves: list[Step], offered: float) -> Iterator[Step]:
+    """A wait counts from the last offer, because the model's work hid the time before it."""
+    busy_until: dict[str, float] = {}
+    for step in moves:
+        if step.phase != "scatter":
+            since = busy_until.get(step.link, offered)
+            if since < step.start:
+                yield Step("wait_grant", since, step.start, step.link)
+            busy_until[step.link] = max(since, step.end)
 
 
 def seconds_covered(steps: Iterable[Step]) -> float:

@@ -1,6 +1,6 @@
 """What prefill ranks tell the bootstrap service, and what it tells decode."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -46,6 +46,16 @@ class RankRecord(Struct, frozen=True):
         return f"prefill {self.position} at {join_address(self.host, self.port)}"
 
 
+class Sending(NamedTuple):
+    """A process that is asked to send KV. Only one with a `record` can be dialed."""
+
+    server: str
+    shard: Shard
+    epoch: str
+    name: str
+    record: RankRecord | None = None
+
+
 class Registration(Struct, frozen=True):
     protocol: int
     rank: RankRecord
@@ -57,7 +67,7 @@ class Registration(Struct, frozen=True):
 
 
 class Topology(Struct, frozen=True):
-    """A whole prefill server. `layouts` has one entry for each pipeline stage."""
+    """A prefill server's whole DP ranks. `layouts` has one entry for each pipeline stage."""
 
     instance: Identifier
     serving: Serving
@@ -73,7 +83,11 @@ class Topology(Struct, frozen=True):
             and at.pp_rank < at.pp_size == pp_size
             and at.tp_rank < tp_size == self.layouts[at.pp_rank].tp_size
         }
-        if not len(valid) == len(self.ranks) == dp_size * pp_size * tp_size:
+        if (
+            not len(valid)
+            == len(self.ranks)
+            == len({at.dp_rank for at in valid}) * pp_size * tp_size
+        ):
             raise ValueError("the topology is not whole")
 
     @property
@@ -88,10 +102,12 @@ class Topology(Struct, frozen=True):
         stages = {rank.position.pp_rank: self.shard(rank) for rank in self.ranks}
         check_sources([stages[stage] for stage in sorted(stages)], target)
 
-    def partners(self, target: Shard, dp_rank: int) -> list[RankRecord]:
+    def partners(self, target: Shard, dp_rank: int) -> list[Sending]:
+        """There are none while that DP rank is not whole."""
         if not 0 <= dp_rank < self.dp_size:
             raise LayoutError(
                 f"the request names prefill DP rank {dp_rank}, but prefill has DP {self.dp_size}"
             )
         group = (rank for rank in self.ranks if rank.position.dp_rank == dp_rank)
-        return [rank for rank in group if are_partners(self.shard(rank), target)]
+        found = (Sending(self.instance, self.shard(x), x.epoch, x.name, x) for x in group)
+        return [each for each in found if are_partners(each.shard, target)]

@@ -3,68 +3,64 @@
 from dataclasses import dataclass, field
 
 from sgl_disagg_ext.layout.pieces import Copy, Selection
-from sgl_disagg_ext.layout.regions import AddressMap
-from sgl_disagg_ext.protocol.outgoing import DecodeLink, Granted, Outgoing, Part
-from sgl_disagg_ext.protocol.transitions import WRITE, Stateful
+from sgl_disagg_ext.protocol.local import Local
+from sgl_disagg_ext.protocol.outgoing import HeldGrant, Outgoing, Uplink
+from sgl_disagg_ext.protocol.parts import Part
+from sgl_disagg_ext.protocol.slots import Run
 
 
 @dataclass(eq=False)
-class Write(Stateful, table=WRITE):
+class Write:
     """It has one gathered part, or any number of one request's parts that need no staging."""
 
-    link: DecodeLink
+    link: Uplink
     outgoing: Outgoing
-    parts: list[tuple[Granted, Part]] = field(default_factory=list)
-    # The work, in this order: gather at the address `staged_at`, digest, and copy to decode.
+    began: float
+    # The sender's slots, for a gathered part.
+    run: Run | None = None
+    parts: list[tuple[HeldGrant, Part]] = field(default_factory=list)
+    # The work, in this order: gather at the address `staged_at`, digest, and copy to the peer.
     gather: Selection | None = None
     staged_at: int = 0
     digested: list[Selection] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
-    # Our slots, from `slot` on.
-    slot: int | None = None
-    slots: int = 0
     size: int = 0
     descriptors: int = 0
-    deadline: float = float("inf")
-    began: float = 0.0
+    # Its gather has ended.
+    is_on_wire: bool = False
 
     @property
     def direct(self) -> bool:
-        return self.parts[0][1].chunk.direct
+        return self.parts[0][0].grant.chunk.direct
 
-    def add(self, granted: Granted, part: Part, pools: AddressMap) -> None:
-        link, chunk = self.link, part.chunk
-        band = link.plan[chunk.band]
-        source = Selection(pools.locate(band, band.source).only(chunk.pieces), part.sources)
-        self.parts.append((granted, part))
-        if is_digested(granted, part):
+    @property
+    def is_wanted(self) -> bool:
+        """A writer thread may ask this after the gather, in order to spare the wire."""
+        return not (self.link.closed or self.outgoing.ended)
+
+    def add(self, held: HeldGrant, part: Part, local: Local) -> None:
+        link, band, pieces = self.link, part.band, slice(part.pieces.start, part.pieces.stop)
+        source = Selection(local.pools.locate(band, band.source).only(pieces), part.sources)
+        self.parts.append((held, part))
+        if is_digested(held, part):
             self.digested.append(source)
         if part.digest_only:
             return
         self.size += source.size
         self.descriptors += part.descriptors
-        if part.gathered:
-            self.gather = source
+        if self.run is not None:
+            self.gather, self.staged_at = source, local.staging.address(self.run.start)
         if part.targets is not None:
-            pieces = link.targets.locate(band, band.target).only(chunk.pieces)
+            targets = link.targets.locate(band, band.target).only(pieces)
             source = source.packed_at(self.staged_at) if part.gathered else source
-            self.copies.append(Copy(source, Selection(pieces, part.targets)))
+            self.copies.append(Copy(source, Selection(targets, part.targets)))
             return
-        # The grant's earlier pieces go in other writes, and lie before these in decode's slots.
-        earlier = chunk.first_piece - granted.grant.chunk.first_piece
-        slots = link.hello.staging.address(granted.grant.slot or 0)
+        # The grant's earlier pieces go in other writes, and lie before these in the peer's slots.
+        earlier = pieces.start - held.grant.chunk.first_piece
+        slots = link.hello.staging.address(held.grant.slot or 0)
         target = slots + earlier * len(part.sources) * band.length
         self.copies.append(Copy.of_bytes(self.staged_at, target, source.size))
 
-    def depart(self) -> bool:
-        """Call this after the gather. It says whether the write should still go on the wire."""
-        # The state changes first. A link that is lost meanwhile then either finds the write on
-        # the wire and takes its slots back, or is found closed here.
-        self.on("gathered")
-        if self.link.closed or self.outgoing.ended:
-            self.on("cancel")
-        return self.state == "on_wire"
 
-
-def is_digested(granted: Granted, part: Part) -> bool:
-    return part.digest_only or (granted.grant.checksum and not part.chunk.direct)
+def is_digested(held: HeldGrant, part: Part) -> bool:
+    return part.digest_only or (held.grant.checksum and not held.grant.chunk.direct)

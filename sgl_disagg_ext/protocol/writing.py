@@ -1,272 +1,212 @@
-"""Turns decode's grants into writes, gives each its slots and its deadline, and answers them."""
+"""Keeps each grant until its KV is final, turns it into writes, and answers it."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
-from sgl_disagg_ext.errors import ProtocolError
+from sgl_disagg_ext.errors import DisaggError, LayoutError, ProtocolError
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
-from sgl_disagg_ext.layout.rows import ceil_div
-from sgl_disagg_ext.layout.stripes import RowsBetween
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.ahead import AheadOffers
-from sgl_disagg_ext.protocol.early import EarlyUse, FinalBuffers
-from sgl_disagg_ext.protocol.limits import MAX_EARLY_GRANTS, MAX_OVERDUE_WRITES
-from sgl_disagg_ext.protocol.machine import Machine
-from sgl_disagg_ext.protocol.outgoing import DecodeLink, DecodeMember, Granted, Part
-from sgl_disagg_ext.protocol.parts import check_grant, direct_parts, granted_rows
-from sgl_disagg_ext.protocol.states import Failure, failure
+from sgl_disagg_ext.protocol.failures import Failure, failure, failure_from
+from sgl_disagg_ext.protocol.limits import MAX_GRANTS, MAX_OVERDUE_WRITES
+from sgl_disagg_ext.protocol.local import Local
+from sgl_disagg_ext.protocol.outgoing import HeldGrant, Meeting, Uplink, Upload
+from sgl_disagg_ext.protocol.parts import Part, check_grant, cut_final_parts
+from sgl_disagg_ext.protocol.states import Stage, Status
 from sgl_disagg_ext.protocol.writes import Write, is_digested
 
 
 @dataclass(eq=False)
 class Writing:
-    side: Machine[DecodeLink]
-    fail: Callable[[DecodeMember, Failure], None]
+    local: Local
+    fail: Callable[[Meeting, Failure], None]
     writes: dict[Write, None] = field(default_factory=dict)
-    _turns: dict[DecodeLink, None] = field(default_factory=dict)
-    # Writes are counted by decode's epoch, because those of a lost link are still on the wire.
+    # Links that may be able to start a write, in the order of their turns.
+    _due: OrderedDict[Uplink, None] = field(default_factory=OrderedDict)
+    # Writes are counted by the peer's epoch, because those of a lost link are still on the wire.
     _running: Counter[str] = field(default_factory=Counter)
+    _waiting_for_writes: dict[str, dict[Uplink, None]] = field(default_factory=dict)
     _overdue: set[Write] = field(default_factory=set)
 
-    def hear(self, link: DecodeLink, grant: m.Grant) -> None:
-        member, granted = link.members.get(grant.generation), Granted(grant)
-        if not grant.early:
-            if link.unanswered >= CHUNKS_IN_FLIGHT:
-                raise ProtocolError(f"more than {CHUNKS_IN_FLIGHT} chunks were granted at once")
-            link.unanswered += 1
-            granted.on("stop_waiting")
-        elif member is not None and len(member.early) >= MAX_EARLY_GRANTS:
-            raise ProtocolError(f"more than {MAX_EARLY_GRANTS} chunks were granted early")
-        if member is not None:
-            try:
-                check_grant(self.side, link, grant)
-                self._take(member, granted)
-                return
-            except ProtocolError as error:
-                self.fail(member, failure("protocol", error, link.hello.name))
-        granted.note("skipped")
-        self._answer_if_complete(link, granted)
+    def wake(self, link: Uplink) -> None:
+        self._due[link] = None
 
-    def use_early_grants(self, member: DecodeMember, final: FinalBuffers | None = None) -> None:
-        """Queue what prefill has offered by now of each early grant, or has in `final` buffers."""
-        for granted in list(member.early):
-            self._use_early(member, granted, final)
+    def hear(self, link: Uplink, grant: m.Grant) -> None:
+        if (upload := link.uploads.get(grant.generation)) is None:
+            link.send(m.Written(grant.number, "skipped"))
+            return
+        if len(upload.grants) >= MAX_GRANTS:
+            raise ProtocolError(f"more than {MAX_GRANTS} chunks were granted at once")
+        upload.grants[held := HeldGrant(upload, grant)] = None
+        if grant.last:
+            upload.granted_attempt = max(upload.granted_attempt, grant.attempt)
+        try:
+            check_grant(self.local, link, grant)
+        except ProtocolError as error:
+            self.fail(upload.meeting, failure_from(error, link.name))
+        else:
+            self._advance(held)
 
-    def skip_early_grants(self, member: DecodeMember) -> None:
-        """Answer the early grants of an ended request, because decode holds memory for each."""
-        early, member.early = member.early, []
-        for granted in early:
-            if granted.state == "awaiting_kv":
-                granted.note("skipped")
-                self._answer_if_complete(member.link, granted)
-
-    def lose_link(self, link: DecodeLink) -> None:
-        self._turns.pop(link, None)
-        # The wire may still read these source slots, but decode discards what they carry, so they
-        # can be reused. A write that is being gathered keeps its slots, and is then cancelled.
-        for write in link.writes:
-            if write.state == "on_wire":
-                self._free_slots(write)
+    def advance(self, upload: Upload) -> None:
+        """Call this when more of the upload's KV is final, or when it has ended."""
+        for held in list(upload.grants):
+            self._advance(held)
 
     def next_write(self) -> Write | None:
         """Links take turns, and so do the grants of a link."""
-        for link in list(self._turns):
-            while link.grants and self._can_start(link):
-                write = self._start(link, next(iter(link.grants)))
-                self._turns[link] = self._turns.pop(link)
-                if write is not None:
-                    return write
-            if not link.grants:
-                del self._turns[link]
+        while self._due:
+            link, _ = self._due.popitem(last=False)
+            if link.turns and self._running[link.hello.epoch] >= CHUNKS_IN_FLIGHT:
+                self._waiting_for_writes.setdefault(link.hello.epoch, {})[link] = None
+            elif link.turns and (write := self._start(link, next(iter(link.turns)))):
+                self.wake(link)
+                return write
         return None
+
+    def left_staging(self, write: Write) -> None:
+        """Its gather has ended. The receiver discards what a lost link carries, so the slots
+        of such a write can be reused even while the wire reads them.
+        """
+        write.is_on_wire = True
+        if write.link.closed:
+            self._free_slots(write)
+
+    def lose_link(self, link: Uplink) -> None:
+        for write in link.writes:
+            if write.is_on_wire:
+                self._free_slots(write)
 
     def conclude(self, write: Write, outcome: m.Outcome, digests: Sequence[bytes]) -> None:
         """There is one of `digests` for each of `write.digested`."""
         del self.writes[write]
-        link, now = write.link, self.side.now
-        link.writes.remove(write)
-        if write not in self._overdue:
-            self._running -= Counter([link.hello.epoch])
-        self._overdue.discard(write)
+        write.link.writes.remove(write)
         self._free_slots(write)
+        if write in self._overdue:
+            self._overdue.remove(write)
+        else:
+            self._stop_counting(write)
         digested = (each for each in write.parts if is_digested(*each))
-        for (granted, part), digest in zip(digested, digests, strict=False):
-            granted.digests[part.chunk.first_piece] = digest
-        for granted, count in Counter(granted for granted, _ in write.parts).items():
-            granted.running -= count
-            granted.note(outcome)
-            granted.write_seconds += max(0.0, now - write.began)
-            if write.outgoing.started is not None:
-                granted.seconds = max(0.0, now - write.outgoing.started)
-            granted.paused &= granted.running > 0
-            self._queue(link, granted, [])
-            self._answer_if_complete(link, granted)
+        for (held, part), digest in zip(digested, digests, strict=False):
+            held.digests[part.pieces.start] = digest
+        for held, count in Counter(held for held, _ in write.parts).items():
+            held.running -= count
+            if outcome != "done":
+                held.give_up(outcome)
+            self._queue_or_answer(held)
 
     def newly_overdue(self) -> list[Write]:
         """These no longer count as in flight, or they would shut their peer out for good."""
-        late = [w for w in self.writes if w.deadline <= self.side.now and w not in self._overdue]
-        self._overdue.update(late)
-        self._running -= Counter(write.link.hello.epoch for write in late)
+        too_early = self.local.now - self.local.limits.write_timeout
+        late = [w for w in self.writes if w.began <= too_early and w not in self._overdue]
+        for write in late:
+            self._overdue.add(write)
+            self._stop_counting(write)
         return late
 
-    def _take(self, member: DecodeMember, granted: Granted) -> None:
-        link, outgoing, chunk = member.link, member.outgoing, granted.grant.chunk
-        if granted.grant.early:
-            member.early.append(granted)
-            self._use_early(member, granted)
+    def _advance(self, held: HeldGrant) -> None:
+        upload, outgoing = held.upload, held.upload.outgoing
+        if held not in upload.grants:
             return
-        if outgoing is None:
-            raise ProtocolError("a chunk was granted before it was offered")
-        band = link.plan[chunk.band]
-        offered: RowsBetween = partial(outgoing.rows, band.stream)
-        if chunk.ahead:
-            offered = (outgoing.ahead or AheadOffers()).rows_for(band, chunk)
-        rows = band.stripe.source_rows(offered, chunk.start, chunk.stop, outgoing.rotation)
-        parts = [Part(chunk, rows, gathered=True)]
-        if chunk.direct:
-            parts = direct_parts(self.side, band, chunk, rows, granted_rows(granted.grant).rows)
-            parts += [Part(chunk, rows, digest_only=True)] if granted.grant.checksum else []
-        self._queue(link, granted, parts)
+        if upload.state is Stage.ENDED or (
+            outgoing and held.grant.attempt != outgoing.source.attempt
+        ):
+            held.give_up()
+        elif outgoing is not None and not (held.is_all_cut or held.parts):
+            # While parts wait for the wire no more are cut, so the steps of a pass merge.
+            try:
+                cut_final_parts(self.local, held, outgoing.source)
+                if outgoing.state is Status.TRANSFERRING and not held.is_all_cut:
+                    stream, stop = (
+                        upload.link.plan[held.grant.chunk.band].stream,
+                        held.grant.chunk.stop,
+                    )
+                    raise LayoutError(f"the rows of {stream} differ: prefill's end before {stop}")
+            except DisaggError as error:
+                self.fail(upload.meeting, failure_from(error, upload.link.name))
+                return
+        self._queue_or_answer(held)
 
-    def _use_early(
-        self, member: DecodeMember, granted: Granted, final: FinalBuffers | None = None
-    ) -> None:
-        link, outgoing = member.link, member.outgoing
-        if outgoing is None or granted.state != "awaiting_kv":
+    def _queue_or_answer(self, held: HeldGrant) -> None:
+        link = held.upload.link
+        if held.parts:
+            link.turns.setdefault(held)
+            self.wake(link)
             return
-        if granted.uses_forecast and outgoing.ahead is not None and outgoing.ahead.withdrawn:
-            self._start_over(link, granted)
-        use = EarlyUse(self.side, link, granted, outgoing)
-        try:
-            parts = use.offered_parts() if final is None else use.forecast_parts(final)
-        except ProtocolError as error:
-            self.fail(member, failure("protocol", error, link.hello.name))
+        link.turns.pop(held, None)
+        if held.is_all_cut and not held.running:
+            self._answer(held)
+
+    def _answer(self, held: HeldGrant) -> None:
+        upload, grant, outgoing, now = held.upload, held.grant, held.upload.outgoing, self.local.now
+        del upload.grants[held]
+        if outgoing is None or outgoing.started is None:
+            upload.link.send(m.Written(grant.number, held.outcome, held.start))
             return
-        self._queue(link, granted, parts)
-        if final is None and use.is_complete:
-            granted.on("stop_waiting")
-            if use.offered.start == use.offered.stop:
-                # Nothing of it was offered. The prompts differ, and decode will say how.
-                granted.note("skipped")
-            self._answer_if_complete(link, granted)
+        digests = b"".join(part for _, part in sorted(held.digests.items()))
+        times = max(0.0, now - outgoing.started), max(0.0, now - (held.first_write or now))
+        facts = held.start, outgoing.source.rotation, digests
+        # Of such an answer the receiver only takes note, and a later message is sure to follow.
+        is_routine = held.outcome == "done" and not (grant.is_awaited or grant.checksum)
+        is_all_granted = upload.granted_attempt == outgoing.source.attempt
+        more = upload.grants or outgoing.state is not Status.TRANSFERRING
+        urgent = not (is_routine and is_all_granted and more)
+        upload.link.send(m.Written(grant.number, held.outcome, *facts, *times), urgent)
 
-    def _start_over(self, link: DecodeLink, granted: Granted) -> None:
-        """The forecast was wrong, so all of the grant is written again."""
-        granted.stairs, granted.uses_forecast, granted.paused = None, False, granted.running > 0
-        granted.unsent.clear()
-        link.grants.pop(granted, None)
-
-    def _queue(self, link: DecodeLink, granted: Granted, parts: list[Part]) -> None:
-        granted.unsent.extend(parts)
-        if granted.unsent and not granted.paused:
-            link.grants.setdefault(granted)
-            self._turns.setdefault(link)
-
-    def _can_start(self, link: DecodeLink) -> bool:
-        if self._running[link.hello.epoch] >= CHUNKS_IN_FLIGHT:
-            return False
-        part = next(iter(link.grants)).unsent[0]
-        if not part.gathered:
-            return True
-        slots, left = self.side.slots, self._slots_left(link)
-        if link.slots_held:
-            # A running write will soon free its slots, which is better than a sliver of a chunk.
-            return left >= self._slots_wanted(link, part)
-        return left > 0 or (slots.free > 0 and not slots.held[link.server])
-
-    def _slots_wanted(self, link: DecodeLink, part: Part) -> int:
-        return ceil_div(part.chunk.size(link.plan[part.chunk.band]), self.side.staging.slot_bytes)
-
-    def _slots_left(self, link: DecodeLink) -> int:
-        """The slots that `link` may still take, so that a slow peer cannot take them all."""
-        slots = self.side.slots
-        allowance = slots.allowance(len(slots.held.keys() | {link.server}), len(link.partners))
-        return min(allowance - link.slots_held, slots.left_for(link.server))
-
-    def _start(self, link: DecodeLink, granted: Granted) -> Write | None:
-        member = link.members.get(granted.grant.generation)
+    def _start(self, link: Uplink, held: HeldGrant) -> Write | None:
+        upload, part, run = held.upload, held.parts[0], None
         stuck = sum(late.link.hello.epoch == link.hello.epoch for late in self._overdue)
-        if member is not None and stuck >= MAX_OVERDUE_WRITES:
-            detail = f"{stuck} earlier writes to this decode rank are stuck on the wire"
-            self.fail(member, failure("write_failed", detail, link.hello.name))
-        if member is None or member.outgoing is None or not _is_wanted(member, granted):
-            del link.grants[granted]
-            granted.unsent.clear()
-            granted.note("skipped")
-            self._answer_if_complete(link, granted)
+        if stuck >= MAX_OVERDUE_WRITES:
+            detail = f"{stuck} earlier writes to this rank are stuck on the wire"
+            self.fail(upload.meeting, failure("write_failed", detail, link.name))
+            self.wake(link)
             return None
-        write = Write(link, member.outgoing, began=self.side.now)
-        write.deadline = self.side.now + self.side.limits.write_timeout
-        if granted.unsent[0].gathered:
-            self._add_gathered(write, granted)
+        if part.gathered and not (run := self.local.slots.take(link.holder, part.size)):
+            return None
+        write = Write(link, upload.meeting.requests[0], self.local.now, run)
+        if run is not None:
+            # It takes as many of the part's pieces as the slots hold.
+            fitting = run.count * self.local.staging.slot_bytes * len(part.pieces) // part.size
+            held.parts[0] = part._replace(pieces=part.pieces[:fitting])
+            if rest := part.pieces[fitting:]:
+                held.parts.insert(1, part._replace(pieces=rest))
+            self._add(write, held)
         else:
-            for each in [x for x in link.grants if x.grant.generation == member.generation]:
-                while _is_wanted(member, each) and each.unsent and self._fits(write, each):
+            for each in (held, *upload.grants):
+                while each.parts and self._fits(write, each.parts[0]):
                     self._add(write, each)
         if not link.writes:
-            link.busy_since = self.side.now
+            link.busy_since = self.local.now
         self.writes[write] = None
         link.writes.add(write)
         self._running[link.hello.epoch] += 1
+        for each in {each: None for each, _ in write.parts if not each.is_all_cut}:
+            self._advance(each)
         return write
 
-    def _fits(self, write: Write, granted: Granted) -> bool:
-        part, limits = granted.unsent[0], self.side.limits.chunks
+    def _fits(self, write: Write, part: Part) -> bool:
         if part.gathered or part.digest_only or not write.parts:
             return not part.gathered
-        size = write.size + part.chunk.size(write.link.plan[part.chunk.band])
-        descriptors = write.descriptors + part.descriptors
-        return size <= limits.direct_bytes and descriptors <= (limits.descriptors or descriptors)
+        limits, descriptors = self.local.limits.chunks, write.descriptors + part.descriptors
+        fits_the_wire = descriptors <= (limits.descriptors or descriptors)
+        return fits_the_wire and write.size + part.size <= limits.direct_bytes
 
-    def _add_gathered(self, write: Write, granted: Granted) -> None:
-        """Takes as much of the grant's next part as our free slots hold."""
-        link, staging, part = write.link, self.side.staging, granted.unsent.popleft()
-        wanted = min(self._slots_wanted(link, part), self._slots_left(link))
-        run = self.side.slots.take_run(max(1, wanted), link.server)
-        write.slot, write.slots, write.staged_at = run.start, len(run), staging.address(run.start)
-        head, rest = part.chunk.split(link.plan[part.chunk.band], len(run) * staging.slot_bytes)
-        granted.unsent.extendleft(part._replace(chunk=x) for x in (rest, head) if x is not None)
-        self._add(write, granted)
+    def _add(self, write: Write, held: HeldGrant) -> None:
+        """The grant then goes to the back of its link's turns."""
+        write.add(held, held.parts.popleft(), self.local)
+        held.running += 1
+        held.first_write = held.first_write or write.began
+        del write.link.turns[held]
+        if held.parts:
+            write.link.turns[held] = None
 
-    def _add(self, write: Write, granted: Granted) -> None:
-        """The grant then goes to the back of its link's queue."""
-        write.add(granted, granted.unsent.popleft(), self.side.pools)
-        granted.running += 1
-        del write.link.grants[granted]
-        self._queue(write.link, granted, [])
-
-    def _answer_if_complete(self, link: DecodeLink, granted: Granted) -> None:
-        """The only place where a grant is answered."""
-        if granted.running or granted.unsent or granted.state == "awaiting_kv":
-            return
-        granted.on("answer")
-        grant = granted.grant
-        digests = b"".join(part for _, part in sorted(granted.digests.items()))
-        answer = m.Written(
-            grant.write, granted.outcome, digests, granted.seconds, granted.write_seconds
-        )
-        member = link.members.get(grant.generation)
-        if not grant.early:
-            link.unanswered -= 1
-        elif member is not None and granted in member.early:
-            member.early.remove(granted)
-            more = any(other.running or other.unsent for other in member.early)
-            if more and grant.chunk.direct and answer.outcome == "done":
-                # This is sent with the next message, so that decode wakes only once for both.
-                link.channel.put(answer)
-                return
-        self.side.send(link, answer)
+    def _stop_counting(self, write: Write) -> None:
+        epoch = write.link.hello.epoch
+        self._running[epoch] -= 1
+        if not self._running[epoch]:
+            del self._running[epoch]
+        self._due.update(self._waiting_for_writes.pop(epoch, {}))
 
     def _free_slots(self, write: Write) -> None:
-        if write.slot is not None:
-            self.side.slots.give_back(write.slot, write.slots)
-            write.slot = None
-
-
-def _is_wanted(member: DecodeMember, granted: Granted) -> bool:
-    """It is not after one of its writes has failed, or after its offer has been withdrawn."""
-    ahead = None if member.outgoing is None else member.outgoing.ahead
-    withdrawn = granted.grant.chunk.ahead and ahead is not None and ahead.withdrawn
-    return granted.outcome == "done" and not withdrawn
+        if write.run is not None:
+            self.local.slots.give_back(write.run)
+            write.run = None

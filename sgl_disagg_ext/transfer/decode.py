@@ -1,53 +1,59 @@
-"""A decode rank: runs the receiver's state machine against real sockets and kernels."""
+"""A decode rank: runs the receiver against real sockets and kernels."""
 
+import itertools
 import logging
+import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.kernels.copier import Finished, Job, block_until
-from sgl_disagg_ext.protocol.connector import Connector
-from sgl_disagg_ext.protocol.incoming import Arrival, Incoming
-from sgl_disagg_ext.protocol.messages import MAX_RECOMPUTE_BYTES, Recompute
+from sgl_disagg_ext.protocol.downlinks import Downlinks
+from sgl_disagg_ext.protocol.failures import Failure, failure
+from sgl_disagg_ext.protocol.incoming import Downlink, Incoming, IssuedGrant
+from sgl_disagg_ext.protocol.limits import GRACE_SECONDS
+from sgl_disagg_ext.protocol.messages import MAX_RECOMPUTE_BYTES, PROBE_BYTES, Hello, Recompute
 from sgl_disagg_ext.protocol.receiver import Receiver
-from sgl_disagg_ext.protocol.routing import Route
-from sgl_disagg_ext.protocol.states import Failure, failure
-from sgl_disagg_ext.protocol.withheld import Hold
-from sgl_disagg_ext.transfer.decode_io import DecodeIO
+from sgl_disagg_ext.protocol.routing import Route, Routes
+from sgl_disagg_ext.protocol.source import States
+from sgl_disagg_ext.protocol.topology import RankRecord
+from sgl_disagg_ext.transfer.control.connection import Connection
+from sgl_disagg_ext.transfer.control.dialing import dial
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.reactor import OnHealth, Reactor
 from sgl_disagg_ext.transfer.recompute import key_proof
 
 logger = logging.getLogger(__name__)
 
+_REQUERY_SECONDS = 0.01
+
 
 class DecodeRank(Reactor):
-    """The scheduler calls the methods from `connect` to `close`. The others are `ReceiverIO`."""
+    """The scheduler calls the methods from `connect` to `close`, and the protocol the others."""
 
     def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
-        super().__init__("sgl-disagg-decode", node.limits.peer_timeout, node.copier.bind_thread)
-        self.node = node
+        super().__init__(node, on_health)
         self.client = BootstrapClient(node.settings, node.limits.peer_timeout / 3, guarded=True)
-        self._fence = node.wire.fence(self.in_background)
-        self.receiver = Receiver(
-            node.shard, node.addresses, node.staging, node.limits, node.reports, self
-        )
-        self._connector = Connector(self.receiver, DecodeIO(self, node, self.client), self._fence)
-        self._on_health = on_health
+        self.topology, self.ask_doors = self.client.topology, self.client.ask_doors
+        self.receiver = Receiver(node.local, node.wire.fence(self.in_background), self)
+        self.downlinks = Downlinks(self.links, self.receiver, self)
+        self.routes = Routes(self.receiver, self.downlinks, self)
         self._lands_late = node.wire.lands_on_default_stream
+        self._probe_numbers = itertools.count()
+        self._probes: dict[Downlink, int] = {}
         self._thread.start()
 
     def connect(self, route: Route) -> None:
-        self.post(self._connector.routes.add, route)
+        self.post(self.routes.add, route)
 
     def request(
         self,
         incoming: Incoming,
         pages: ArrayLike,
-        states: Sequence[ArrayLike | None],
+        states: States,
         prefix: int,
         aux_index: int | None,
     ) -> None:
@@ -59,60 +65,113 @@ class DecodeRank(Reactor):
         self.post(self._try, incoming, self._ask_to_recompute, incoming, body, api_key)
 
     def fail(self, incoming: Incoming, why: Failure) -> None:
-        self.post(self.receiver.fail, incoming, why)
+        self.post(self.receiver.end, incoming, why)
 
     def close(self) -> None:
-        self.post(self._connector.wind_down)
+        self.post(self.downlinks.wind_down)
         super().close()
 
-    def land(self, arrival: Arrival) -> None:
-        if arrival.slot is None and not arrival.member.link.checksum and not self._lands_late:
-            self.receiver.landed(arrival)
-        else:
-            self.waiters.run(partial(self._scatter, arrival), partial(self._scattered, arrival))
+    def query_dp_ranks(self, address: str, rooms: list[int]) -> dict[int, int]:
+        ranks = self.client.query_dp_ranks(address, rooms)
+        if not ranks:
+            time.sleep(_REQUERY_SECONDS)
+        return ranks
 
-    def store_aux(self, incoming: Incoming) -> bool:
-        if incoming.aux_index is None:
-            return False
-        write = partial(self.node.aux.write, incoming.aux_index, incoming.aux)
-        if self.node.aux.blocks:
-            self.waiters.run(write, partial(self._stored_aux, incoming))
+    def dial(self, rank: RankRecord, then: Callable[[Connection | Exception], None]) -> None:
+        seconds = min(self.node.limits.peer_timeout, GRACE_SECONDS)
+        work = partial(dial, rank, self.node.settings.token, seconds)
+        self.in_background(work, lambda dialed: then(self._adopt(dialed)))
+
+    def hello(self, link: Downlink) -> Hello:
+        node, about = self.node, self.node.limits.about
+        self._probes[link] = next(self._probe_numbers)
+        return Hello(
+            link=link.id,
+            target=link.epoch,
+            epoch=node.epoch,
+            name=f"decode {node.shard.position} at {node.wire.address}",
+            shard=node.shard,
+            regions=node.addresses.regions,
+            staging=node.staging,
+            transport=node.wire.transport,
+            wire=node.wire.metadata(),
+            probe=self._probes[link],
+            server=about.server or node.epoch,
+            address=about.address or node.host,
+            facts=dict(about.model),
+        )
+
+    def admit(self, link: Downlink, note: bytes) -> None:
+        self.node.wire.admit(link.id, note)
+
+    def dismiss(self, link: Downlink) -> None:
+        if self._probes.pop(link, None) is not None:
+            self.node.wire.dismiss(link.id)
+
+    def read_probe(self, link: Downlink, then: Callable[[bytes | Exception], None]) -> None:
+        def read() -> bytes:
+            if self._lands_late:
+                copier.follow_default_stream()
+            return copier.read([(cell, PROBE_BYTES)])
+
+        copier, cell = self.node.copier, self.node.staging.probe_cell(self._probes[link])
+        self.waiters.run(read, then)
+
+    def land(self, grant: IssuedGrant) -> None:
+        if grant.run is None and not grant.download.link.checksum and not self._lands_late:
+            self.receiver.landed(grant)
         else:
+            self.waiters.run(partial(self._scatter, grant), partial(self._scattered, grant))
+
+    def store_aux(self, incoming: Incoming) -> None:
+        if incoming.aux_index is not None:
+            write = partial(self.node.aux.write, incoming.aux_index, incoming.aux)
+            if self.node.aux.blocks:
+                self.waiters.run(write, partial(self._stored_aux, incoming))
+                return
             self._try(incoming, write)
-        return self.node.aux.blocks
+        self.receiver.stored_aux(incoming)
 
-    def start_fence(self, hold: Hold) -> None:
-        self._fence.start(hold)
+    def _adopt(self, dialed: socket.socket | Exception) -> Connection | Exception:
+        if isinstance(dialed, Exception):
+            return dialed
+        try:
+            connection = Connection(self.connections, dialed)
+        except OSError as error:
+            return error
+        connection.on_frame = partial(self.links.read, connection)
+        connection.on_end = lambda error: self.links.ended(connection)
+        connection.trust()
+        return connection
 
     def _ask_to_recompute(self, incoming: Incoming, body: bytes, api_key: str | None) -> None:
         if len(body) > MAX_RECOMPUTE_BYTES:
             detail = f"a request to recompute may have {MAX_RECOMPUTE_BYTES} bytes, not {len(body)}"
-            self.receiver.fail(incoming, failure("recompute", detail))
-        elif not incoming.ended:
-            link = incoming.members[0].link
-            proof = key_proof(api_key, link.rank, link.id)
-            self.receiver.send(link, Recompute(incoming.generation, body, proof))
+            self.receiver.end(incoming, failure("recompute", detail))
+        elif not incoming.ended and (rank := (link := incoming.downloads[0].link).peer.record):
+            link.send(Recompute(incoming.generation, body, key_proof(api_key, rank, link.id)))
 
-    def _scatter(self, arrival: Arrival) -> bytes:
+    def _scatter(self, grant: IssuedGrant) -> bytes:
         """Runs on a waiter. Returns the digests of what is in the pool, if the link wants them."""
-        node, checksum, began = self.node, arrival.member.link.checksum, time.monotonic()
+        node, checksum, began = self.node, grant.download.link.checksum, time.monotonic()
         job: Job = node.copier.follow_default_stream() if self._lands_late else Finished()
-        if arrival.slot is not None:
-            slot = node.staging.address(arrival.slot)
-            job = node.copier.scatter(arrival.pieces, arrival.rows, slot, checksum)
+        if grant.run is not None:
+            job = node.copier.scatter(
+                *grant.target, node.staging.address(grant.run.start), checksum
+            )
         elif checksum:
-            job = node.copier.digest(arrival.pieces, arrival.rows)
+            job = node.copier.digest(*grant.target)
         block_until(job)
         ended = time.monotonic()
         node.metrics.count("stage_seconds", "scatter", ended - began)
-        arrival.note("scatter", began, ended)
+        grant.note("scatter", began, ended)
         return job.digests()
 
-    def _scattered(self, arrival: Arrival, digests: bytes | Exception) -> None:
+    def _scattered(self, grant: IssuedGrant, digests: bytes | Exception) -> None:
         if isinstance(digests, Exception):
-            self._crashed(arrival.member.incoming, digests)
+            self._crashed(grant.download.incoming, digests)
             digests = b""
-        self.receiver.landed(arrival, digests)
+        self.receiver.landed(grant, digests)
 
     def _stored_aux(self, incoming: Incoming, error: Exception | None) -> None:
         if error is not None:
@@ -127,26 +186,20 @@ class DecodeRank(Reactor):
 
     def _crashed(self, incoming: Incoming, error: Exception) -> None:
         logger.error("Room %d failed unexpectedly", incoming.room, exc_info=error)
-        self.receiver.fail(incoming, failure("internal", repr(error)))
-
-    def _set_time(self) -> None:
-        self.receiver.now = self.now
+        self.receiver.end(incoming, failure("internal", repr(error)))
 
     def _advance(self) -> None:
-        self.receiver.grant()
-        self._connector.send_unsent()
-        self.node.reports.publish()
+        self.receiver.granting.grant()
 
-    def _tick(self, ping: bool) -> None:
-        self._connector.tick(ping)
+    def _tick(self, once_a_second: bool) -> None:
+        self.downlinks.tick(once_a_second)
+        self.routes.tick()
         self.node.reports.tick()
-        receiver = self.receiver
-        self._report_health(self._connector.complaint(), self._on_health)
+        self._report_health(self.downlinks.unhealthy_reason())
         self.node.metrics.set(
-            rooms=len(receiver.rooms),
-            peers=sum(link.is_open for link in self._connector.links.values()),
-            slots_in_use=receiver.slots.in_use,
-            slots_withheld=receiver.withheld.slots,
-            tokens_withheld=receiver.withheld_tokens,
-            healthy=not self._complaint,
+            rooms=len(self.receiver.rooms),
+            peers=len(self.downlinks.open()),
+            slots_in_use=self.node.local.slots.in_use,
+            slots_withheld=self.node.local.slots.withheld,
+            tokens_withheld=self.receiver.withheld.tokens,
         )

@@ -4,8 +4,9 @@ import logging
 from functools import partial
 from typing import Any, get_args
 
+from sgl_disagg_ext.protocol.failures import Cause, Failure
 from sgl_disagg_ext.protocol.observer import Observer
-from sgl_disagg_ext.protocol.states import Cause, Failure, Room
+from sgl_disagg_ext.protocol.states import Room
 from sgl_disagg_ext.protocol.timeline import path_name
 from sgl_disagg_ext.transfer.peer_metrics import PeerMetrics
 

@@ -12,6 +12,7 @@ from sgl_disagg_ext.layout.chunks import SLOT_BYTES
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.layout.regions import AddressMap, Regions
 from sgl_disagg_ext.protocol.limits import Limits
+from sgl_disagg_ext.protocol.local import Local
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
 from sgl_disagg_ext.settings import MIB, REPLACED, Settings
 from sgl_disagg_ext.transfer.aux_rows import AuxRows
@@ -63,6 +64,9 @@ class Node:
         self.metrics = Metrics(role, str(self.shard.position), wire.transport)
         self.reports = Reports(role, self.metrics, settings.slow_seconds)
         self.staging = self._allocate_staging()
+        self.local = Local(
+            self.shard, self.addresses, self.staging, self.limits, self.reports, self.epoch
+        )
         # A decode that packs every chunk never has its pools written to.
         packs_all = role == "decode" and settings.path == "packed"
         pools = [] if packs_all else self.addresses.all_regions()

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from sgl_disagg_ext.kernels.copier import Pollable
 from sgl_disagg_ext.layout.layer_steps import LayerSteps
-from sgl_disagg_ext.protocol.ahead import Forecast
 from sgl_disagg_ext.protocol.outgoing import Outgoing
+from sgl_disagg_ext.protocol.source import Forecast
 from sgl_disagg_ext.transfer.prefill import PrefillRank
 
 

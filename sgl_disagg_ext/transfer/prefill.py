@@ -1,26 +1,31 @@
-"""A prefill rank: runs the sender's state machine against real sockets, kernels and a wire."""
+"""A prefill rank: runs the sender against real sockets, kernels and a wire."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 from weakref import WeakKeyDictionary
 
+from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.kernels.copier import Pollable, block_until
 from sgl_disagg_ext.layout.pieces import Copy
-from sgl_disagg_ext.protocol.acceptor import Acceptor
-from sgl_disagg_ext.protocol.ahead import Forecast
+from sgl_disagg_ext.protocol.doors import LobbyWatch, Question, Verdicts
 from sgl_disagg_ext.protocol.facts import Facts
-from sgl_disagg_ext.protocol.messages import PROBE_BYTES, Recompute, Speed
-from sgl_disagg_ext.protocol.outgoing import DecodeLink, Outgoing
+from sgl_disagg_ext.protocol.failures import Failure, failure
+from sgl_disagg_ext.protocol.messages import PROBE_BYTES, Measure, Message, Recompute, Speed
+from sgl_disagg_ext.protocol.outgoing import Outgoing, Uplink, Upload
 from sgl_disagg_ext.protocol.sender import Sender
-from sgl_disagg_ext.protocol.states import Failure, failure
+from sgl_disagg_ext.protocol.source import Forecast
+from sgl_disagg_ext.protocol.states import Stage
 from sgl_disagg_ext.protocol.topology import RankRecord
+from sgl_disagg_ext.protocol.uplinks import Uplinks
 from sgl_disagg_ext.transfer.carrier import Carrier
 from sgl_disagg_ext.transfer.control.connection import Connection
 from sgl_disagg_ext.transfer.control.listener import Listener, bind
+from sgl_disagg_ext.transfer.link_survey import LinkSurvey
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.offers import Computed, Offers
 from sgl_disagg_ext.transfer.reactor import OnHealth, Reactor
@@ -39,29 +44,40 @@ Forecasts = list[tuple[Outgoing, Forecast]]
 
 
 class PrefillRank(Reactor):
-    """The scheduler calls the methods from `open` to `close`. The others are `AcceptorIO`."""
+    """The scheduler calls the methods from `open` to `close`. The others are `UplinkIO`."""
 
     def __init__(
         self, node: Node, on_health: OnHealth | None = None, server: OwnServer | None = None
     ) -> None:
         port = bind(node.host, node.settings.control_port_range())
-        super().__init__("sgl-disagg-prefill", node.limits.peer_timeout, node.copier.bind_thread)
-        self.node, self._on_health, self._server = node, on_health, server
-        self.sender = Sender(node.shard, node.addresses, node.staging, node.limits, node.reports)
+        super().__init__(node, on_health)
+        self._server, self.sender = server, Sender(node.local)
         self._writers = Workers("sgl-disagg-writer", self._bind_thread, self.post, _KEPT_WRITERS)
         # One thread waits for all the layers' events, which keeps them in order.
         self._layers = Workers("sgl-disagg-layers", self._bind_thread, self.post, kept=0, most=1)
         self.record = RankRecord(node.shard.position, node.epoch, node.host, port.getsockname()[1])
         # Decode looks for this rank's epoch in its test write.
         node.copier.write([(node.staging.probe_cell(0), node.epoch.encode())])
-        self._peers: WeakKeyDictionary[DecodeLink, Peer] = WeakKeyDictionary()
-        self._acceptor = acceptor = Acceptor(self.sender, self, node.epoch, node.wire.transport)
-        self._carrier = Carrier(node, self.sender, self._peers, self._writers, self._crashed)
+        self._peers: WeakKeyDictionary[Uplink, Peer] = WeakKeyDictionary()
+        self.uplinks = Uplinks(self.links, self.sender, self, node.wire.transport)
+        self._carrier = Carrier(self, self.sender, self._peers, self._writers, self._crashed)
         self._offers = Offers(self, self.sender, node.aux, self._crashed)
+        self._survey = LinkSurvey(self.uplinks.open, self._time_link)
+        self._recomputing: set[Upload] = set()
+        self._lobby_watch: LobbyWatch | None = None
+        token, links = node.settings.token, self.links
         self._listener = Listener(
-            self.connections, port, self.record, node.settings.token, acceptor.read, acceptor.ended
+            self.connections, port, self.record, token, links.read, links.ended
         )
         self._thread.start()
+
+    def watch_doors(self, client: BootstrapClient, address: str) -> None:
+        """From now on, it asks its bootstrap service about requests that lack their other half."""
+
+        def ask(question: Question, then: Callable[[Verdicts | Exception], None]) -> None:
+            self.in_background(partial(client.ask_doors, address, question), then)
+
+        self._lobby_watch = LobbyWatch(self.sender, ask)
 
     def open(self, room: int | Outgoing, facts: Facts) -> Outgoing:
         outgoing = room if isinstance(room, Outgoing) else Outgoing(room)
@@ -76,7 +92,7 @@ class PrefillRank(Reactor):
 
     def send_ahead(self, requests: Forecasts, below: int, event: Pollable) -> None:
         """Once `event` has fired, the layers before `below` are final for these requests."""
-        offer = partial(self._offer_ahead, requests, below)
+        offer = partial(self._offer_layers, requests, below)
         self._layers.run(partial(block_until, event), offer)
 
     def distrust_forecasts(self, outgoing: Outgoing) -> None:
@@ -91,67 +107,73 @@ class PrefillRank(Reactor):
         """
         if self._thread.is_alive():
             wound_down, deadline = threading.Event(), time.monotonic() + _DRAIN_SECONDS
-            self.post(self._acceptor.wind_down)
+            self.post(self.uplinks.wind_down)
             self.post(wound_down.set)
             wound_down.wait(_DRAIN_SECONDS)
-            while self.sender.writes and time.monotonic() < deadline:
+            while self.sender.writing.writes and time.monotonic() < deadline:
                 time.sleep(0.01)
-        if not self.sender.writes:
+        if not self.sender.writing.writes:
             super().close()
             self._listener.close()
         self.node.wire.close()
         self._writers.close()
         self._layers.close()
 
-    def transmit(self, route: Connection, frame: bytes) -> bool:
-        return route.send(frame)
+    def attach(self, link: Uplink) -> None:
+        connection = cast(Connection, link.control.connection)
+        self._peers[link] = self.node.wire.connect(
+            link.hello, self.node.limits, connection.peer_host
+        )
+        self._listener.trust(connection)
 
-    def hang_up(self, route: Connection) -> None:
-        route.close()
-
-    def attach(self, link: DecodeLink) -> None:
-        origin = link.route.peer_host
-        self._peers[link] = self.node.wire.connect(link.hello, self.node.limits, origin)
-        self._listener.trust(link.route)
-
-    def approach(self, link: DecodeLink, then: Callable[[bytes | Exception], None]) -> None:
+    def approach(self, link: Uplink, then: Callable[[bytes | Exception], None]) -> None:
         self._writers.run(self._peers[link].approach, then)
 
-    def probe(self, link: DecodeLink, then: Callable[[bytes | Exception], None]) -> None:
+    def probe(self, link: Uplink, then: Callable[[bytes | Exception], None]) -> None:
         cells = self.node.staging.probe_cell(0), link.hello.staging.probe_cell(link.hello.probe)
         self._writers.run(
             partial(self._peers[link].probe, Copy.of_bytes(*cells, PROBE_BYTES)), then
         )
 
-    def answer(self, link: DecodeLink, question: bytes) -> bytes:
+    def answer(self, link: Uplink, question: bytes) -> bytes:
         return self._peers[link].answer(question)
 
-    def time_link(self, link: DecodeLink, then: Callable[[Speed | Exception], None]) -> None:
-        write = self._peers[link].write
-        self._writers.run(partial(measure, self.node.staging, link.hello, write), then)
+    def measure(self, asked: Measure, reply: Callable[[Message], None]) -> None:
+        self._survey.answer(asked, reply)
 
-    def recompute(
-        self, link: DecodeLink, asked: Recompute, then: Callable[[Exception | None], None]
-    ) -> None:
+    def recompute(self, upload: Upload, asked: Recompute) -> None:
+        if upload in self._recomputing:
+            return
+        self._recomputing.add(upload)
         if self._server is None:
-            then(DisaggError("this rank belongs to no HTTP server"))
+            self._recomputed(upload, DisaggError("this rank belongs to no HTTP server"))
         else:
-            work = partial(self._server.recompute, asked, self.record, link.hello.link)
-            self.in_background(work, then)
+            work = partial(self._server.recompute, asked, self.record, upload.link.hello.link)
+            self.in_background(work, partial(self._recomputed, upload))
 
-    def detach(self, link: DecodeLink) -> None:
+    def detach(self, link: Uplink) -> None:
         def report(error: Exception | None) -> None:
             if error is not None:
                 logger.warning("Could not clean up after a decode rank: %r", error)
 
         self._writers.run(self._peers[link].close, report)
 
-    def _offer_ahead(self, requests: Forecasts, below: int, error: Exception | None) -> None:
+    def _time_link(self, link: Uplink, then: Callable[[Speed | Exception], None]) -> None:
+        write = self._peers[link].write
+        self._writers.run(partial(measure, self.node.staging, link.hello, write), then)
+
+    def _recomputed(self, upload: Upload, error: Exception | None) -> None:
+        self._recomputing.remove(upload)
+        if error is not None and upload.state is not Stage.ENDED:
+            detail = f"prefill did not recompute the request: {error}"
+            self.sender.end(upload.meeting, failure("recompute", detail))
+
+    def _offer_layers(self, requests: Forecasts, below: int, error: Exception | None) -> None:
         for outgoing, forecast in requests:
             try:
                 if error is not None:
                     raise error
-                self.sender.offer_ahead(outgoing, forecast, below)
+                self.sender.offer_layers(outgoing, forecast, below)
             except Exception as raised:
                 self._crashed(outgoing, raised)
 
@@ -159,24 +181,19 @@ class PrefillRank(Reactor):
         logger.error("Room %d failed unexpectedly", outgoing.room, exc_info=error)
         self.sender.fail(outgoing, failure("internal", repr(error), self.record.name))
 
-    def _set_time(self) -> None:
-        self.sender.now = self.now
-
     def _advance(self) -> None:
         self._carrier.start_all()
-        self._acceptor.send_unsent()
-        self.node.reports.publish()
 
-    def _tick(self, ping: bool) -> None:
+    def _tick(self, once_a_second: bool) -> None:
         self._listener.resume()
-        self._acceptor.tick(ping)
+        self.uplinks.tick()
+        if self._lobby_watch is not None:
+            self._lobby_watch.tick()
         self.node.reports.tick()
-        sender = self.sender
-        self._report_health(self._acceptor.complaint(), self._on_health)
+        self._report_health(self.uplinks.unhealthy_reason())
         self.node.metrics.set(
-            rooms=len(sender.rooms),
-            peers=len(sender.links),
-            slots_in_use=sender.slots.in_use,
+            rooms=len(self.sender.rooms),
+            peers=len(self.uplinks.open),
+            slots_in_use=self.node.local.slots.in_use,
             mapped_bytes=self.node.wire.mapped_bytes,
-            healthy=not self._complaint,
         )

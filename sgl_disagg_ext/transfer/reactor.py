@@ -15,13 +15,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from sgl_disagg_ext.protocol.links import Links
 from sgl_disagg_ext.transfer.control.connection import Connections
+from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.workers import Workers
 
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
-PING_SECONDS = 1.0
 _SWITCH_SECONDS = 0.0005
 # The GPU works through its events and our kernels in order, so a few waiting threads are enough.
 _WAITERS = 4
@@ -33,19 +34,20 @@ OnHealth = Callable[[str | None], object]
 
 
 class Reactor(ABC):
-    """`bind_thread` prepares each thread that may touch the GPU or the wire."""
-
-    def __init__(self, name: str, peer_timeout: float, bind_thread: Callable[[], None]) -> None:
+    def __init__(self, node: Node, on_health: OnHealth | None) -> None:
+        name, bind_thread = f"sgl-disagg-{node.role}", node.copier.bind_thread
+        self.node, self._on_health = node, on_health
+        self.links = Links(node.limits.peer_timeout)
         # A chunk needs the GIL several times, and waits this long for a busy scheduler each time.
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
         self.now = time.monotonic()
-        self.connections = Connections(peer_timeout)
+        self.connections = Connections(node.limits.peer_timeout)
         self._commands: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.connections.watch(self._bell, self._silence_bell)
         self._asleep = False
         self._stopping = False
-        self._complaint: str | None = None
+        self._unhealthy: str | None = None
         self._bind_thread = bind_thread
         self.waiters = Workers(f"{name}-waiter", bind_thread, self.post, _WAITERS, _WAITERS)
         self._helpers = Workers(f"{name}-helper", lambda: None, self.post, kept=0, linger=1)
@@ -57,6 +59,10 @@ class Reactor(ABC):
         if self._asleep:
             self._asleep = False
             _LIBC.eventfd_write(self._bell, ctypes.c_uint64(1))
+
+    def post_quietly(self, action: Callable[..., None], *args: Any) -> None:
+        """As `post`, but the action waits until something else wakes the thread."""
+        self._commands.append((action, args))
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -70,32 +76,29 @@ class Reactor(ABC):
         self._helpers.run(work, then)
 
     @abstractmethod
-    def _set_time(self) -> None: ...
-
-    @abstractmethod
     def _advance(self) -> None:
-        """Start work, and send what is unsent."""
+        """Start the work that the last events have made possible."""
 
     @abstractmethod
-    def _tick(self, ping: bool) -> None: ...
+    def _tick(self, once_a_second: bool) -> None: ...
 
-    def _report_health(self, complaint: str | None, on_health: OnHealth | None) -> None:
-        earlier, self._complaint = self._complaint, complaint
-        if bool(earlier) != bool(complaint):
-            logger.warning(complaint or "This rank is healthy again.")
-            if on_health is not None:
-                on_health(complaint)
+    def _report_health(self, reason: str | None) -> None:
+        earlier, self._unhealthy = self._unhealthy, reason
+        self.node.metrics.set(healthy=not reason)
+        if bool(earlier) != bool(reason):
+            logger.warning(reason or "This rank is healthy again.")
+            if self._on_health is not None:
+                self._on_health(reason)
 
     def _run(self) -> None:
         _guarded(self._bind_thread)
-        next_tick = next_ping = 0.0
+        next_tick = next_second = 0.0
         while not self._stopping:
             self._asleep = True
             patience = 0.0 if self._commands else max(0.0, next_tick - time.monotonic())
             ready = self.connections.poller.poll(patience)
             self._asleep = False
-            self.now = time.monotonic()
-            self._set_time()
+            self.now = self.node.local.now = time.monotonic()
             # The scheduler posts an abort before it frees a request's pages. Commands run in
             # order, so the request has failed before a worker can report what it read from them.
             self._run_commands()
@@ -105,11 +108,13 @@ class Reactor(ABC):
             # The handlers above may have posted commands, which need not wait for the next poll.
             self._run_commands()
             if self.now >= next_tick:
-                next_tick, ping = self.now + TICK_SECONDS, self.now >= next_ping
-                next_ping = self.now + PING_SECONDS if ping else next_ping
+                next_tick, is_new_second = self.now + TICK_SECONDS, self.now >= next_second
+                next_second = self.now + 1 if is_new_second else next_second
                 _guarded(self.connections.end_silent)
-                _guarded(self._tick, ping)
+                _guarded(self._tick, is_new_second)
             _guarded(self._advance)
+            _guarded(self.links.send_unsent)
+            _guarded(self.node.reports.publish)
         self.connections.close()
 
     def _silence_bell(self) -> None:

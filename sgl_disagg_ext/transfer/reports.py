@@ -5,8 +5,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from sgl_disagg_ext.protocol.failures import Failure
 from sgl_disagg_ext.protocol.observer import Observer
-from sgl_disagg_ext.protocol.states import Failure, Room
+from sgl_disagg_ext.protocol.states import Room
 from sgl_disagg_ext.protocol.timeline import TRANSFER_PHASES, Step, seconds_covered
 from sgl_disagg_ext.transfer.metrics import Metrics
 

@@ -9,7 +9,7 @@ import msgspec
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.layout.pieces import Copy
 from sgl_disagg_ext.layout.regions import Region
-from sgl_disagg_ext.protocol.incoming import PrefillLink
+from sgl_disagg_ext.protocol.incoming import Downlink
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.messages import Hello
 from sgl_disagg_ext.protocol.withheld import Fence, Hold
@@ -118,7 +118,7 @@ class SendersWord(Fence):
     def question(self) -> None:
         return None
 
-    def hear(self, link: PrefillLink, note: bytes) -> None:
+    def hear(self, link: Downlink, note: bytes) -> None:
         pass
 
 

@@ -10,7 +10,7 @@ from sgl_disagg_ext.bootstrap.registry import Registry
 from sgl_disagg_ext.bootstrap.schema import KEY_HEADER
 from sgl_disagg_ext.layout.geometry import Layout, Part, Position, Section, Stream
 from sgl_disagg_ext.proofs import new_instance_id
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
 
 KEY = "the key of every server here"

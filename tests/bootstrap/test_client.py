@@ -14,7 +14,7 @@ from sgl_disagg_ext.bootstrap.client import BootstrapClient, BootstrapError, Una
 from sgl_disagg_ext.bootstrap.guard import problem
 from sgl_disagg_ext.bootstrap.schema import TOKEN_REFUSAL
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import Identity
 from sgl_disagg_ext.settings import Settings
 from tests.bootstrap.service import KEY, OWNED, Service, ranks

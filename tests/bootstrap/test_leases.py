@@ -21,7 +21,7 @@ def records(response):
 
 
 def test_the_topology_is_given_only_once_it_is_whole(service):
-    server = ranks(dp=2, pp=2, tp=2)
+    server = ranks(pp=2, tp=4)
     *early, last = random.Random(0).sample(server, len(server))
     assert service.topology().status_code == 404
     for registration in [*early, early[0]]:
@@ -43,6 +43,20 @@ def test_a_rank_that_stops_renewing_goes_stale_and_can_come_back(service):
     assert "TP1 is stale" in service.topology().json()["detail"]
     service.renew(silent)
     assert service.topology().status_code == 200
+
+
+def test_a_dp_rank_that_is_missing_or_stale_does_not_hide_its_siblings(service):
+    server = ranks(dp=2, tp=2)
+    for registration in server[1:]:
+        service.register(registration)
+    assert records(service.topology()) == [each.rank for each in server[2:]]
+
+    service.now = LEASE_SECONDS + 1
+    service.register(server[0])
+    service.renew(server[1])
+
+    assert records(service.topology()) == [each.rank for each in server[:2]]
+    assert not service.http.get("/v1/instances").json()[0]["whole"]
 
 
 def test_the_status_marks_live_stale_and_missing_ranks(service):
@@ -98,7 +112,7 @@ def test_it_holds_4096_ranks_that_renew_their_leases(service):
     server = ranks(dp=128, pp=4, tp=8)
     for registration in server[:-1]:
         service.registry.register(f"{OWNED}a", registration)
-    assert service.topology().status_code == 409
+    assert len(records(service.topology())) == 127 * 32
     service.register(server[-1])
     while service.now < 2 * LEASE_SECONDS:
         service.now += RENEW_SECONDS

@@ -11,7 +11,7 @@ import pytest
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient, direct_session
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Stream
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
 from sgl_disagg_ext.settings import Settings
 from tests.bootstrap.service import KEY, OWNED

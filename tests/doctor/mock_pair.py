@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
 from sgl_disagg_ext.bootstrap.server import BootstrapServer
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Stream
-from sgl_disagg_ext.protocol.channel import PROTOCOL_VERSION
+from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import Identity, RankRecord, Registration, Serving
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sgl_disagg_ext.protocol.states import failure
+from sgl_disagg_ext.protocol.failures import failure
 from sgl_disagg_ext.tools.doctor.request import check_request
 from sgl_disagg_ext.tools.workload.http import HttpError
 from sgl_disagg_ext.tools.workload.reply import RequestFailed

@@ -8,11 +8,15 @@ import pytest
 from tests.e2e.deferring_plugin import DEFERRED
 from tests.e2e.harness import Pair, assert_matches_transformers, assert_same
 from tests.e2e.harness.client import post_generate
-from tests.e2e.harness.plugins import deferring_publish
+from tests.e2e.harness.plugins import deferring_publish, impatient_release
 from tests.waiting import wait_for
 
 # A request that is not failed promptly runs into this, far below SGLang's 300 s.
 PROMPTLY = 15
+QUICK_HEARTBEAT = {
+    "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": 2,
+    "SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE": 2,
+}
 
 
 @pytest.fixture
@@ -77,31 +81,31 @@ def test_a_frozen_prefill_fails_its_own_requests_and_no_others(cluster, models, 
     assert_matches_transformers(frozen, model, [prompt])
 
 
+def withhold_pages(cluster, model, decode):
+    """Decode grants 300 tokens to a prefill that has frozen, and then idles."""
+    env = {"SGL_DISAGG_PATH": "direct", "SGL_DISAGG_WITHHOLD_LIMIT": "0.01", **QUICK_HEARTBEAT}
+    pair = cluster.pair(model, env=env, decode=decode)
+    assert_matches_transformers(pair, model, model.prompts(5, 40))
+    pair.prefill.freeze()
+    assert "peer_lost" in halves(pair, model.prompt(300))[0]().error
+    time.sleep(3)
+    return pair, env
+
+
 @pytest.mark.matrix
-def test_withheld_pages_survive_idling_and_a_cache_flush(cluster, models, background):
+def test_sglangs_own_timeout_would_free_withheld_pages(cluster, models, tmp_path):
+    pair, _ = withhold_pages(cluster, models("qwen3_5"), impatient_release(tmp_path, always=True))
+
+    assert gauge(pair.decode, "tokens_withheld") == 300
+    assert pair.decode.post("/flush_cache").ok
+
+
+def test_withheld_pages_survive_idling_and_a_cache_flush(cluster, models, tmp_path):
     model = models("qwen3_5")
-    env = {"SGL_DISAGG_PATH": "direct", "SGL_DISAGG_WITHHOLD_LIMIT": "0.01"}
-    # After this time SGLang would free the pages by itself.
-    env["SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT"] = "2"
-    other = cluster.start(model, "prefill", env=env)
-    pair = cluster.pair(model, env=env)
+    pair, env = withhold_pages(cluster, model, impatient_release(tmp_path))
     prefill, decode, prompts = pair.prefill, pair.decode, model.prompts(5, 40)
-    assert_matches_transformers(pair, model, prompts)
+    other = cluster.start(model, "prefill", env=env)
 
-    # Decode sleeps through prefill's offer, and then grants it to a prefill that has frozen.
-    to_decode, to_prefill = halves(pair, model.prompt(300))
-    failing = background.submit(to_decode, wait=60)
-    wait_for(lambda: gauge(decode, "rooms"))
-    time.sleep(0.5)
-    decode.freeze()
-    background.submit(to_prefill, wait=120)
-    wait_for(lambda: "#new-token: 300" in prefill.log())
-    time.sleep(1)
-    prefill.freeze()
-    decode.resume()
-    assert "peer_lost" in failing.result().error
-
-    time.sleep(8)
     assert not decode.post("/flush_cache").ok
     assert gauge(decode, "tokens_withheld") == 300
     assert "may still write to them" in decode.get("/health").text

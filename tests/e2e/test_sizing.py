@@ -71,9 +71,8 @@ def test_the_cap_holds(
     ]
     line = f"{slots} slots at {per_request} a request, {running} running, {in_transfer} in transfer"
     assert line in decode.log()
-    admitted = running + in_transfer
-    assert admitted * per_request <= slots <= cap
-    assert admitted == max_running + EXTRA_SLOTS or (admitted + 1) * per_request > cap
+    (scheduler,) = decode.get("/server_info").json()["internal_states"]
+    assert scheduler["effective_max_running_requests_per_dp"] == running
 
 
 def test_a_cap_too_small_for_one_request_stops_start_up(cluster, models):

@@ -129,7 +129,7 @@ def test_a_lost_decode_is_unmapped_only_after_the_stream(gpu, ranks, monkeypatch
     assert launched.wait(30)
 
     lost.close()
-    wait_for(lambda: not prefill.rank.sender.links)
+    wait_for(lambda: not prefill.rank.uplinks.open)
     assert gpu.held and not finish.wait(0.3) and not gpu.queued_at_unmapping
     finish.set()
 

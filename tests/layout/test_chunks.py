@@ -1,16 +1,18 @@
+import itertools
 import random
 
 import numpy as np
 import pytest
 
 from sgl_disagg_ext.layout.chunks import (
+    Chunk,
     ChunkLimits,
     PathRule,
-    direct_chunks,
     direct_writes,
-    packed_chunks,
 )
 from sgl_disagg_ext.layout.plan import Band, Side
+from sgl_disagg_ext.layout.staircase import Staircase
+from sgl_disagg_ext.layout.stripes import Stripe
 
 MIB = 1 << 20
 
@@ -38,6 +40,36 @@ def assert_tiles(chunks, band, start, stop):
     assert sum(chunk.size(band) for chunk in chunks) == covered.size * band.length
 
 
+def packed_chunks(index, band, start, stop, slot_bytes, size=0):
+    granted = Staircase(start)
+    while gaps := granted.gaps(len(band), stop):
+        yield (chunk := Chunk(index, *gaps[-1]).head(band, slot_bytes, size or slot_bytes))
+        granted.rise(chunk.stop_piece, chunk.stop)
+
+
+def test_a_staircase_lacks_exactly_what_it_was_never_raised_to():
+    rng = random.Random(0)
+    for _ in range(200):
+        stairs, heights = Staircase(2, left=1), np.array([99] + [2] * 7)
+        for right, height in ((rng.randint(0, 8), rng.randint(0, 9)) for _ in range(6)):
+            assert (
+                stairs.covers(max(2, right), height) == (heights[: max(2, right)] >= height).all()
+            )
+            lacking = {x: gap.bottom for gap in stairs.gaps(right, height) for x in range(*gap[:2])}
+            assert lacking == {x: heights[x] for x in range(right) if heights[x] < height}
+            stairs.rise(right, height)
+            heights[:right] = np.maximum(heights[:right], height)
+
+
+@pytest.mark.parametrize("stripe", [Stripe(), Stripe(3, 1, 1), Stripe(2, 0, 4)])
+def test_a_stripes_rows_fit_the_room_that_is_kept_for_them(stripe):
+    for start, rotation, rows in itertools.product(range(9), range(stripe.ranks), range(1, 12)):
+        count = stripe.positions_for(rows)
+        blocks = np.arange(start, start + count) // stripe.block_rows
+        own = ((blocks + rotation) % stripe.ranks == stripe.rank).sum()
+        assert own <= stripe.most_among(count) <= rows
+
+
 def test_packed_chunks_cover_a_band_once_and_fit_a_slot():
     for rng, band, start, stop in cases():
         slot_bytes = rng.choice((MIB, MIB + 4096, 8 * MIB))
@@ -58,16 +90,17 @@ def test_direct_writes_cover_a_band_once_within_the_wires_limits(descriptors):
     for rng, band, start, stop in cases():
         chance = rng.choice((0, 0.1, 1))
         jumps = [at for at in range(start + 1, stop) if rng.random() < chance]
+        breaks, size = [at - start for at in jumps], limits.direct_bytes
+        cuts = direct_writes(range(len(band)), stop - start, band.length, breaks, limits, size)
         writes = [
-            write
-            for chunk in direct_chunks(3, band, start, stop, 64 * MIB)
-            for write in direct_writes(chunk, band, jumps, limits, limits.direct_bytes)
+            (Chunk(3, some.start, some.stop, start + rows.start, start + rows.stop), runs)
+            for some, rows, runs in cuts
         ]
         assert_tiles([chunk for chunk, _ in writes], band, start, stop)
         for chunk, runs in writes:
             assert runs == 1 + sum(chunk.start < at < chunk.stop for at in jumps)
             assert not descriptors or runs * (chunk.stop_piece - chunk.first_piece) <= descriptors
-            assert chunk.direct and chunk.size(band) <= limits.direct_bytes
+            assert chunk.size(band) <= limits.direct_bytes
 
 
 @pytest.mark.parametrize(

@@ -218,7 +218,7 @@ def test_every_form_of_the_ib_device_reaches_the_engine(tmp_path, monkeypatch, f
     by_gpu = json.dumps({"0": "mlx5_0", "1": "mlx5_2,mlx5_3"})
     (file := tmp_path / "devices.json").write_text(by_gpu)
     given = {"list": "mlx5_2,mlx5_3", "json": by_gpu, "file": str(file)}[form]
-    monkeypatch.setattr(mooncake_wire, "MooncakeWire", lambda host, request, copier: request)
+    monkeypatch.setattr(mooncake_wire, "MooncakeWire", lambda host, request, *_: request)
     kv_args = SimpleNamespace(ib_device=given, gpu_id=1)
 
     request = memory.wire_for("", kv_args, Settings(), None, True)
@@ -255,6 +255,17 @@ def test_a_hook_that_did_not_take_hold_stops_the_launch(launch, monkeypatch):
     monkeypatch.setattr("sglang.srt.mem_cache.common.restore_kv_cache", lambda: None)
 
     with pytest.raises(ConfigError, match=r"could not hook sglang.srt.mem_cache.common.restore_kv"):
+        launch()
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(module, name) for module, names in hooks.NAMES.items() for name in names]
+)
+def test_a_name_that_sglang_no_longer_uses_stops_the_launch(launch, monkeypatch, module, name):
+    names_in = hooks._names_in
+    monkeypatch.setattr(hooks, "_names_in", lambda module: names_in(module) - {name})
+
+    with pytest.raises(ConfigError, match=f"{name} in sglang.srt.{module}"):
         launch()
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from sgl_disagg_ext.protocol.slots import SlotPool
+from sgl_disagg_ext.protocol.slots import DpRank, Holder, Slots
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import (
     DIRECT,
@@ -22,9 +22,9 @@ def slots_of_pages(count):
 
 
 def test_a_slot_cannot_be_given_back_twice():
-    pool = SlotPool(3)
-    taken = [pool.take_run(1).start for _ in range(3)]
-    assert (sorted(taken), pool.free) == ([0, 1, 2], 0)
+    pool = Slots(3, 1)
+    taken = [pool.take(Holder(DpRank(server), 1), 1) for server in "abc"]
+    assert (sorted(run.start for run in taken), pool.free) == ([0, 1, 2], 0)
     pool.give_back(taken[0])
     with pytest.raises(KeyError):
         pool.give_back(taken[0])
@@ -48,7 +48,7 @@ def test_a_request_larger_than_the_pool_streams_through(prefill_slots, decode_sl
     assert [(room.status, room.bytes) for room in rooms] == [
         (Status.SUCCESS, len(pages) * TOKEN_BYTES)
     ] * 2
-    assert wire.prefill.sender.slots.in_use == wire.decode.receiver.slots.in_use == 0
+    assert wire.prefill.slots.in_use == wire.decode.slots.in_use == 0
 
 
 def test_a_short_request_does_not_wait_for_a_long_one():
@@ -84,7 +84,7 @@ def test_one_prefill_serves_its_decodes_in_turn():
     for _ in range(12):
         (write,) = prefill.start_writes()
         served.append(write.outgoing.room)
-        prefill.sender.wrote(write, True)
+        prefill.sender.wrote(write, "done")
     assert served == [1, 2, 3] * 4
 
 
@@ -102,7 +102,7 @@ def test_a_prefill_whose_writes_keep_failing_cannot_take_every_slot():
     broken, healthy = Wire(Prefill(), decode), Wire(Prefill(), decode)
     for room in range(1, 20):
         _, incoming = broken.offered(room, slots_of_pages(4))
-        while broken.write_once(succeeded=False):
+        while broken.write_once("failed"):
             pass
         decode.receiver.tick()
         assert incoming.failure.cause in ("write_failed", "no_slots")
@@ -113,23 +113,23 @@ def test_a_prefill_whose_writes_keep_failing_cannot_take_every_slot():
     assert incoming.status is Status.SUCCESS
 
     for hold in decode.fences:
-        decode.receiver.withheld.release(hold)
+        decode.withheld.release(hold)
     _, incoming = broken.offered(99, slots_of_pages(4))
     broken.write_all()
     assert incoming.status is Status.SUCCESS
 
 
 def outstanding(prefill):
-    return sum(len(descriptors(write).lengths) for write in prefill.sender.writes)
+    return sum(len(descriptors(write).lengths) for write in prefill.writes)
 
 
 def test_at_most_1024_descriptors_are_outstanding():
     wire = Wire(Prefill(rule=DIRECT), Decode(slots=64, rule=DIRECT))
     rooms = [wire.offered(room, range(0, 2048, 2))[1] for room in range(1, 5)]
     peak = 0
-    while wire.prefill.start_writes() or wire.prefill.sender.writes:
+    while wire.prefill.start_writes() or wire.prefill.writes:
         peak = max(peak, outstanding(wire.prefill))
-        wire.prefill.sender.wrote(next(iter(wire.prefill.sender.writes)), True)
+        wire.prefill.sender.wrote(next(iter(wire.prefill.writes)), "done")
         wire.talk()
     assert 512 <= peak <= 1024
     assert {room.status for room in rooms} == {Status.SUCCESS}
@@ -144,7 +144,7 @@ def test_writes_from_a_lost_link_count_against_the_peers_1024():
         assert outstanding(prefill) <= 1024
         if room < 3:
             wire.cut()
-    for write in list(prefill.sender.writes):
-        prefill.sender.wrote(write, False)
+    for write in list(prefill.writes):
+        prefill.sender.wrote(write, "failed")
     wire.write_all()
     assert incoming.status is Status.SUCCESS

@@ -5,7 +5,7 @@ import pytest
 from sgl_disagg_ext.protocol.facts import About
 from sgl_disagg_ext.protocol.limits import GRACE_SECONDS
 from sgl_disagg_ext.protocol.states import Status
-from tests.protocol.wiring import DIRECT, ROWS, TOKENS_PER_SLOT, Decode, Prefill, Wire
+from tests.protocol.wiring import DIRECT, LARGE, ROWS, TOKENS_PER_SLOT, Decode, Prefill, Wire, shard
 
 LONG = range(40 * TOKENS_PER_SLOT)
 
@@ -36,9 +36,9 @@ def test_a_frozen_prefill_server_leaves_another_its_pace(ranks, link_lost):
         if link_lost:
             wire.cut()
 
-    assert 4 <= decode.receiver.slots.in_use <= 31 // 2
+    assert 4 <= decode.slots.in_use <= 31 // 2
     assert rounds_to_finish(healthy) == alone
-    assert decode.receiver.complaint() is None
+    assert decode.withheld.unhealthy_reason() is None
 
 
 def test_several_frozen_servers_still_leave_slots():
@@ -46,7 +46,7 @@ def test_several_frozen_servers_still_leave_slots():
     for name in "abc":
         frozen_server(decode, name, 8)
 
-    assert decode.receiver.slots.free > 0
+    assert decode.slots.free > 0
     assert rounds_to_finish(Wire(Prefill(), decode)) <= 40
 
 
@@ -60,8 +60,44 @@ def test_a_frozen_decode_server_leaves_another_its_pace(ranks):
         Wire(prefill, Decode(about=About(server="frozen"))).offered(room, LONG)
     prefill.start_writes()
 
-    assert 4 <= prefill.sender.slots.in_use <= 31 // 2
+    assert 4 <= prefill.slots.in_use <= 31 // 2
     assert rounds_to_finish(healthy) == alone
+
+
+def dp_ranks(side, count, slots):
+    """Links between one rank and the DP ranks of one server on `side`."""
+    terms = {"slots": slots, "rows": 1 << 16, **LARGE}
+    own = {"about": About(server="one"), **terms}
+    shards = [shard(dp_rank=rank, dp_size=count) for rank in range(count)]
+    if side == "prefill":
+        decode = Decode(**terms)
+        return [Wire(Prefill(each, **own), decode) for each in shards], decode
+    prefill = Prefill(**terms)
+    return [Wire(prefill, Decode(each, **own)) for each in shards], prefill
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+@pytest.mark.parametrize("slots", [31, 127])
+@pytest.mark.parametrize("hung_slots", [8, 15, 30, 63, 500])
+def test_a_dp_rank_whose_writes_hang_does_not_stop_its_sibling(side, slots, hung_slots):
+    (hung, sibling), _ = dp_ranks(side, 2, slots)
+    hung.offered(1, range(hung_slots * TOKENS_PER_SLOT))
+    hung.prefill.start_writes()
+
+    _, incoming = sibling.offered(2, range(60000, 60000 + 3 * TOKENS_PER_SLOT))
+
+    assert len(list(iter(sibling.write_once, []))) <= 2
+    assert incoming.status is Status.SUCCESS
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+def test_a_frozen_server_of_many_dp_ranks_leaves_a_quarter_of_the_slots(side):
+    wires, shared = dp_ranks(side, 64, 31)
+    for room, wire in enumerate(wires):
+        wire.offered(room, LONG)
+        wire.prefill.start_writes()
+
+    assert 31 // 4 <= shared.slots.free < 31 // 2
 
 
 def withhold(decode, *requests):
@@ -72,10 +108,9 @@ def withhold(decode, *requests):
     return wire
 
 
-def wait_out_the_grace(receiver):
-    receiver.tick()
-    receiver.now += GRACE_SECONDS
-    receiver.tick()
+def wait_out_the_grace(decode):
+    decode.tick()
+    decode.tick(GRACE_SECONDS)
 
 
 @pytest.mark.parametrize(
@@ -93,11 +128,11 @@ def test_a_request_that_only_withheld_memory_could_serve_ends(withheld, length, 
     incoming = decode.open(7, Wire(Prefill(), decode))
     incoming.length = length
 
-    wait_out_the_grace(decode.receiver)
+    wait_out_the_grace(decode)
 
     assert incoming.ended is starved
     assert not starved or incoming.failure.cause == "no_slots"
-    assert not starved or frozen.to_prefill.name in incoming.failure.detail
+    assert not starved or frozen.downlink.name in incoming.failure.detail
 
 
 def test_memory_that_returns_within_the_grace_fails_nobody():
@@ -106,8 +141,10 @@ def test_memory_that_returns_within_the_grace_fails_nobody():
     incoming = decode.open(7, Wire(Prefill(), decode))
     decode.receiver.tick()
 
-    decode.receiver.withheld.release(*decode.receiver.withheld.holds)
-    wait_out_the_grace(decode.receiver)
+    (hold,) = decode.withheld.holds
+    decode.withheld.start_fence(hold)
+    decode.withheld.release(hold)
+    wait_out_the_grace(decode)
 
     assert not incoming.ended
 
@@ -125,4 +162,4 @@ def test_decode_is_healthy_while_it_can_serve_another_prefill(tokens, other_pref
     decode = Decode(rule=DIRECT)
     withhold(decode, range(tokens))
 
-    assert (decode.receiver.complaint(other_prefills) is None) is healthy
+    assert (decode.withheld.unhealthy_reason(other_prefills) is None) is healthy

@@ -4,7 +4,8 @@ import pytest
 
 from sgl_disagg_ext.layout.chunks import PathRule
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.states import Status, failure
+from sgl_disagg_ext.protocol.failures import failure
+from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import (
     AUX,
     DIRECT,
@@ -29,7 +30,7 @@ PATHS = pytest.mark.parametrize("rule", [PACKED, DIRECT], ids=["packed", "direct
 def early_wire(rule, page_size=1, **decode):
     own = shard(page_size=page_size)
     prefill = Prefill(own, 32, rule, **LARGE)
-    return Wire(prefill, Decode(own, 32, rule, early=True, **LARGE, **decode))
+    return Wire(prefill, Decode(own, 32, rule, **LARGE, **decode))
 
 
 def kinds(messages):
@@ -44,10 +45,10 @@ def test_a_short_request_is_one_chunk_and_one_round_trip(rule):
 
     wire.prefill.offer_all(outgoing, range(100))
     (write,) = wire.prefill.start_writes()
-    wire.prefill.sender.wrote(write, True)
+    wire.prefill.sender.wrote(write, "done")
     wire.talk()
 
-    assert kinds(wire.heard[1:]) == ["Open", "Request", "Grant", "Ready", "Written", "Done"]
+    assert kinds(wire.heard) == ["Open", "Request", "Grant", "Offer", "Written", "Done"]
     assert outgoing.status is incoming.status is Status.SUCCESS
 
 
@@ -55,17 +56,16 @@ def test_decode_is_woken_once_however_many_direct_writes_there_are():
     wire = early_wire(DIRECT)
     outgoing, incoming = wire.requested(1, range(0, 4096, 2))
     sender, writes = wire.prefill.sender, 0
-    sender.unsent.clear()
 
     wire.prefill.offer_all(outgoing, range(2048))
-    while wire.prefill.start_writes() or sender.writes:
-        assert not sender.unsent
-        sender.wrote(next(iter(sender.writes)), True)
+    while wire.prefill.start_writes() or wire.prefill.writes:
+        assert not wire.prefill.links.unsent
+        sender.wrote(next(iter(wire.prefill.writes)), "done")
         writes += 1
     wire.talk()
 
     assert writes == 4
-    assert kinds(wire.heard[-3:]) == ["Ready", "Written", "Done"]
+    assert kinds(wire.heard[-3:]) == ["Offer", "Written", "Done"]
     assert (incoming.status, incoming.bytes) == (Status.SUCCESS, 2048 * TOKEN_BYTES)
 
 
@@ -85,13 +85,13 @@ def test_a_chunked_prefill_writes_each_part_as_soon_as_it_has_it():
 @PATHS
 def test_only_the_filled_part_of_the_last_page_is_sent(rule):
     wire = early_wire(rule, page_size=16)
-    outgoing, incoming = wire.requested(1, [5, 2])
+    outgoing, incoming = wire.requested(1, [5, 2], length=19)
 
     wire.prefill.sender.offer(outgoing, [0, 1], 19, [], AUX)
     (write,) = wire.write_once()
 
     assert sum(descriptors(write).lengths) == incoming.bytes == 19 * TOKEN_BYTES
-    assert wire.decode.landings[0].rows.tolist() == [*range(80, 96), 32, 33, 34]
+    assert wire.decode.landings[0].target.rows.tolist() == [*range(80, 96), 32, 33, 34]
 
 
 @PATHS
@@ -103,11 +103,11 @@ def test_prompts_of_different_lengths_are_a_mismatch_on_both_sides(rule, tokens)
     wire.prefill.offer_all(outgoing, range(tokens))
     for write in wire.prefill.start_writes():
         assert len(rows_of(write)) <= 50
-        wire.prefill.sender.wrote(write, True)
+        wire.prefill.sender.wrote(write, "done")
     wire.talk()
 
     assert outgoing.failure.cause == incoming.failure.cause == "mismatch"
-    assert incoming.settled and not wire.decode.receiver.slots.in_use
+    assert incoming.settled and not wire.decode.slots.in_use
 
 
 @PATHS
@@ -120,11 +120,11 @@ def test_an_abort_before_the_prefill_frees_what_was_granted(rule, prefill_has_it
     wire.talk()
     receiver = wire.decode.receiver
 
-    receiver.fail(incoming, ABORTED)
-    assert receiver.slots.in_use or not incoming.settled
+    receiver.end(incoming, ABORTED)
+    assert wire.decode.slots.in_use or not incoming.settled
     wire.talk()
 
-    assert incoming.settled and not receiver.slots.in_use
+    assert incoming.settled and not wire.decode.slots.in_use
 
 
 @PATHS
@@ -137,24 +137,24 @@ def test_requests_that_wait_for_their_prefill_hold_up_no_other_and_expose_little
     wire.cut()
 
     assert incoming.status is Status.SUCCESS
-    withheld = sum(not each.settled for each in waiting) + wire.decode.receiver.withheld.slots
+    withheld = sum(not each.settled for each in waiting) + wire.decode.slots.withheld
     assert withheld == 4
 
 
 def test_decodes_transfer_time_covers_a_write_that_it_heard_of_late():
     wire = early_wire(DIRECT)
     outgoing, incoming = wire.requested(1, range(8))
-    outgoing.started, wire.decode.receiver.now = 10.0, 500.0
+    outgoing.started, wire.decode.local.now = 10.0, 500.0
 
     wire.prefill.offer_all(outgoing, range(8))
-    wire.prefill.sender.now = 12.5
+    wire.prefill.local.now = 12.5
     wire.write_all()
 
     assert incoming.seconds == 2.5
 
 
 def mapped_wire(**decode):
-    return Wire(Prefill(**MAPPED), Decode(early=True, **MAPPED, **decode))
+    return Wire(Prefill(**MAPPED), Decode(**MAPPED, **decode))
 
 
 def grants_heard(wire):
@@ -187,7 +187,7 @@ def test_requests_in_line_have_their_grants_before_their_turn_to_be_computed():
 
 
 def test_without_staging_and_past_the_withhold_limit_each_grant_waits_for_its_offer():
-    decode = Decode(early=True, withhold_limit=0.01, **MAPPED)
+    decode = Decode(withhold_limit=0.01, **MAPPED)
     frozen = Wire(Prefill(**MAPPED), decode)
     frozen.requested(1, range(100))
     frozen.cut()
@@ -209,10 +209,10 @@ def test_contiguous_pages_on_decode_need_no_round_trip_wherever_prefills_lie(pag
     wire.prefill.offer_all(outgoing, pages)
     writes = wire.prefill.start_writes()
     for write in writes:
-        wire.prefill.sender.wrote(write, True)
+        wire.prefill.sender.wrote(write, "done")
     wire.talk()
 
     assert {(write.direct, write.gather is not None) for write in writes} == {(True, gathered)}
     assert sum(len(descriptors(write).lengths) for write in writes) <= 8
     assert incoming.status is Status.SUCCESS
-    assert not wire.decode.receiver.slots.in_use
+    assert not wire.decode.slots.in_use

@@ -71,15 +71,15 @@ def test_either_side_can_waive_an_optional_fact(side):
 def test_kv_whose_weights_are_not_stated_is_refused():
     wire = Wire(Prefill(), Decode(about=About(weights=lambda: {"weights": "abc"})))
     _, incoming = wire.offered(1, range(8))
+    wire.write_all()
 
     assert "prefill has not stated it, decode has abc" in incoming.failure.detail
     assert "name weights in SGL_DISAGG_UNCHECKED" in incoming.failure.detail
 
 
-def test_decode_notices_a_shorter_prompt_in_the_same_page_even_without_facts():
+def test_a_shorter_prompt_in_the_same_page_is_noticed_even_without_facts():
     wire = Wire(Prefill(shard(page_size=64)), Decode(shard(page_size=64)))
-    outgoing, incoming = wire.requested(1, [3])
-    incoming.length = 60
+    outgoing, incoming = wire.requested(1, [3], length=60)
 
     wire.prefill.sender.offer(outgoing, [5], 40, [], AUX)
     wire.write_all()

@@ -1,10 +1,11 @@
 """A chunk takes as many neighbouring slots as its share allows, and shrinks rather than wait."""
 
+import itertools
 import random
 
 import pytest
 
-from sgl_disagg_ext.protocol.slots import SlotPool
+from sgl_disagg_ext.protocol.slots import DpRank, Holder, Slots
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import (
     LARGE,
@@ -19,23 +20,28 @@ from tests.protocol.wiring import (
 
 # A piece of 256 tokens fills a slot, and there are four pieces.
 PAGES = range(1024)
+SERVERS = itertools.count()
 
 
 def large_wire(prefill=None, decode=None):
     return Wire(prefill or Prefill(slots=24, **LARGE), decode or Decode(slots=24, **LARGE))
 
 
+def take(slots, count):
+    """As a server of its own, which is sure to get a slot while there is one."""
+    return slots.take(Holder(DpRank(str(next(SERVERS))), 1), count * slots.slot_bytes)
+
+
 def test_runs_never_overlap_and_one_is_found_while_any_slot_is_free():
-    draw, pool, held = random.Random(0), SlotPool(20), []
+    draw, pool, held = random.Random(0), Slots(20, 1), []
     for _ in range(2000):
         if held and (not pool.free or draw.random() < 0.45):
-            run = held.pop(draw.randrange(len(held)))
-            pool.give_back(run.start, len(run))
+            pool.give_back(held.pop(draw.randrange(len(held))))
         else:
             wanted = draw.randint(1, 8)
-            held.append(pool.take_run(wanted))
-            assert 1 <= len(held[-1]) <= wanted
-        taken = [slot for run in held for slot in run]
+            held.append(take(pool, wanted))
+            assert 1 <= held[-1].count <= wanted
+        taken = [slot for run in held for slot in range(run.start, run.start + run.count)]
         assert len(taken) == len(set(taken)) == pool.in_use
         assert set(taken) <= set(range(20))
 
@@ -52,9 +58,9 @@ def test_chunks_grow_with_the_staging():
 @pytest.mark.parametrize("side", ["prefill", "decode"])
 def test_fragmented_staging_makes_smaller_writes_of_the_same_bytes(side):
     wire = large_wire()
-    slots = (wire.prefill.sender if side == "prefill" else wire.decode.receiver).slots
-    for slot in [slots.take_run(1).start for _ in range(24)][::2]:
-        slots.give_back(slot)
+    slots, other = getattr(wire, side).slots, Holder(DpRank("other"), 1)
+    for run in [slots._take(other, 1, "moving") for _ in range(24)][::2]:
+        slots.give_back(run)
 
     _, incoming = wire.offered(1, PAGES)
     writes = wire.write_all()
@@ -75,7 +81,7 @@ def test_the_ranks_of_a_frozen_prefill_hold_at_most_half_of_decodes_slots():
         wire.prefill.offer_all(each, range(4096))
         wire.talk()
 
-    assert 16 <= decode.receiver.slots.in_use <= 24
+    assert 16 <= decode.slots.in_use <= 24
 
 
 def test_a_frozen_decode_leaves_prefill_slots_for_another():
@@ -86,7 +92,7 @@ def test_a_frozen_decode_leaves_prefill_slots_for_another():
 
     _, incoming = healthy.offered(2, PAGES)
 
-    assert {write.slots for write in healthy.write_all()} == {4}
+    assert {write.size for write in healthy.write_all()} == {4 * MIB}
     assert incoming.status is Status.SUCCESS
 
 
@@ -94,8 +100,8 @@ def test_a_lost_links_slots_are_reused_only_after_their_gather():
     wire = large_wire()
     wire.offered(1, range(512))
     on_the_wire, gathering = wire.prefill.start_writes()
-    assert on_the_wire.depart()
+    wire.prefill.sender.writing.left_staging(on_the_wire)
 
     wire.cut()
 
-    assert (on_the_wire.slot, wire.prefill.sender.slots.in_use) == (None, gathering.slots)
+    assert (on_the_wire.run, wire.prefill.slots.in_use) == (None, gathering.run.count)

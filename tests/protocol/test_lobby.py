@@ -3,11 +3,11 @@ import itertools
 import pytest
 
 from sgl_disagg_ext.protocol import lobby
-from sgl_disagg_ext.protocol.states import Status, failure
+from sgl_disagg_ext.protocol.failures import failure
+from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import Decode, Prefill, Wire, shard
 
 ABORTED = failure("aborted", "the client went away")
-TOO_LONG = failure("rejected", "the prompt is too long")
 
 
 @pytest.fixture
@@ -49,29 +49,8 @@ def test_prefill_waits_until_decode_has_pages(wire):
     assert outgoing.status is Status.WAITING_FOR_INPUT
 
 
-@pytest.mark.parametrize("decode_first", [True, False])
-def test_a_prompt_that_prefill_rejects_fails_on_decode_at_once(wires, decode_first):
-    waiting = wires[0].prefill.sender.lobby
-    if not decode_first:
-        waiting.reject(7, "prefill", TOO_LONG, 0)
-    rooms = [ask(wire, 7) for wire in wires]
-    if decode_first:
-        waiting.reject(7, "prefill", TOO_LONG, 0)
-    for wire, incoming in zip(wires, rooms, strict=True):
-        wire.talk()
-        assert incoming.failure.detail == "the prompt is too long"
-        assert wire.prefill.epoch in incoming.failure.peer
-    assert len(waiting) == 0
-
-
-def test_a_prompt_that_decode_rejects_fails_on_prefill_at_once(wire):
-    wire.prefill.sender.lobby.reject(7, "decode", TOO_LONG, 0)
-    assert wire.prefill.open(7).failure.cause == "rejected"
-    assert len(wire.prefill.sender.lobby) == 0
-
-
 def test_an_early_abort_on_one_decode_rank_reaches_every_latecomer(wires):
-    wires[0].decode.receiver.fail(ask(wires[0], 7), ABORTED)
+    wires[0].decode.receiver.end(ask(wires[0], 7), ABORTED)
     wires[0].talk()
     assert wires[0].prefill.open(7).failure.detail == ABORTED.detail
     assert ask(wires[1], 7).failure.detail == ABORTED.detail
@@ -120,14 +99,14 @@ def test_decode_ranks_must_agree_on_their_prefix(wires):
     outgoing = wires[0].prefill.open(7)
     ask(wires[0], 7, prefix=4)
     ask(wires[1], 7, prefix=8)
-    assert "[4, 8]" in outgoing.failure.detail
+    assert "[(4, 6), (8, 10)]" in outgoing.failure.detail
 
 
 def test_a_failure_that_nobody_comes_for_is_forgotten(wire):
     sender = wire.prefill.sender
     sender.fail(wire.prefill.open(7), ABORTED)
-    for sender.now, remembered in ((29, 1), (30, 0)):
-        sender.tick()
+    for now, remembered in ((29, 1), (30, 0)):
+        wire.prefill.tick(now)
         assert len(sender.lobby) == remembered
 
 
@@ -137,6 +116,8 @@ def test_the_lobby_is_bounded(wire, monkeypatch):
     rooms = [wire.prefill.open(room) for room in range(6)]
     assert [room.failure and room.failure.cause for room in rooms] == [None] * 4 + ["rejected"] * 2
     assert ask(wire, 9).failure.cause == "rejected"
+    sender.fail(rooms[0], ABORTED)
     for room in range(100, 200):
-        sender.lobby.reject(room, "decode", TOO_LONG, 0)
+        sender.fail(wire.prefill.open(room), ABORTED)
+    wire.prefill.open(200)
     assert len(sender.lobby) == 4 + 4

@@ -38,7 +38,7 @@ def test_one_rank_of_the_last_stage_writes_the_first_tokens_metadata(wires):
         wire = wires[index]
         wire.prefill.offer_all(rooms[index], range(8), {"first_token": bytes([index] * 4)})
         wire.write_all()
-    sent = [x.aux for wire in wires for x in wire.heard if isinstance(x, m.Ready)]
+    sent = [x.aux for wire in wires for x in wire.heard if isinstance(x, m.Offer)]
     assert sent == [None, None, b"\2\2\2\2", None]
     assert decode.stored_aux == [{"first_token": b"\2\2\2\2"}]
     assert incoming.status is Status.SUCCESS

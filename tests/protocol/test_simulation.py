@@ -7,13 +7,13 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol import transitions
-from sgl_disagg_ext.protocol.ahead import AheadOffers
-from sgl_disagg_ext.protocol.connector import Connector
-from sgl_disagg_ext.protocol.incoming import Incoming, PrefillMember
-from sgl_disagg_ext.protocol.outgoing import Granted
+from sgl_disagg_ext.protocol import states
+from sgl_disagg_ext.protocol.doors import DoorLog
+from sgl_disagg_ext.protocol.downlinks import Downlinks
+from sgl_disagg_ext.protocol.incoming import Download, Incoming
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
+from sgl_disagg_ext.protocol.source import Source
 from sgl_disagg_ext.protocol.withheld import Withheld
 from sgl_disagg_ext.protocol.writing import Writing
 from sgl_disagg_ext.wire.mooncake.fences import (
@@ -31,9 +31,10 @@ MUST_OCCUR = {
     *("direct chunk", "packed chunk", "late landing", "withheld pages", "withheld slot"),
     *("retry after checksum", "retry after write_failed", "recurring room", "several prefills"),
     *("larger than the slots", "unequal TP", "unequal pages", "pipeline", "prefix"),
-    *("early grant", "chunk of several slots", "grant written in parts", "overdue write"),
+    *("early direct grant", "chunk of several slots", "grant written in parts", "overdue write"),
     *("closed data connections", "unreachable", "mismatch", "tcp", "rdma", "efa", "mapped"),
-    *("grants in one write", "gathered direct write", "early window"),
+    *("grants in one write", "gathered direct write", "early window", "window that begins later"),
+    *("striped source", "striped target", "DP ranks", "reversed transfer", "duplicate_room"),
     *("success", "aborted", "rejected", "peer_lost", "timeout", "write_failed", "checksum"),
 }
 
@@ -71,31 +72,22 @@ def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(see
 )
 def test_that_holds_with_faults_in_the_middle_of_a_layered_pass(seeds):
     seen = run_schedules(seeds, layerwise=True)
-    assert seen.keys() >= {*HARMFUL, *BETWEEN_PASSES, "chunk ahead", "withdrawal", "early grant"}
-    assert "early grant written ahead" in seen
+    assert seen.keys() >= {*HARMFUL, *BETWEEN_PASSES, "written during its pass", "second attempt"}
+    assert "early grant written during its pass" in seen
     assert "internal" not in seen
 
 
-def test_the_schedules_take_every_transition_of_every_table(monkeypatch):
-    on, taken = transitions.Stateful.on, set()
+def test_the_schedules_take_every_step_between_states(monkeypatch):
+    become, taken = states.Stateful.become, set()
 
-    def noting(record, event):
-        taken.add((id(record.table), record.state, event))
-        on(record, event)
+    def noting(record, state):
+        taken.add((record.state, state))
+        become(record, state)
 
-    monkeypatch.setattr(transitions.Stateful, "on", noting)
-    # The last is the first in which a request fails while its metadata row is being stored.
-    run_schedules([*range(600), 1260])
+    monkeypatch.setattr(states.Stateful, "become", noting)
+    run_schedules(range(600))
 
-    tables = {name: table for name, table in vars(transitions).items() if name.isupper()}
-    untaken = [
-        (name, state, event)
-        for name, table in tables.items()
-        for state, events in table.items()
-        for event in events
-        if (id(table), state, event) not in taken
-    ]
-    assert (len(tables), untaken) == (10, [])
+    assert taken == {(old, new) for old, allowed in states.NEXT.items() for new in allowed}
 
 
 def test_a_seed_always_gives_the_same_schedule():
@@ -107,22 +99,22 @@ def free_pages_as_soon_as_a_request_ends(monkeypatch):
 
 
 def trust_that_a_failed_write_is_over(monkeypatch):
-    def add_drained(withheld, link, arrival):
-        withheld.add(link, [arrival])
-        withheld.release(list(withheld.holds)[-1])
+    def start_fence(withheld, hold):
+        hold.become(states.GrantState.FENCING)
+        withheld.release(hold)
 
-    monkeypatch.setattr(Withheld, "add_drained", add_drained)
+    monkeypatch.setattr(Withheld, "start_fence", start_fence)
 
 
 def answer_a_flush_while_writes_still_run(monkeypatch):
-    handle = Sender.handle
+    hear = Sender.hear
 
     def hasty(sender, link, message):
-        handle(sender, link, message)
+        hear(sender, link, message)
         if isinstance(message, m.Flush):
-            sender.send(link, m.Flushed(message.link))
+            link.send(m.Flushed(message.link))
 
-    monkeypatch.setattr(Sender, "handle", hasty)
+    monkeypatch.setattr(Sender, "hear", hasty)
 
 
 def pass_a_fence_while_its_socket_is_open(monkeypatch):
@@ -160,13 +152,8 @@ def take_a_failed_efa_write_for_a_finished_one(monkeypatch):
 
 
 def take_a_lost_link_for_a_dead_sender(monkeypatch):
-    lost = Connector._lost
-
-    def hasty(connector, link, why):
-        connector._receiver.withheld.sender_drained(link.epoch)
-        lost(connector, link, why)
-
-    monkeypatch.setattr(Connector, "_lost", hasty)
+    lost = Downlinks.lost
+    monkeypatch.setattr(Downlinks, "lost", lambda own, link, why, _: lost(own, link, why, True))
 
 
 def take_a_failed_rdma_write_for_a_finished_one(monkeypatch):
@@ -174,7 +161,7 @@ def take_a_failed_rdma_write_for_a_finished_one(monkeypatch):
 
 
 def never_ask_a_silent_sender(monkeypatch):
-    monkeypatch.setattr(Connector, "_ask_silent_senders", lambda connector: None)
+    monkeypatch.setattr(Downlinks, "_ask_silent_senders", lambda downlinks: None)
 
 
 def ignore_checksums(monkeypatch):
@@ -187,27 +174,34 @@ def ignore_checksums(monkeypatch):
 
 
 def hide_an_abort_while_writing(monkeypatch):
-    send = Sender.send
+    fail = Sender.end
 
-    def reticent(sender, link, message):
-        if not (isinstance(message, m.Fail) and link.writes):
-            send(sender, link, message)
+    def reticent(sender, meeting, why):
+        silent = [upload.link for upload in meeting.uploads if upload.link.writes]
+        fail(sender, meeting, why)
+        for control in (link.control for link in silent):
+            control.outbox = [x for x in control.outbox if not isinstance(x, m.Fail)]
 
-    monkeypatch.setattr(Sender, "send", reticent)
+    monkeypatch.setattr(Sender, "end", reticent)
 
 
 def keep_the_slot_of_a_skipped_write(monkeypatch):
-    skip = Sender.not_carried
+    wrote = Sender.wrote
 
-    def forgetful(sender, write):
-        write.slot = None
-        skip(sender, write)
+    def forgetful(sender, write, outcome, *digests):
+        write.run = None if outcome == "skipped" else write.run
+        wrote(sender, write, outcome, *digests)
 
-    monkeypatch.setattr(Sender, "not_carried", forgetful)
+    monkeypatch.setattr(Sender, "wrote", forgetful)
 
 
 def leave_early_grants_unanswered(monkeypatch):
-    monkeypatch.setattr(Writing, "skip_early_grants", lambda writing, member: None)
+    advance = Writing.advance
+    monkeypatch.setattr(Writing, "advance", lambda own, x: x.outgoing and advance(own, x))
+
+
+def look_only_at_the_scheduler(monkeypatch):
+    monkeypatch.setattr(DoorLog, "note", lambda *_: None)
 
 
 def take_the_room_for_the_request(monkeypatch):
@@ -221,10 +215,9 @@ def never_time_out(monkeypatch):
 # Few schedules show these, so the search begins at a seed that does. If the schedules change, it
 # goes on from there.
 FIRST_SEEDS = {
-    "overlook_a_connection_that_is_not_accepted_yet": 1561,
-    "take_a_failed_efa_write_for_a_finished_one": 2971,
-    "send_again_while_withdrawn_chunks_can_land": 5482,
-    "hide_an_abort_while_writing": 3256,
+    "take_a_failed_efa_write_for_a_finished_one": 1785,
+    "keep_what_the_first_attempt_wrote": 24,
+    "grant_again_while_the_first_attempt_can_land": 395,
 }
 
 
@@ -247,6 +240,7 @@ FIRST_SEEDS = {
         (leave_early_grants_unanswered, "leak"),
         (take_the_room_for_the_request, "(wrong bytes|late write)"),
         (never_time_out, "stuck"),
+        (look_only_at_the_scheduler, "needless failure"),
     ],
 )
 def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
@@ -256,28 +250,31 @@ def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
 
 
 def offer_a_layer_one_step_too_soon(monkeypatch):
-    offer = Sender.offer_ahead
-    monkeypatch.setattr(Sender, "offer_ahead", lambda *given: offer(*given[:-1], given[-1] + 1))
+    offer = Sender.offer_layers
+    monkeypatch.setattr(Sender, "offer_layers", lambda *given: offer(*given[:-1], given[-1] + 1))
 
 
 def trust_the_forecast(monkeypatch):
-    monkeypatch.setattr(AheadOffers, "check", lambda ahead, true: None)
+    monkeypatch.setattr(Source, "_foresaw", lambda source, true: True)
 
 
 def overlook_that_a_request_started_over(monkeypatch):
     monkeypatch.setattr(Sender, "distrust_forecasts", lambda sender, outgoing: None)
 
 
-def send_again_while_withdrawn_chunks_can_land(monkeypatch):
-    monkeypatch.setattr(PrefillMember, "awaits_withdrawn_chunks", False)
+def grant_again_while_the_first_attempt_can_land(monkeypatch):
+    monkeypatch.setattr(Download, "awaits_earlier_attempt", False)
 
 
-def write_again_while_withdrawn_writes_still_run(monkeypatch):
-    monkeypatch.setattr(Granted, "paused", property(lambda _: False, lambda *_: None))
+def keep_what_the_first_attempt_wrote(monkeypatch):
+    def begin_attempt(download, number):
+        if number:
+            download.attempt.number = number
+        else:
+            begin(download, number)
 
-
-def keep_what_a_wrong_forecast_wrote_to_an_early_grant(monkeypatch):
-    monkeypatch.setattr(Writing, "_start_over", lambda *_: None)
+    begin = Download.begin_attempt
+    monkeypatch.setattr(Download, "begin_attempt", begin_attempt)
 
 
 @pytest.mark.parametrize(
@@ -285,10 +282,9 @@ def keep_what_a_wrong_forecast_wrote_to_an_early_grant(monkeypatch):
     [
         offer_a_layer_one_step_too_soon,
         trust_the_forecast,
-        keep_what_a_wrong_forecast_wrote_to_an_early_grant,
-        write_again_while_withdrawn_writes_still_run,
+        keep_what_the_first_attempt_wrote,
+        grant_again_while_the_first_attempt_can_land,
         pytest.param(overlook_that_a_request_started_over, marks=pytest.mark.slow),
-        send_again_while_withdrawn_chunks_can_land,
     ],
 )
 def test_a_planted_bug_in_sending_ahead_is_caught(plant, monkeypatch):

@@ -3,18 +3,13 @@ from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import DIRECT, Decode, Prefill, Wire
 
 
-def tick(machine, now):
-    machine.now = now
-    machine.tick()
-
-
 def test_prefill_gives_up_on_a_decode_that_never_has_pages_and_tells_it():
     wire = Wire(Prefill(bootstrap_timeout=30), Decode())
     outgoing, incoming = wire.prefill.open(1), wire.decode.open(1, wire)
     wire.talk()
-    tick(wire.prefill.sender, 29.9)
+    wire.prefill.tick(29.9)
     assert not outgoing.ended
-    tick(wire.prefill.sender, 30)
+    wire.prefill.tick(30)
     wire.talk()
     for room in (outgoing, incoming):
         assert room.failure.cause == "timeout"
@@ -26,18 +21,16 @@ def test_a_long_prefill_is_timed_by_decode_from_when_it_had_pages():
     wire = Wire(Prefill(bootstrap_timeout=30), Decode(waiting_timeout=100))
     receiver = wire.decode.receiver
     outgoing, incoming = wire.prefill.open(1), wire.decode.open(1, wire)
-    tick(receiver, 500)
+    wire.decode.tick(500)
     receiver.request(incoming, [0], [], 0)
     wire.talk()
-    tick(wire.prefill.sender, 599)
-    tick(receiver, 599)
+    wire.prefill.tick(599)
+    wire.decode.tick(599)
     assert (outgoing.status, incoming.status) == (Status.WAITING_FOR_INPUT, Status.TRANSFERRING)
-    tick(receiver, 600)
+    wire.decode.tick(600)
     wire.talk()
     assert "100 s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)" in outgoing.failure.detail
-    assert str(incoming.failure).startswith(
-        f"timeout (stage transfer, peer {wire.to_prefill.name})"
-    )
+    assert str(incoming.failure).startswith(f"timeout (stage transfer, peer {wire.downlink.name})")
     assert not (receiver.rooms or wire.prefill.sender.rooms)
 
 
@@ -57,18 +50,18 @@ def test_stuck_writes_end_their_link_and_shut_out_their_peer_only_past_a_bound()
     sender = prefill.sender
     for room in range(1, MAX_OVERDUE_WRITES // 4 + 1):
         wire = Wire(prefill, decode)
-        wire.offered(room, range(0, 2048, 2))
+        _, incoming = wire.offered(room, range(0, 2048, 2))
         assert len(prefill.start_writes()) == 4
-        sender.now += prefill.limits.write_timeout - 1
-        assert sender.stalled_links() == {}
-        sender.now += 1
-        assert "SGL_DISAGG_WRITE_TIMEOUT" in sender.stalled_links()[wire.to_decode].detail
-        wire.cut()
+        prefill.tick(prefill.local.now + prefill.limits.write_timeout - 1)
+        assert wire.uplink.is_open
+        prefill.tick(prefill.local.now + 1)
+        wire.talk()
+        assert "SGL_DISAGG_WRITE_TIMEOUT" in incoming.failure.detail
 
     wire = Wire(prefill, decode)
     _, refused = wire.offered(98, range(8))
     wire.write_all()
-    sender.wrote(next(iter(sender.writes)), False)
+    sender.wrote(next(iter(prefill.writes)), "failed")
     _, served = wire.offered(99, range(8))
     wire.write_all()
 

@@ -15,10 +15,14 @@ def topology(positions):
 
 
 def test_partners_come_from_the_named_dp_rank():
-    assert [rank.position for rank in topology(WHOLE).partners(shard(), 1)] == WHOLE[2:]
-    assert [rank.position for rank in topology(WHOLE).partners(shard(4, 3), 0)] == [WHOLE[1]]
+    assert [x.shard.position for x in topology(WHOLE).partners(shard(), 1)] == WHOLE[2:]
+    assert [x.shard.position for x in topology(WHOLE).partners(shard(4, 3), 0)] == [WHOLE[1]]
     with pytest.raises(LayoutError, match="DP rank 2, but prefill has DP 2"):
         topology(WHOLE).partners(shard(), 2)
+
+
+def test_a_whole_dp_rank_may_be_absent():
+    assert [len(topology(WHOLE[2:]).partners(shard(), rank)) for rank in (0, 1)] == [0, 2]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 from sgl_disagg_ext.layout.chunks import PathRule
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.states import Status, failure
+from sgl_disagg_ext.protocol.failures import failure
+from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import (
     DIRECT,
     ROWS,
@@ -23,10 +24,10 @@ def test_an_aborted_requests_pages_settle_only_when_its_direct_write_ends():
     wire = direct_wire()
     _, incoming = wire.offered(1, range(8))
     (write,) = wire.prefill.start_writes()
-    wire.decode.receiver.fail(incoming, ABORTED)
+    wire.decode.receiver.end(incoming, ABORTED)
     wire.talk()
     assert incoming.ended and not incoming.settled
-    wire.prefill.sender.wrote(write, True)
+    wire.prefill.sender.wrote(write, "done")
     wire.talk()
     assert incoming.settled
 
@@ -35,11 +36,11 @@ def test_an_aborted_packed_request_settles_at_once_and_is_never_scattered():
     wire = Wire(Prefill(), Decode())
     _, incoming = wire.offered(1, range(8))
     (write,) = wire.prefill.start_writes()
-    wire.decode.receiver.fail(incoming, ABORTED)
-    assert incoming.settled and wire.decode.receiver.slots.in_use == 1
-    wire.prefill.sender.wrote(write, True)
+    wire.decode.receiver.end(incoming, ABORTED)
+    assert incoming.settled and wire.decode.slots.in_use == 1
+    wire.prefill.sender.wrote(write, "done")
     wire.talk()
-    assert (wire.decode.landings, wire.decode.receiver.slots.in_use) == ([], 0)
+    assert (wire.decode.landings, wire.decode.slots.in_use) == ([], 0)
 
 
 def test_after_a_lost_link_pages_need_the_senders_word_and_a_fence_and_no_timer():
@@ -48,12 +49,11 @@ def test_after_a_lost_link_pages_need_the_senders_word_and_a_fence_and_no_timer(
     _, incoming = wire.offered(1, range(8))
     (write,) = wire.prefill.start_writes()
     wire.cut()
-    receiver.now = 1e9
-    receiver.tick()
+    wire.decode.tick(1e9)
     again = Wire(wire.prefill, wire.decode)
-    assert m.Flush(wire.to_prefill.id) in again.heard
+    assert m.Flush(wire.downlink.id) in again.handshake
     assert not wire.decode.fences
-    wire.prefill.sender.wrote(write, False)
+    wire.prefill.sender.wrote(write, "failed")
     again.talk()
     (hold,) = wire.decode.fences
     assert not incoming.settled
@@ -65,12 +65,13 @@ def test_a_flush_that_comes_late_on_a_dying_link_does_not_displace_the_next_link
     wire = direct_wire()
     wire.offered(1, range(8))
     (write,) = wire.prefill.start_writes()
-    dying = Wire(wire.prefill, wire.decode)
     wire.cut()
+    dying = Wire(wire.prefill, wire.decode)
+    dying.cut(wire.decode)
     again = Wire(wire.prefill, wire.decode)
 
-    wire.prefill.sender.handle(dying.to_decode, m.Flush(wire.to_prefill.id))
-    wire.prefill.sender.wrote(write, False)
+    dying.tell(wire.prefill, m.Flush(wire.downlink.id))
+    wire.prefill.sender.wrote(write, "failed")
     again.talk()
 
     assert len(wire.decode.fences) == 1
@@ -79,17 +80,17 @@ def test_a_flush_that_comes_late_on_a_dying_link_does_not_displace_the_next_link
 def test_a_failed_packed_write_is_sent_again_into_another_slot():
     wire = Wire(Prefill(), Decode())
     _, incoming = wire.offered(1, range(8))
-    (failed,) = wire.write_once(succeeded=False)
+    (failed,) = wire.write_once("failed")
     (repeated,) = wire.write_once()
     assert descriptors(repeated).targets != descriptors(failed).targets
     assert incoming.status is Status.SUCCESS
-    assert wire.decode.receiver.withheld.slots == 1
+    assert wire.decode.slots.withheld == 1
 
 
 def test_retries_are_bounded_and_the_next_request_succeeds():
     wire = Wire(Prefill(), Decode())
     rooms = wire.offered(1, range(8))
-    assert [len(wire.write_once(succeeded=False)) for _ in range(4)] == [1, 1, 1, 0]
+    assert [len(wire.write_once("failed")) for _ in range(4)] == [1, 1, 1, 0]
     assert [room.failure.cause for room in rooms] == ["write_failed"] * 2
     _, incoming = wire.offered(2, range(8))
     wire.write_all()
@@ -103,7 +104,7 @@ def test_a_chunk_that_keeps_failing_its_checksum_names_the_buffer():
     _, incoming = wire.offered(1, range(8))
     for _ in range(3):
         (write,) = wire.prefill.start_writes()
-        wire.prefill.sender.wrote(write, True, [bytes(32)])
+        wire.prefill.sender.wrote(write, "done", [bytes(32)])
         wire.talk()
     assert incoming.failure.cause == "checksum"
     assert "kv/v of layer 1, positions 0 to 8" in incoming.failure.detail
@@ -119,9 +120,9 @@ def test_past_the_cap_the_direct_path_is_off_until_the_pages_return():
 
     for room, over in ((1, False), (2, True)):
         wire.offered(room, range(ROWS // 16))
-        wire.write_once(succeeded=False)
+        wire.write_once("failed")
         assert receiver.withheld.rows == room * ROWS // 16
-        assert receiver.over_withhold_limit is over
+        assert receiver.withheld.is_over_limit is over
         assert paths(10 + room) == {not over}
     receiver.withheld.release(wire.decode.fences[0])
     assert paths(20) == {True}

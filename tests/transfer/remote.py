@@ -17,7 +17,7 @@ import psutil
 from bench.bare import BareDecode, BarePrefill, await_status
 from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.regions import Region
-from sgl_disagg_ext.protocol.states import Status
+from sgl_disagg_ext.protocol.states import GrantState, Status
 from sgl_disagg_ext.protocol.withheld import Withheld
 from tests.transfer.ranks import Gate
 
@@ -99,13 +99,13 @@ class PrefillCommands(Commands, BarePrefill):
         return self.rank.record
 
     def slots_in_use(self):
-        return self.rank.sender.slots.in_use
+        return self.node.local.slots.in_use
 
     def keep_retrying(self):
         self.node.wire.engine.abandon = lambda session: None
 
     def writes_running(self):
-        return len(self.rank.sender.writes)
+        return len(self.rank.sender.writing.writes)
 
 
 class DecodeCommands(Commands, BareDecode):
@@ -128,7 +128,7 @@ class DecodeCommands(Commands, BareDecode):
         return self.rooms[room].settled
 
     def slots_in_use(self):
-        return self.rank.receiver.slots.in_use
+        return self.node.local.slots.in_use
 
     def holds_back(self):
         return len(self.rank.receiver.withheld.holds)
@@ -146,11 +146,10 @@ class DecodeCommands(Commands, BareDecode):
         add = Withheld.add
 
         def add_and_release(withheld, *arguments):
-            add(withheld, *arguments)
-            for hold in list(withheld.holds):
-                withheld.release(hold)
+            (hold := add(withheld, *arguments)).become(GrantState.FENCING)
+            withheld.release(hold)
 
-        Withheld.add = add_and_release
+        Withheld.add, Withheld.start_fence = add_and_release, lambda *_: None
 
 
 def _allocate_at(address, size):

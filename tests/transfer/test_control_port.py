@@ -9,7 +9,7 @@ import pytest
 
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.channel import TO_CALLER, Channel, lone_frame
+from sgl_disagg_ext.protocol.frames import lone_frame, messages_in
 from sgl_disagg_ext.transfer.control import listener
 from sgl_disagg_ext.transfer.control.dialing import dial
 from sgl_disagg_ext.transfer.control.framing import PULSE, Frames, framed
@@ -29,7 +29,7 @@ def last_words(stream):
     frames, heard = Frames(MIB), [None]
     with stream, contextlib.suppress(ConnectionResetError):
         while received := stream.recv(MIB):
-            heard += [Channel(TO_CALLER).open(frame)[0] for frame in frames.feed(received)]
+            heard += [messages_in(frame)[0] for frame in frames.feed(received)]
     return heard[-1]
 
 
@@ -55,7 +55,7 @@ def test_frames_survive_any_cuts_and_pulses_at_any_place():
         (b"SGLX\x03", "speaks protocol version 3, and this rank version 2"),
         (b"GET / HTTP/1.1", "does not speak the mooncake_ext protocol"),
         (b"SGLX\x02" + bytes(600), "more than 512 bytes"),
-        (framed(lone_frame(m.Measure())), "malformed control message"),
+        (framed(lone_frame(m.Measure())), "did not begin with a proof"),
         (framed(lone_frame(m.Proof("guess"))), "SGL_DISAGG_TOKEN differs"),
     ],
     ids=["zeromq", "version", "http", "long", "no proof", "wrong proof"],
@@ -73,7 +73,7 @@ def test_a_stranger_is_refused_at_once_and_by_name(ranks, sent, refusal):
 def test_malformed_frames_are_refused_after_a_proof_too(ranks):
     pair = ranks.pair()
     draw, valid = random.Random(0), lone_frame(m.Done(1))
-    frames = [b"SGLX\x02\x90", b"SGLX\x02" + b"\x91" * 9999, lone_frame(m.Ping())]
+    frames = [b"SGLX\x02\x90", b"SGLX\x02" + b"\x91" * 9999, lone_frame(m.Admitted())]
     frames += [valid[:5] + draw.randbytes(draw.randrange(1, 64)) for _ in range(200)]
     frames += [valid[:cut] for cut in range(len(valid) + 1)]
 

@@ -37,14 +37,14 @@ def test_a_prefill_that_shuts_down_ends_its_writes_first_and_leaves_nothing_with
     (prefill,), (decode,) = pair = ranks.pair(path=path)
     writing, holds = threading.Event(), []
     prefill.spy.before_write = lambda *_: writing.set() or time.sleep(0.01)
-    decode.rank.receiver.withheld._keep = holds.append
+    decode.rank.receiver.withheld.add = lambda link, grants: holds.append(grants)
     transfers = [begin(*pair, range(50, 60), send=False), begin(*pair, range(100, 120))]
     assert writing.wait(10)
 
     prefill.close()
 
     wait_for(lambda: all(transfer.incoming[0].settled for transfer in transfers))
-    wait_for(lambda: not decode.rank.receiver.slots.in_use)
+    wait_for(lambda: not decode.node.local.slots.in_use)
     assert holds == []
 
 

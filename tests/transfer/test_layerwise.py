@@ -5,7 +5,7 @@ import pytest
 
 from sgl_disagg_ext.kernels.copier import Finished
 from sgl_disagg_ext.layout.layer_steps import LayerSteps
-from sgl_disagg_ext.protocol.ahead import Forecast
+from sgl_disagg_ext.protocol.source import Forecast
 from sgl_disagg_ext.transfer.passes import ForwardPass
 from tests.transfer.ranks import Gate, begin
 from tests.waiting import wait_for
@@ -18,7 +18,7 @@ class Running:
     """A request whose pass has begun. Its pages hold another request's bytes until `finish`."""
 
     def __init__(self, ranks, path, mark=Finished):
-        prefills, decodes = ranks.pair(1, 2, path=path, layers=LAYERS, limits={"ahead_tokens": 1})
+        prefills, decodes = ranks.pair(1, 2, path=path, layers=LAYERS)
         self.transfer = begin(prefills, decodes, PAGES, event=Finished(), send=False)
         self.prefill, self.outgoing = prefills[0], self.transfer.outgoing[0]
         self.prefill.fill(999, PAGES)

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from sgl_disagg_ext.layout.chunks import CHUNKS_IN_FLIGHT
+from sgl_disagg_ext.protocol.failures import failure
 from sgl_disagg_ext.protocol.messages import PROBE_BYTES
-from sgl_disagg_ext.protocol.states import Status, failure
+from sgl_disagg_ext.protocol.states import Status
 from tests.transfer.ranks import Gate, begin
 from tests.waiting import wait_for
 

@@ -10,16 +10,17 @@ import pytest
 import requests
 
 from bench.bare import await_status
-from sgl_disagg_ext.protocol.states import Status, failure
+from sgl_disagg_ext.protocol.failures import failure
+from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.tools.launch.metrics import Metrics
-from sgl_disagg_ext.transfer import decode_io
+from sgl_disagg_ext.transfer import decode as decode_rank
 from tests.transfer.ranks import ROOMS, begin
 from tests.waiting import wait_for
 
 
 def assert_back_at_rest(prefills, decodes):
     machines = [p.rank.sender for p in prefills] + [d.rank.receiver for d in decodes]
-    wait_for(lambda: not any(machine.rooms or machine.slots.in_use for machine in machines))
+    wait_for(lambda: not any(machine.rooms or machine.local.slots.in_use for machine in machines))
 
 
 def break_next_writes(prefill, count):
@@ -226,14 +227,14 @@ def test_a_bootstrap_port_that_never_answers_holds_up_no_other_prefill(linked):
 
 def test_a_socket_that_cannot_be_made_is_tried_again(ranks, monkeypatch):
     prefills, decodes = ranks.pair()
-    make, errors = decode_io.dial, [OSError(errno.EMFILE, "Too many open files")]
+    make, errors = decode_rank.dial, [OSError(errno.EMFILE, "Too many open files")]
 
     def short_of_files(*arguments):
         if errors:
             raise errors.pop()
         return make(*arguments)
 
-    monkeypatch.setattr(decode_io, "dial", short_of_files)
+    monkeypatch.setattr(decode_rank, "dial", short_of_files)
 
     begin(prefills, decodes).assert_arrives()
 

@@ -4,12 +4,13 @@ import logging
 
 import pytest
 
+from sgl_disagg_ext.protocol.failures import failure
 from sgl_disagg_ext.protocol.outgoing import Outgoing
-from sgl_disagg_ext.protocol.states import failure
-from sgl_disagg_ext.protocol.timeline import Step
+from sgl_disagg_ext.protocol.timeline import TRANSFER_PHASES, Step, seconds_covered
 from sgl_disagg_ext.transfer.metrics import Metrics
 from sgl_disagg_ext.transfer.peer_metrics import MAX_PEERS, MAX_STRANGERS
 from sgl_disagg_ext.transfer.reports import LINES_A_WINDOW, WINDOW_SECONDS, Reports
+from tests.protocol.wiring import AUX, DIRECT, PACKED, Decode, Prefill, Wire
 
 
 class Rank:
@@ -17,13 +18,13 @@ class Rank:
         self.now, self.metrics = 0.0, Metrics("prefill", "TP0", "tcp")
         self.reports = Reports("prefill", self.metrics, 1.0, lambda: self.now)
 
-    def end(self, peer, *steps, offers=(), cause=None, met=True, rid="r"):
+    def end(self, peer, *steps, offered=None, cause=None, met=True, rid="r"):
         room = Outgoing(7)
         room.rid, room.peer, room.met_peer, room.bytes = rid, peer, met, 64
         room.timeline.steps += steps
-        room.timeline.offers += offers
+        room.timeline.offered = offered
         if cause:
-            room.fail(failure(cause, "why"))
+            room.end(failure(cause, "why"), self.now)
         self.reports.ended(room)
         self.reports.publish()
 
@@ -49,7 +50,7 @@ def test_a_slow_transfer_gets_one_line_with_the_time_of_each_phase(rank, caplog)
         Step("pack", 10.5, 11, "TP1", "packed", 24),
         Step("wire", 11, 13, "TP1", "packed", 24),
         Step("wire", 12, 14, "TP1", "packed", 24),
-        offers=[10],
+        offered=10,
         rid="a b\n",
     )
 
@@ -64,9 +65,27 @@ def test_a_slow_transfer_gets_one_line_with_the_time_of_each_phase(rank, caplog)
 def test_queues_and_the_prefill_of_later_chunks_do_not_make_a_transfer_slow(rank, caplog):
     rank.now = 60.2
     writes = (Step("wire", at, at + 0.1, "TP0") for at in (40, 60))
-    rank.end("d:1", Step("wait_peer", 0, 20), Step("compute", 20, 60), *writes, offers=[40, 60])
+    rank.end("d:1", Step("wait_peer", 0, 20), Step("compute", 20, 60), *writes, offered=60)
 
     assert (caplog.messages, rank.counted("ok")) == ([], {"d:1": 1})
+
+
+@pytest.mark.parametrize("rule", [PACKED, DIRECT], ids=["packed", "direct"])
+@pytest.mark.parametrize("early_requests", [0, 4])
+def test_decode_does_not_book_the_compute_after_a_cached_prefix_as_transfer(rule, early_requests):
+    decode = Decode(slots=32, rule=rule, early_requests=early_requests, withhold_limit=0)
+    wire = Wire(Prefill(rule=rule), decode)
+    outgoing, incoming = wire.requested(1, range(100))
+    wire.prefill.sender.offer(outgoing, range(60), 60)
+    wire.write_all()
+
+    wire.prefill.local.now = decode.local.now = 6.0
+    wire.prefill.sender.offer(outgoing, range(60, 100), 40, [], AUX)
+    wire.write_all()
+
+    steps = incoming.timeline.close(6.0, succeeded=True, confirmed=False)
+    assert seconds_covered(step for step in steps if step.phase == "compute") == 6
+    assert seconds_covered(step for step in steps if step.phase in TRANSFER_PHASES) == 0
 
 
 def test_a_flood_of_failures_is_counted_and_hides_no_other_peer(rank, caplog):

@@ -9,8 +9,8 @@ from sgl_disagg_ext.errors import DisaggError, LayoutError
 from sgl_disagg_ext.protocol.messages import Recompute
 from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.transfer.control.dialing import dial
+from sgl_disagg_ext.transfer.door import Door
 from sgl_disagg_ext.transfer.recompute import OwnServer, key_proof
-from sgl_disagg_ext.transfer.rejections import Rejections
 from tests.transfer.impostor import Relay
 from tests.transfer.ranks import ROOMS, begin
 from tests.waiting import wait_for
@@ -23,7 +23,7 @@ def test_a_relay_to_the_bootstrap_port_sees_neither_a_proof_nor_the_topology(ran
 
     with Relay(split_address(prefill.address)) as relay:
         incoming, rejected = decode.connect(next(ROOMS), relay.address), prefill.open(next(ROOMS))
-        Rejections("decode", decode.node.settings).announce(relay.address, rejected.room, "no")
+        Door("decode", decode.node.settings).reject(relay.address, rejected.room, "no")
 
         assert await_status(incoming, Status.WAITING_FOR_INPUT) is Status.WAITING_FOR_INPUT
         assert wait_for(lambda: rejected.failure).cause == "rejected"
@@ -65,7 +65,7 @@ def test_decode_does_not_link_to_a_rank_that_lacks_the_token(ranks, monkeypatch)
     (why,) = begin(prefills, ranks.decodes(token=TOKEN)).outcomes()
 
     assert (why.cause, "SGL_DISAGG_TOKEN differs" in why.detail) == ("mismatch", True)
-    assert not prefills[0].rank.sender.links
+    assert not prefills[0].rank.uplinks.open
 
 
 @pytest.mark.parametrize(("key", "port"), [(None, 0), ("guess", 0), ("key", 1)])

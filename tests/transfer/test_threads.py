@@ -8,8 +8,7 @@ import pytest
 
 from sgl_disagg_ext.kernels.copier import Finished
 from sgl_disagg_ext.kernels.host_copier import HostCopier
-from sgl_disagg_ext.protocol.channel import Channel
-from sgl_disagg_ext.protocol.messages import Ping
+from sgl_disagg_ext.protocol.links import Link
 from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.transfer import workers
 from sgl_disagg_ext.transfer.aux_rows import AuxRows
@@ -39,13 +38,15 @@ def block_writes_to(prefill, decode, unblock):
 def test_calls_and_messages_grow_with_chunks_and_not_with_descriptors(ranks, monkeypatch):
     prefills, decodes = ranks.pair(path="direct", limits={"chunks": RDMA_COSTS.chunks})
     begin(prefills, decodes).assert_arrives()
-    messages, put = [], Channel.put
-    monkeypatch.setattr(Channel, "put", lambda own, m: (messages.append(m), put(own, m)))
+    messages, put = [], Link.send
+    monkeypatch.setattr(
+        Link, "send", lambda *given, **more: (messages.append(given[1]), put(*given, **more))
+    )
 
     def steps(pages):
         del messages[:], prefills[0].spy.batches[:]
         begin(prefills, decodes, range(pages)).assert_arrives()
-        return sorted(prefills[0].spy.batches), sum(not isinstance(m, Ping) for m in messages)
+        return sorted(prefills[0].spy.batches), sum(m is not None for m in messages)
 
     assert [steps(pages) for pages in (2, 1000, 2000)] == [([4], 6), ([2000], 6), ([1952, 2048], 6)]
 
@@ -78,7 +79,7 @@ def test_a_write_past_its_deadline_fails_and_its_target_is_withheld(ranks, unblo
     prefill.spy.before_write = lambda *_: None
     begin(*pair, range(100, 140)).assert_arrives()
     time.sleep(1.5)
-    assert withheld.slots if path == "packed" else not failed.incoming[0].settled
+    assert withheld.local.slots.withheld if path == "packed" else not failed.incoming[0].settled
     unblock.set()
     wait_for(lambda: not withheld.holds and failed.incoming[0].settled)
 
@@ -111,6 +112,7 @@ def test_only_bound_threads_touch_the_gpu_or_the_wire_and_never_the_reactor(rank
 @PATHS
 def test_over_tcp_a_gpus_pages_count_only_after_the_default_stream(ranks, path):
     prefills, (decode,) = ranks.pair(path=path)
+    begin(prefills, [decode]).assert_arrives()
     decode.rank._lands_late, order = True, []
     gate = Gate().delay(decode.copier, "follow_default_stream" if path == "direct" else "scatter")
     follow = decode.copier.follow_default_stream

@@ -93,7 +93,7 @@ def test_a_failed_nvlink_write_is_reported_only_after_the_device_has_finished(
     (prefill,), _ = pair = ranks.pair(path="direct")
     begin(*pair).assert_arrives()
     running = []
-    prefill.copier.synchronize = lambda: running.append(len(prefill.rank.sender.writes))
+    prefill.copier.synchronize = lambda: running.append(len(prefill.rank.sender.writing.writes))
     prefill.spy.before_write = lambda *_: True
 
     failed = begin(*pair, range(4))

@@ -13,8 +13,7 @@ from sgl_disagg_ext.errors import ConfigError, ProtocolError
 from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.pieces import Copy, Pieces, Selection
 from sgl_disagg_ext.layout.regions import Region
-from sgl_disagg_ext.protocol.channel import Channel
-from sgl_disagg_ext.protocol.messages import Ping
+from sgl_disagg_ext.protocol.links import Link
 from sgl_disagg_ext.wire.mapped import host_memory
 from sgl_disagg_ext.wire.mapped.wire import MappedWire, Pools
 from tests.transfer.ranks import begin, spec
@@ -133,16 +132,18 @@ def test_a_request_is_one_launch_on_each_link_and_no_word_from_decode(
 ):
     prefills, decodes = ranks.pair(*tp_sizes, path="mapped", limits={"checksum": checksum})
     begin(prefills, decodes).assert_arrives()
-    said, launches, put, push = [], [], Channel.put, HostCopier.push
-    monkeypatch.setattr(Channel, "put", lambda own, m: (said.append(m), put(own, m)))
+    said, launches, put, push = [], [], Link.send, HostCopier.push
+    monkeypatch.setattr(
+        Link, "send", lambda *given, **more: (said.append(given[1]), put(*given, **more))
+    )
     monkeypatch.setattr(HostCopier, "push", lambda *a: (launches.append(a), push(*a))[1])
 
     begin(prefills, decodes, range(2000)).assert_arrives()
 
-    links, kinds = max(tp_sizes), [type(m).__name__ for m in said if not isinstance(m, Ping)]
+    links, kinds = max(tp_sizes), [type(m).__name__ for m in said if m is not None]
     assert len(launches) == links
-    assert sorted(kinds) == sorted(["Open", "Request", "Grant", "Ready", "Written", "Done"] * links)
-    assert "Grant" not in kinds[kinds.index("Ready") :] or links > 1
+    assert sorted(kinds) == sorted(["Open", "Request", "Grant", "Offer", "Written", "Done"] * links)
+    assert "Grant" not in kinds[kinds.index("Offer") :] or links > 1
     assert {rank.metric("slots") for rank in prefills + decodes} == {0}
 
 

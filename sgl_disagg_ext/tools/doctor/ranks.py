@@ -35,6 +35,9 @@ def check_topology(
             f"Open port {port} to decode's hosts. If it has another address, use --bootstrap-host."
         )
         return failed(name, str(error), _FIXES.get(error.cause, fix)), None
+    if absent := set(range(topology.dp_size)) - {rank.position.dp_rank for rank in topology.ranks}:
+        listed = ", ".join(f"DP{number}" for number in sorted(absent)[:_RANKS_NAMED])
+        return failed(name, f"a rank is missing or stale in {listed}", _FIXES[409]), topology
     sizes = f"DP {topology.dp_size}, PP {len(topology.layouts)}, TP {topology.layouts[0].tp_size}"
     return passed(name, f"whole: {sizes}"), topology
 

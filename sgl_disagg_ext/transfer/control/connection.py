@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from sgl_disagg_ext.addresses import plain_host
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.protocol.channel import MAX_FRAME_BYTES
+from sgl_disagg_ext.protocol.frames import MAX_FRAME_BYTES
 from sgl_disagg_ext.transfer.control.framing import Frames, framed
 from sgl_disagg_ext.transfer.control.pulse import Pulse
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 from sgl_disagg_ext.errors import LayoutError, ProtocolError
 from sgl_disagg_ext.proofs import are_equal, new_nonce, prove
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.channel import TO_CALLER, Channel, lone_frame, require_our_protocol
+from sgl_disagg_ext.protocol.frames import lone_frame, messages_in, require_our_protocol
 from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.transfer.control.framing import Frames, framed
 
@@ -62,7 +62,7 @@ def _receive(stream: socket.socket, kind: type[M]) -> M:
             raise ConnectionResetError("the rank closed the connection")
         ended = frames.feed(received)
         require_our_protocol(ended[0] if ended else frames.unended)
-    answer = next(iter(Channel(TO_CALLER).open(ended[0])), None)
+    answer = messages_in(ended[0])[0]
     if isinstance(answer, m.Refuse):
         error = LayoutError if answer.failure.cause == "mismatch" else ProtocolError
         raise error(answer.failure.detail)

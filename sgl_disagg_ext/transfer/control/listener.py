@@ -11,8 +11,8 @@ from sgl_disagg_ext.addresses import is_ipv6
 from sgl_disagg_ext.errors import ConfigError, DisaggError, LayoutError, ProtocolError
 from sgl_disagg_ext.proofs import are_equal, new_nonce
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.channel import FROM_CALLER, Channel, lone_frame, require_our_protocol
-from sgl_disagg_ext.protocol.states import failure
+from sgl_disagg_ext.protocol.failures import failure
+from sgl_disagg_ext.protocol.frames import lone_frame, messages_in, require_our_protocol
 from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.transfer.control.connection import Connection, Connections
 from sgl_disagg_ext.transfer.control.dialing import TOKENS_DIFFER, proofs
@@ -97,10 +97,14 @@ class Listener:
 
     def _check_proof(self, guest: Connection, challenge: str, frame: bytes) -> None:
         try:
-            if len(frame) > PROOF_BYTES or not (said := Channel(FROM_CALLER).open(frame)):
+            if (
+                len(frame) > PROOF_BYTES
+                or not (said := messages_in(frame))
+                or not isinstance(proof := said[0], m.Proof)
+            ):
                 raise ProtocolError("the peer did not begin with a proof of the token")
-            theirs, ours = proofs(self._token, self._rank, challenge, said[0].nonce)
-            if not are_equal(said[0].proof, theirs):
+            theirs, ours = proofs(self._token, self._rank, challenge, proof.nonce)
+            if not are_equal(proof.proof, theirs):
                 raise LayoutError(TOKENS_DIFFER)
         except DisaggError as error:
             self._refuse(guest, error)

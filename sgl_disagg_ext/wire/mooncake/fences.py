@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sgl_disagg_ext.layout.geometry import Name
-from sgl_disagg_ext.protocol.incoming import PrefillLink
+from sgl_disagg_ext.protocol.incoming import Downlink
 from sgl_disagg_ext.protocol.withheld import Fence, Hold
 from sgl_disagg_ext.wire.base import InBackground, read_from_peer
 
@@ -89,7 +89,7 @@ class ConnectionFence(_Census):
         self._claims: dict[str, Note] = {}
         self._has_news = False
 
-    def hear(self, link: PrefillLink, note: bytes) -> None:
+    def hear(self, link: Downlink, note: bytes) -> None:
         self._claims[link.epoch], self._has_news = read_from_peer(note, Note), True
 
     def passed(self) -> list[Hold]:
@@ -125,7 +125,7 @@ class CleanRecordFence(_Census):
         super().__init__()
         self._cleared: set[Hold] = set()
 
-    def hear(self, link: PrefillLink, note: bytes) -> None:
+    def hear(self, link: Downlink, note: bytes) -> None:
         said = read_from_peer(note, Note)
         for hold, wait in self._waits.items():
             if hold.link.epoch == link.epoch and said.census >= wait.census and not said.has_failed:
@@ -143,7 +143,7 @@ class QueuePairFence(Fence):
         self, disconnect: Callable[[Sequence[str]], None], in_background: InBackground
     ) -> None:
         self._disconnect, self._in_background = disconnect, in_background
-        self._adapters: WeakKeyDictionary[PrefillLink, Sequence[str]] = WeakKeyDictionary()
+        self._adapters: WeakKeyDictionary[Downlink, Sequence[str]] = WeakKeyDictionary()
         self._still_connected: list[Hold] = []
         self._disconnected: list[Hold] = []
 
@@ -160,7 +160,7 @@ class QueuePairFence(Fence):
         for _ in range(len(self._still_connected)):
             self.start(self._still_connected.pop(0))
 
-    def hear(self, link: PrefillLink, note: bytes) -> None:
+    def hear(self, link: Downlink, note: bytes) -> None:
         self._adapters[link] = read_from_peer(note, Note).adapters
 
     def _tried(self, hold: Hold, error: Exception | None) -> None:

@@ -7,11 +7,13 @@ import contextlib
 import multiprocessing.connection
 import os
 import socket
+import time
 from collections.abc import Iterator, Set
 
 from sgl_disagg_ext.addresses import join_address, plain_host
 from sgl_disagg_ext.wire.mooncake.fences import TcpSocket
 
+_SCAN_SECONDS = 0.5
 # With this type Python leaves the blocking mode, which a duplicate shares, as it is.
 _KIND = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 # A peer's kernel answers these probes even if its process is frozen. A host that has rebooted, or
@@ -76,11 +78,27 @@ def sockets_on(port: int, but: str = "") -> list[TcpSocket]:
     return ours
 
 
-def connections_to(port: int) -> tuple[str, ...]:
-    """Our ends of the live connections to `port`."""
-    return (
-        tuple(found.local for found in own_tcp_sockets() if found.peer_port == port) if port else ()
-    )
+class OwnConnections:
+    """Our ends of the live connections, by the peer's port. Many peers can share one scan."""
+
+    def __init__(self) -> None:
+        self._by_port: dict[int, list[str]] = {}
+        self._good_until = 0.0
+        self._failures = self._failures_at_scan = 0
+
+    def note_failure(self) -> None:
+        """A connection on which a write has failed must not be reported from an earlier scan."""
+        self._failures += 1
+
+    def to(self, port: int) -> tuple[str, ...]:
+        if port and (
+            time.monotonic() > self._good_until or self._failures != self._failures_at_scan
+        ):
+            self._failures_at_scan, self._by_port = self._failures, {}
+            for found in own_tcp_sockets():
+                self._by_port.setdefault(found.peer_port, []).append(found.local)
+            self._good_until = time.monotonic() + _SCAN_SECONDS
+        return tuple(self._by_port.get(port, ())) if port else ()
 
 
 def _each_socket() -> Iterator[tuple[TcpSocket, socket.socket]]:

@@ -34,7 +34,7 @@ from sgl_disagg_ext.wire.mooncake.fences import (
     QueuePairFence,
 )
 from sgl_disagg_ext.wire.mooncake.gates import kept_out_as, source_towards
-from sgl_disagg_ext.wire.mooncake.sockets import connections_to
+from sgl_disagg_ext.wire.mooncake.sockets import OwnConnections
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
 
 # On RDMA, a write that takes this long may be shaking hands again, in order to be retried.
@@ -62,6 +62,7 @@ class MooncakeWire(Wire):
         self.peers: set[MooncakePeer] = set()
         # By a peer's session: the epoch of the last process there to which a write has failed.
         self.failed: dict[str, str] = {}
+        self.connections = OwnConnections()
 
     @cached_property
     def caretaker(self) -> Caretaker:
@@ -135,7 +136,7 @@ class MooncakePeer(Peer):
         if pending.failed or not has_ended:
             raise ConnectionError(self._why_unreachable())
         self._probed_from = descriptors.sources[0]
-        return self._note(census=0)
+        return self._note(0, connections=())
 
     def write(self, copies: Sequence[Copy]) -> bool:
         watching = self._caretaker.watching(self._session, _SLOW_WRITE_SECONDS)
@@ -148,13 +149,16 @@ class MooncakePeer(Peer):
             arrived = self._engine.deliver(self._session, descriptors_of(copies))
         if not arrived:
             self._wire.failed[self._endpoint.session] = self._epoch
+            self._wire.connections.note_failure()
             if self._engine.protocol in causes.NVLINK:
                 # Mooncake gives up a batch while its earlier copies may still be in its streams.
                 self._wire.copier.synchronize()
         return arrived
 
     def answer(self, question: bytes) -> bytes:
-        return self._note(read_from_peer(question, int))
+        return self._note(
+            read_from_peer(question, int), self._wire.connections.to(self._endpoint.data_port)
+        )
 
     def close(self) -> None:
         with self._changed:
@@ -218,7 +222,6 @@ class MooncakePeer(Peer):
         else:
             block_until(self._engine.hang_up(self._session, source))
 
-    def _note(self, census: int) -> bytes:
-        connections = connections_to(self._endpoint.data_port)
+    def _note(self, census: int, connections: tuple[str, ...]) -> bytes:
         has_failed = self._wire.failed.get(self._endpoint.session) == self._epoch
         return msgspec.msgpack.encode(Note(census, connections, self._engine.adapters, has_failed))

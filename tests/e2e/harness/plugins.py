@@ -13,6 +13,16 @@ def install_plugin(source, folder):
     (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{entry}\n")
 
 
+def impatient_release(folder, always=False):
+    install_plugin(Path(__file__).parents[1] / "impatient_plugin.py", folder)
+    return {"cwd": folder, "env": {"IMPATIENT_ALWAYS": "1" if always else ""}}
+
+
+def slowed(folder, place, seconds):
+    install_plugin(Path(__file__).parents[1] / "slowing_plugin.py", folder)
+    return {"cwd": folder, "env": {"SLOW_PLACE": place, "SLOW_SECONDS": seconds}}
+
+
 def deferring_publish(folder):
     """The options of a decode server that names its pages when it would on CUDA."""
     install_plugin(Path(__file__).parents[1] / "deferring_plugin.py", folder)

@@ -10,7 +10,7 @@ import sys
 import msgspec
 
 from sgl_disagg_ext.layout import pairing, plan
-from sgl_disagg_ext.protocol import incoming, outgoing
+from sgl_disagg_ext.protocol import links
 from tests.protocol.simulation.checks import Violation
 from tests.protocol.simulation.schedule import run_schedule
 
@@ -26,7 +26,7 @@ def remember_plans():
             plans[key] = plan.make_plan(*shards)
         return plans[key]
 
-    pairing.make_plan = incoming.make_plan = outgoing.make_plan = remembered
+    pairing.make_plan = links.make_plan = remembered
 
 
 def main(first, stop, layerwise):

@@ -24,7 +24,9 @@ class Memory:
             self._pools[address // BLOCK] = buffer
             self.regions.setdefault(buffer.stream, []).append(Region(address, ROWS * buffer.stride))
         size = slots * slot_bytes + SPARE_BYTES
-        self.staging = Staging(Region(self._add(size), size), slot_bytes, slots)
+        self.staging, self.staging_out = (
+            Staging(Region(self._add(size), size), slot_bytes, slots) for _ in range(2)
+        )
         self._page_rows = {name: 1 if name == "mamba" else page_size for name in self.regions}
         self._free = {name: list(range(ROWS // n))[::-1] for name, n in self._page_rows.items()}
         self._owners = {name: {} for name in self.regions}
@@ -103,3 +105,35 @@ class Memory:
         self._next_block += 1
         self._blocks[self._next_block] = bytearray(size)
         return self._next_block * BLOCK
+
+
+class TokenStripes(Memory):
+    """Decode context parallelism: the `ranks` take turns to hold a token."""
+
+    def __init__(self, ranks, rank, rng, buffers, page_size, *staging):
+        super().__init__(rng, buffers, page_size // ranks, *staging)
+        self._ranks, self._rank, self._page_size = ranks, rank, page_size
+
+    def allocate(self, stream, request, positions):
+        size, held = self._page_size, self._page_rows[stream]
+        first, stop = positions.start // size, -(-positions.stop // size)
+        pages, rows = super().allocate(stream, request, range(first * held, stop * held))
+        own = (at for at in positions if at % self._ranks == self._rank)
+        return pages, {at: rows[at // self._ranks] for at in own}
+
+
+class PageStripes(Memory):
+    """KV sharding: the `ranks` take turns to hold a page, from one that depends on the request."""
+
+    def __init__(self, ranks, rank, *arguments):
+        super().__init__(*arguments)
+        self._ranks, self._rank = ranks, rank
+
+    def allocate(self, stream, request, positions):
+        def holder(page):
+            return (page + request.tokens) % self._ranks
+
+        size, (pages, rows) = self._page_rows[stream], super().allocate(stream, request, positions)
+        numbered = enumerate(pages, positions.start // size)
+        own = {at: row for at, row in rows.items() if holder(at // size) == self._rank}
+        return [page * self._ranks + holder(index) for index, page in numbered], own

@@ -96,14 +96,18 @@ def buffers(model, tp_size, tp_rank, pp_size, pp_rank):
 
 
 @functools.cache
-def layout(model, tp_size, page_size, pp_size, pp_rank):
+def layout(model, tp_size, page_size, pp_size, pp_rank, stripe_rows=0):
+    """With `stripe_rows`, the ranks take turns to hold so many tokens."""
+    turns = {"group": tp_size, "stripe_rows": stripe_rows} if stripe_rows else {}
     layers = stage_layers(pp_size, pp_rank)
     streams = tuple(
         Stream(
             stream,
             0 if stream == "mamba" else 1,
             tuple(
-                Part(part, layers, "uint8", tuple(Section(*section) for section in sections))
+                Part(
+                    part, layers, "uint8", tuple(Section(*section) for section in sections), **turns
+                )
                 for part, sections in parts.items()
             ),
         )

@@ -1,6 +1,7 @@
 """A prefill's forward passes, layer by layer, with SGLang's prefix cache at work between them."""
 
-from sgl_disagg_ext.protocol.ahead import Forecast
+from sgl_disagg_ext.protocol.source import Forecast
+from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.simulation import model as models
 from tests.protocol.simulation.world import Queue
 
@@ -49,7 +50,7 @@ class LayeredPrefill:
     def _run_layer(self, layer, fresh, forecast):
         self._store(fresh, f"/{layer}")
         if forecast is not None and self._world.rng.random() < 0.85:
-            offer = self._rank.sender.offer_ahead
+            offer = self._rank.sender.offer_layers
             self._events.put(self._rank.step, offer, self._outgoing, forecast, layer + 1)
 
     def _end_pass(self):
@@ -101,7 +102,11 @@ class LayeredPrefill:
                     block[at : at + buffer.stride] = buffer.row(self._request, position)
 
     def _send(self, stop):
-        if self._starting_over or stop < self._sent or self._outgoing.state != "computing":
+        if (
+            self._starting_over
+            or stop < self._sent
+            or self._outgoing.status is not Status.WAITING_FOR_INPUT
+        ):
             return
         page, start, self._sent = self._server.page, self._sent, stop
         pages = self._pages[(start - self._first) // page : -(-(stop - self._first) // page)]

@@ -1,20 +1,25 @@
 """Simulated sockets, threads and kernels for the shipped `protocol/`, in place of `transfer/`.
 
-Nothing here decides anything about a request, a link or withheld memory.
+Nothing here decides anything about a request, a link or withheld memory. Every rank has a sender
+and a receiver.
 """
 
 import msgspec
 from msgspec.structs import replace
 
-from sgl_disagg_ext.errors import Unavailable
+from sgl_disagg_ext.errors import DisaggError, Unavailable
 from sgl_disagg_ext.layout.regions import AddressMap, Region
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.acceptor import Acceptor
-from sgl_disagg_ext.protocol.connector import Connector
+from sgl_disagg_ext.protocol.doors import LobbyWatch
+from sgl_disagg_ext.protocol.downlinks import Downlinks
+from sgl_disagg_ext.protocol.links import Links
+from sgl_disagg_ext.protocol.local import Local
 from sgl_disagg_ext.protocol.observer import Observer
 from sgl_disagg_ext.protocol.receiver import Receiver
+from sgl_disagg_ext.protocol.routing import Routes
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.topology import RankRecord
+from sgl_disagg_ext.protocol.uplinks import Uplinks
 from sgl_disagg_ext.wire.base import SendersWord
 from sgl_disagg_ext.wire.mooncake import fences
 from tests.protocol.simulation.checks import require
@@ -27,296 +32,185 @@ from tests.protocol.simulation.world import Queue
 LEGAL_SLOT_BYTES = 1 << 20
 
 
-def require_a_fault_behind(why):
-    """The only protocol error that the faults can cause is a gap in a link's frames."""
-    gap = "was lost" in why.detail or "without an open link" in why.detail
-    require(why.cause not in ("protocol", "mismatch") or gap, "needless failure", why)
+def peer_of(link):
+    return link.control.connection.other.rank
 
 
-class WatchedSender(Sender):
-    """It also invites larger chunks than it has room for, as if its staging were fragmented."""
+class WatchedLinks(Links):
+    def __init__(self, rank):
+        super().__init__(rank.limits.peer_timeout)
+        self._rank = rank
 
-    def add_link(self, link, note):
-        link.hello = replace(link.hello, staging=link.route.decode.memory.staging)
-        super().add_link(link, note)
+    def send_unsent(self):
+        for link in self.unsent:
+            link.outbox = [self._leaving(link, message) for message in link.outbox]
+        super().send_unsent()
 
-    def send(self, link, message):
+    def drop(self, link, why=None, replaced=False):
+        require(not why or why.cause not in ("protocol", "mismatch"), "needless failure", why)
+        self._rank.world.seen["overdue write"] += "WRITE_TIMEOUT" in str(why)
+        super().drop(link, why, replaced)
+
+    def _leaving(self, link, message):
+        """It invites larger chunks than it has room for, as if its staging were fragmented."""
         if isinstance(message, m.Welcome):
-            message = replace(
+            return replace(
                 message, slot_bytes=LEGAL_SLOT_BYTES, packed_bytes=4 * message.packed_bytes
             )
-        super().send(link, message)
-
-    def lose_link(self, link, why):
-        require_a_fault_behind(why)
-        self.observer.world.seen["overdue write"] += "WRITE_TIMEOUT" in why.detail
-        super().lose_link(link, why)
-
-
-class WatchedReceiver(Receiver):
-    """Notes who was last given each slot, from the grants that it sends."""
-
-    def open_link(self, link, welcome):
-        theirs = self.observer.connections[link].prefill.memory.staging
-        super().open_link(link, replace(welcome, slot_bytes=theirs.slot_bytes))
-
-    def send(self, link, message):
         if isinstance(message, m.Grant) and message.slot is not None:
-            size = message.chunk.size(link.plan[message.chunk.band])
-            slots = range(message.slot, message.slot - (-size // self.staging.slot_bytes))
-            self.observer.slot_holders.update(dict.fromkeys(slots, message.write))
-        super().send(link, message)
+            size = message.chunk.size(self._rank.downlinks.all[link].plan[message.chunk.band])
+            slots = range(
+                message.slot, message.slot - (-size // self._rank.memory.staging.slot_bytes)
+            )
+            self._rank.slot_holders.update(dict.fromkeys(slots, message.number))
+        return message
 
-    def lose_link(self, link, why):
-        require_a_fault_behind(why)
-        super().lose_link(link, why)
-
-
-class Rank(Observer):
-    def __init__(self, server, shard, memory):
-        self.server, self.world = server, server.world
-        self.shard, self.memory = shard, memory
-        self.addresses = AddressMap(shard.layout, memory.regions)
-        self.epoch = f"{self.world.rng.getrandbits(64):x}"
-        on_rdma = self.world.transport == "rdma"
-        self.adapters = (f"{server.address}:{shard.group_rank}@nic",) if on_rdma else ()
-        self.limits = server.limits
-        self.alive = True
-        self.requests = {}
-        self.lanes = []
-        self.commands = Queue(self.world)
-        self.kernels = Queue(self.world)
-
-    def step(self, action, *args):
-        """One turn of the reactor."""
-        if self.alive:
-            self.machine.now = self.world.now
-            action(*args)
-            self.advance()
-            self.links.send_unsent()
-            self.server.poll(self)
-
-    def post(self, action, *args):
-        self.commands.put(self.step, action, *args)
-
-    def moved(self, direct, size):
-        self.world.seen["direct chunk" if direct else "packed chunk"] += 1
-
-    def withdrew(self):
-        self.world.seen["withdrawal"] += 1
-
-    def retried(self, why):
-        self.world.seen[f"retry after {why.cause}"] += 1
+    def _hear(self, link, message):
+        theirs = link.connection.other.rank.memory.staging
+        if isinstance(message, m.Hello):
+            message = replace(message, staging=theirs)
+        elif isinstance(message, m.Welcome):
+            message = replace(message, slot_bytes=theirs.slot_bytes)
+        super()._hear(link, message)
 
 
-class PrefillRank(Rank):
-    def __init__(self, server, shard, memory):
-        super().__init__(server, shard, memory)
-        self.machine = self.sender = WatchedSender(
-            shard, self.addresses, memory.staging, self.limits, self
-        )
-        self.links = Acceptor(self.sender, self, self.epoch, self.world.transport)
-        # The decode ranks to which a write has failed.
-        self.failed = set()
-        self.record = RankRecord(shard.position, self.epoch, server.address, 1 + shard.group_rank)
-        self.world.listeners[self.record.host, self.record.port] = self
+class Sending:
+    """What `Uplinks` and the writes need of a rank."""
 
-    def at_rest(self):
-        sender = self.sender
-        dead = any(route.is_cut or link.closed for route, link in self.links.links.items())
-        busy = sender.rooms or len(sender.lobby) or sender.writes or sender.doubted
-        return not (self.alive and (busy or dead))
-
-    def check_baseline(self):
-        sender = self.sender
-        require(not sender.slots.in_use, "leak", "prefill holds a slot")
-        require(
-            not sender.writes and not self.memory.holds_pages(), "leak", "prefill holds a write"
-        )
-        for link in sender.links.values():
-            require(not (link.members or link.grants), "leak", "prefill remembers a decode request")
-            require(not (link.unanswered or link.slots_held), "leak", "prefill miscounts a link")
-            require(not link.route.is_cut, "leak", "prefill keeps a dead link")
-
-    def advance(self):
-        while (write := self.sender.next_write()) is not None:
-            granted, part = write.parts[0]
+    def start_writes(self):
+        for write in iter(self.sender.writing.next_write, None):
+            held, part = write.parts[0]
+            chunk, is_early = held.grant.chunk, not held.grant.is_awaited
             facts = {
-                "early grant": granted.grant.early,
-                "chunk ahead": part.chunk.ahead,
-                "early grant written ahead": granted.grant.early and part.chunk.ahead,
-                "chunk of several slots": write.slots > 1,
-                "grant written in parts": part.chunk != granted.grant.chunk,
-                "grants in one write": len({granted for granted, _ in write.parts}) > 1,
+                "early direct grant": is_early,
+                "written during its pass": part.forecast is not None,
+                "early grant written during its pass": is_early and part.forecast is not None,
+                "chunk of several slots": write.run is not None and write.run.count > 1,
+                "grant written in parts": len(part.pieces) < chunk.stop_piece - chunk.first_piece,
+                "grants in one write": len({held for held, _ in write.parts}) > 1,
                 "gathered direct write": write.direct and write.gather is not None,
-                "early window": granted.grant.early
-                and write.link.plan[part.chunk.band].stream == "swa",
+                "early window": is_early and part.band.stream == "swa",
+                "window that begins later": held.start > chunk.start,
+                "striped source": part.band.stripe.on_source,
+                "striped target": part.band.stripe.on_target,
             }
             self.world.seen.update(fact for fact, holds in facts.items() if holds)
             self.kernels.put(self.step, self._gather, write)
 
-    def transmit(self, route, frame):
-        """A rejection comes on no simulated connection."""
-        return route is None or route.send(self, frame)
-
     def attach(self, link):
         """A lane is opened with the first write."""
 
-    def hang_up(self, route):
-        """Decode learns of it from the refusal, or when its next frame is refused."""
-
     def approach(self, link, then):
-        self.world.soon(self.step, then, b"")
+        is_kept_out = self.world.strikes("failed approach")
+        self.world.soon(self.step, then, ConnectionError("no claim") if is_kept_out else b"")
 
     def probe(self, link, then):
         def write():
-            if self.world.strikes("failed probe") or not decode.alive:
+            if self.world.strikes("failed probe") or not peer.alive:
                 then(ConnectionError("no route"))
                 return
-            if not self.lanes_to(decode):
-                Lane(self, decode).accepted = True
+            if not self.lanes_to(peer):
+                Lane(self, peer).accepted = True
             if link.is_open or not self.world.strikes("misplaced probe"):
-                decode.probes[link.hello.link] = self.epoch.encode()
+                peer.probes[link.hello.link] = self.epoch.encode()
             then(self.answer(link, msgspec.msgpack.encode(0)))
 
-        decode = link.route.decode
+        peer = peer_of(link)
         self.world.soon(self.step, write)
 
     def answer(self, link, question):
-        decode, census = link.route.decode, msgspec.msgpack.decode(question)
-        live = [
-            lane.address for lane in self.lanes if lane.decode is decode and lane.open_on_prefill
-        ]
-        return msgspec.msgpack.encode(
-            fences.Note(census, live, self.adapters, decode in self.failed)
-        )
+        peer, census = peer_of(link), msgspec.msgpack.decode(question)
+        live = [x.address for x in self.lanes_out if x.receiver is peer and x.open_on_sender]
+        return msgspec.msgpack.encode(fences.Note(census, live, self.adapters, peer in self.failed))
 
     def detach(self, link):
         """Some time later, the connections to a rank that has not come back are closed."""
 
         def hang_up():
-            if all(route.decode is not decode for route in self.links.links):
+            if all(peer_of(other) is not peer for other in self.uplinks.all.values()):
                 self.world.seen["closed data connections"] += 1
-                for lane in self.lanes:
-                    lane.hung_up |= lane.decode is decode
+                for lane in self.lanes_out:
+                    lane.hung_up |= lane.receiver is peer
 
-        decode = link.route.decode
+        peer = peer_of(link)
         self.world.at(self.world.now + self.limits.bootstrap_timeout, hang_up)
 
-    def time_link(self, link, then):
-        raise NotImplementedError("no schedule runs `doctor`")
-
-    def lanes_to(self, decode):
-        self.lanes = [lane for lane in self.lanes if lane.open_on_prefill]
-        return [
-            lane
-            for lane in self.lanes
-            if lane.decode is decode and not (lane.hung_up or lane.broken)
-        ]
+    def lanes_to(self, peer):
+        self.lanes_out = [lane for lane in self.lanes_out if lane.open_on_sender]
+        return [x for x in self.lanes_out if x.receiver is peer and not (x.hung_up or x.broken)]
 
     def _gather(self, write):
         if write.gather is not None:
             self.memory.gather(*write.gather, write.staged_at)
         digests = [self.memory.digests(*selection) for selection in write.digested]
-        if not write.depart():
-            self.sender.not_carried(write)
+        if not write.is_wanted:
+            self.sender.wrote(write, "skipped")
         elif write.copies:
-            Transfer(self, write.link.route.decode, write, digests)
+            self.sender.writing.left_staging(write)
+            Transfer(self, peer_of(write.link), write, digests)
         else:
-            self.sender.wrote(write, True, digests)
+            self.sender.wrote(write, "done", digests)
 
 
-class DecodeRank(Rank):
-    def __init__(self, server, shard, memory):
-        super().__init__(server, shard, memory)
-        self.machine = self.receiver = WatchedReceiver(
-            shard, self.addresses, memory.staging, self.limits, self, self
-        )
-        self.fence = {
-            "tcp": lambda: fences.ConnectionFence(self.data_sockets),
-            "rdma": lambda: fences.QueuePairFence(self.disconnect_adapters, self.in_background),
+class Receiving:
+    """What `Receiver`, `Downlinks` and `Routes` need of a rank."""
+
+    def make_fence(self):
+        def start(hold):
+            self.world.seen["withheld slot" if hold.grants[0].run else "withheld pages"] += 1
+            shipped(hold)
+
+        fence = {
+            "tcp": lambda: fences.ConnectionFence(self._data_sockets),
+            "rdma": lambda: fences.QueuePairFence(self._disconnect_adapters, self.in_background),
             "efa": fences.CleanRecordFence,
             "mapped": SendersWord,
         }[self.world.transport]()
-        self.links = Connector(self.receiver, self, self.fence)
-        self.probes = {}
-        self.slot_holders = {}
-        self.connections = {}
-        self.aux = {}
+        shipped, fence.start = fence.start, start
+        return fence
 
-    def at_rest(self):
-        routing = any(prefill.waiting for prefill in self.links.routes.prefills.values())
-        return not (self.alive and (self.receiver.rooms or routing or self.receiver.withheld.holds))
-
-    def check_baseline(self):
-        require(not self.receiver.slots.in_use, "leak", "decode holds a slot")
-        require(not self.receiver.withheld.slots, "leak", "decode counts a slot as withheld")
-        require(not self.memory.holds_pages(), "leak", "a request's pages never settled")
-        for link in self.links.links.values():
-            require(not (link.members or link.arrivals), "leak", "decode remembers a request")
-
-    def has_open(self, connection):
-        return any(link.is_open for link, own in self.connections.items() if own is connection)
-
-    def advance(self):
-        self.receiver.grant()
-
-    def land(self, arrival):
-        self.kernels.put(self.step, self._scatter, arrival)
+    def land(self, grant):
+        self.kernels.put(self.step, self._scatter, grant)
 
     def store_aux(self, incoming):
         """On a GPU it takes a while, and the request's row must stay its own until then."""
         if self.world.rng.random() < 0.7:
-            self.aux[incoming] = dict(incoming.aux)
-            return False
-        self.kernels.put(self.step, self._copy_aux, incoming)
-        return True
-
-    def start_fence(self, hold):
-        self.world.seen["withheld pages" if hold.arrivals[0].slot is None else "withheld slot"] += 1
-        self.fence.start(hold)
+            self._copy_aux(incoming)
+        else:
+            self.kernels.put(self.step, self._copy_aux, incoming)
 
     def read_probe(self, link, then):
         self.kernels.put(self.step, then, self.probes.get(link.id, b""))
 
-    def data_sockets(self):
-        return [found for lane in self.lanes if (found := lane.socket())]
-
-    def disconnect_adapters(self, peer_adapters):
-        if self.world.strikes("failed disconnect"):
-            raise ConnectionError("the port is down")
-        for lane in self.lanes:
-            lane.broken |= lane.prefill.adapters == peer_adapters
-
-    def in_background(self, work, then):
-        def run():
-            try:
-                result = work()
-            except (OSError, Unavailable) as error:
-                result = error
-            self.world.soon(self.step, then, result)
-
-        self.world.soon(run)
-
     def topology(self, address):
-        if not self.world.listeners[address].alive:
-            raise Unavailable("connection refused", cause="closed")
-        return self.world.listeners[address].topology()
+        return self._service(address).topology()
 
-    def dial(self, rank):
-        if not self.world.listeners[rank.host, rank.port].alive:
-            raise ConnectionRefusedError
+    def query_dp_ranks(self, address, rooms):
+        taken = self._service(address).dp_ranks
+        return {room: taken[room] for room in rooms if room in taken}
 
-    def connect(self, link, dialed, on_frame, on_end):
-        listener = self.world.listeners[link.rank.host, link.rank.port]
-        self.connections[link] = Connection(self.world, listener, self, on_frame, on_end)
-        if not listener.alive:
-            self.connections[link].cut()
+    def ask_doors(self, address, question):
+        return self._service(address).doors.judge(question, self.world.now)
+
+    def dial(self, rank, then):
+        def connect():
+            if not (listener := self.world.listeners[rank.host, rank.port]).alive:
+                raise ConnectionRefusedError
+            return Connection(self, listener)
+
+        def adopt(result):
+            if isinstance(result, Connection):
+                result = ConnectionResetError() if result.is_cut else result.ends[0]
+            then(result)
+
+        self.in_background(connect, adopt)
+
+    def hello(self, link):
         return m.Hello(
             link=link.id,
             target=link.epoch,
             epoch=self.epoch,
-            name="decode",
+            name=self.record.name,
             shard=self.shard,
             regions=self.memory.regions,
             staging=m.Staging(Region(1, 2 * LEGAL_SLOT_BYTES), LEGAL_SLOT_BYTES, 1),
@@ -328,27 +222,129 @@ class DecodeRank(Rank):
             facts={},
         )
 
-    def transmit(self, link, frame):
-        return self.connections[link].send(self, frame)
-
-    def admit(self, link, note):
+    def admit(self, link, note=b""):
         """No stranger is simulated."""
 
-    def disconnect(self, link):
-        if connection := self.connections.pop(link, None):
-            connection.closed_at.add(self)
-            connection.cut()
+    dismiss = admit
+
+    def _service(self, address):
+        if self.world.strikes("failed look-up"):
+            raise Unavailable("no answer")
+        if not self.world.listeners[address].alive:
+            raise Unavailable("connection refused", cause="closed")
+        return self.world.listeners[address]
+
+    def _data_sockets(self):
+        return [found for lane in self.lanes_in if (found := lane.socket())]
+
+    def _disconnect_adapters(self, peer_adapters):
+        if self.world.strikes("failed disconnect"):
+            raise ConnectionError("the port is down")
+        for lane in self.lanes_in:
+            lane.broken |= lane.sender.adapters == peer_adapters
 
     def _copy_aux(self, incoming):
         require(not incoming.settled, "late write", "the metadata row has a new owner")
         self.aux[incoming] = dict(incoming.aux)
         self.receiver.stored_aux(incoming)
 
-    def _scatter(self, arrival):
-        pieces, rows, member = arrival.pieces, arrival.rows, arrival.member
-        if arrival.slot is not None:
-            slot = self.memory.staging.address(arrival.slot)
-            self.memory.scatter(pieces, rows, slot, self.requests[member.incoming])
-        self.receiver.landed(
-            arrival, self.memory.digests(pieces, rows) if member.link.checksum else b""
+    def _scatter(self, grant):
+        download = grant.download
+        if grant.run is not None:
+            slot = self.memory.staging.address(grant.run.start)
+            self.memory.scatter(*grant.target, slot, self.requests[download.incoming])
+        digests = self.memory.digests(*grant.target) if download.link.checksum else b""
+        self.receiver.landed(grant, digests)
+
+
+class Rank(Sending, Receiving, Observer):
+    def __init__(self, server, shard, memory):
+        self.server, self.world, self.limits = server, server.world, server.limits
+        self.shard, self.memory, self.alive = shard, memory, True
+        self.epoch, port = f"{self.world.rng.getrandbits(64):x}", 1 + len(server.ranks)
+        self.record = RankRecord(shard.position, self.epoch, server.address, port)
+        self.world.listeners[server.address, port] = self
+        self.adapters = (f"{server.address}:{port}@nic",) if self.world.transport == "rdma" else ()
+        self.commands, self.kernels = Queue(self.world), Queue(self.world)
+        self.requests, self.probes, self.slot_holders, self.aux = {}, {}, {}, {}
+        # Its data connections, and the ranks to which a write has failed.
+        self.lanes_in, self.lanes_out, self.failed = [], [], set()
+        pools = AddressMap(shard.layout, memory.regions)
+        self.locals = [
+            Local(shard, pools, staging, self.limits, self, self.epoch)
+            for staging in (memory.staging_out, memory.staging)
+        ]
+        self.links, self.sender = WatchedLinks(self), Sender(self.locals[0])
+        self.receiver = Receiver(self.locals[1], self.make_fence(), self)
+        self.uplinks = Uplinks(self.links, self.sender, self, self.world.transport)
+        self.downlinks = Downlinks(self.links, self.receiver, self)
+        self.routes = Routes(self.receiver, self.downlinks, self)
+        self.lobby_watch = LobbyWatch(self.sender, self._ask_own_service)
+
+    def step(self, action, *args):
+        """One turn of the reactor."""
+        if self.alive:
+            self.sender.local.now = self.receiver.local.now = self.world.now
+            action(*args)
+            self.receiver.granting.grant()
+            self.start_writes()
+            self.links.send_unsent()
+            self.server.poll(self)
+
+    def post(self, action, *args):
+        self.commands.put(self.step, action, *args)
+
+    def in_background(self, work, then):
+        def run():
+            try:
+                result = work()
+            except (OSError, DisaggError) as error:
+                result = error
+            self.world.soon(self.step, then, result)
+
+        self.world.soon(run)
+
+    def tick(self):
+        self.uplinks.tick()
+        self.downlinks.tick(True)
+        self.routes.tick()
+        if self.server.doors is not None:
+            self.lobby_watch.tick()
+        self.world.seen["unhealthy"] += any(
+            x.unhealthy_reason() for x in (self.uplinks, self.downlinks)
         )
+
+    def wind_down(self):
+        self.uplinks.wind_down()
+        self.downlinks.wind_down()
+
+    def at_rest(self):
+        sender, receiver = self.sender, self.receiver
+        sends = sender.rooms or len(sender.lobby) or sender.writing.writes or sender.doubted
+        routes = any(prefill.waiting for prefill in self.routes.prefills.values())
+        return not (self.alive and (sends or routes or receiver.rooms or receiver.withheld.holds))
+
+    def check_baseline(self):
+        require(not any(each.slots.in_use for each in self.locals), "leak", "a slot is held")
+        require(not self.memory.holds_pages(), "leak", "a request's pages never settled")
+        withheld, granting = self.receiver.withheld, self.receiver.granting
+        require(not (withheld.rows or granting._pinned_rows), "leak", "rows are miscounted")
+        for link in self.uplinks.all.values():
+            require(not (link.uploads or link.turns or link.writes), "leak", "an upload is left")
+        for link in self.downlinks.all.values():
+            left = link.downloads, link.grants, link.in_flight, link.line, link.granted_early
+            require(not any(left), "leak", "a download is left")
+        for end in self.links.by_connection:
+            require(not end.connection.is_cut, "leak", "a dead link is kept")
+
+    def moved(self, direct, size):
+        self.world.seen["direct chunk" if direct else "packed chunk"] += 1
+
+    def withdrew(self):
+        self.world.seen["second attempt"] += 1
+
+    def retried(self, why):
+        self.world.seen[f"retry after {why.cause}"] += 1
+
+    def _ask_own_service(self, question, then):
+        self.in_background(lambda: self.ask_doors(self.server.address, question), then)

@@ -1,17 +1,21 @@
 """One seeded schedule: a small fleet serves some requests under faults, then one without."""
 
+from functools import partial
+
 from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
+from sgl_disagg_ext.protocol.doors import DoorReport
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.simulation.checks import require
 from tests.protocol.simulation.model import Model, Request
-from tests.protocol.simulation.servers import DecodeServer, PrefillServer
+from tests.protocol.simulation.servers import Server
 from tests.protocol.simulation.world import World
 
 # With only these, every request must succeed; otherwise a timeout could hide a wedge.
-HARMLESS = {"stall": 0.02, "repeated frame": 0.1}
+HARMLESS = {"stall": 0.02, "slow scheduler": 0.04}
 HARMFUL = {
-    "lost frame": 0.02,
+    "failed approach": 0.05,
+    "failed look-up": 0.1,
     "slow write": 0.15,
     "failed write": 0.15,
     "failed probe": 0.15,
@@ -23,6 +27,10 @@ HARMFUL = {
     "decode abort": 0.5,
     "prefill restart": 0.3,
     "decode restart": 0.3,
+    "prefill shutdown": 0.2,
+    "decode shutdown": 0.2,
+    "dead DP rank": 0.3,
+    "shared room": 0.2,
     "one side only": 0.3,
     "never computed": 0.1,
     "another prompt": 0.1,
@@ -42,13 +50,15 @@ class Schedule:
     def __init__(self, seed, layerwise):
         self.world = world = World(seed)
         rng = world.rng
-        harmful = {name: chance for name, chance in HARMFUL.items() if rng.random() < 0.3}
+        harmful = {name: chance for name, chance in HARMFUL.items() if rng.random() < 0.22}
         world.faults = HARMLESS | (harmful if rng.random() < 0.9 else {})
         self.calm = world.faults == HARMLESS
         self.layerwise = layerwise
         world.faults |= BETWEEN_PASSES if layerwise else {}
         self.timeout = 60 if self.calm else 4
         self.requests = []
+        # For each request behind a door: the job, its server's role, and its prefill.
+        self._inside = []
         self.began = 0.0
         self._build_fleet()
 
@@ -59,11 +69,12 @@ class Schedule:
         self._settle()
         if self.calm:
             self._require_success(self.requests)
-        else:
-            world.faults = {}
-            self._plan(0, 100, again=False)
-            self._settle()
-            self._require_success(self.requests[-1:])
+        world.faults, earlier = {}, len(self.requests)
+        self._plan(0, 100, again=False)
+        if rng.random() < 0.3:
+            world.at(world.now + rng.choice((0, 0.03, 0.5)), self._send_back)
+        self._settle()
+        self._require_success(self.requests[earlier:])
         for request in self.requests:
             for job in request.jobs:
                 require(job.over, "stuck", f"room {request.room} never ended")
@@ -81,15 +92,21 @@ class Schedule:
         self.model = Model(
             heads, rng.choice((2, 2, 2, 4)), rng.choice((0, 0, 0, 5)), rng.random() < 0.25
         )
+        striped = rng.choice(("prefill", "decode")) if rng.random() < 0.15 else None
+        if striped:
+            self.model = Model(1, self.model.value_bytes, 0, False)
+            prefill_tp, decode_tp = rng.choice(((2, 1), (2, 2)))[
+                :: 1 if striped == "prefill" else -1
+            ]
         prefill_pp, decode_pp = (1, 1)
-        if prefill_tp * decode_tp < 3:
+        if prefill_tp * decode_tp < 3 and not striped:
             prefill_pp, decode_pp = rng.choice(((1, 1),) * 6 + ((2, 1), (2, 1), (2, 2)))
         mapped = world.transport == "mapped"
         path = PathRule(0 if mapped else rng.choice((0, 0, 12, 12, float("inf"), float("inf"))))
         sizes = [(0, 4096, 256), (4096, 200, 16), (4096, 4096, 256)]
         chunks = [ChunkLimits(packed, direct, None if mapped else n) for packed, direct, n in sizes]
 
-        def build(kind, tp, pp):
+        def build(role, tp, pp):
             limits = Limits(
                 peer_timeout=self.timeout,
                 bootstrap_timeout=self.timeout,
@@ -100,18 +117,32 @@ class Schedule:
                 chunks=rng.choice(chunks),
                 early_requests=rng.choice((0, 0, 1, 4, 4)),
                 write_timeout=self.timeout if self.calm else rng.choice((1, self.timeout)),
-                ahead_tokens=rng.choice((0, 1, 1, 1, 1, 1, 8)) if self.layerwise else 0,
+                least_step_bytes=rng.choice((0, 0, 0, 16)),
+                most_requests=rng.choice((2, 64, 64)),
             )
-            sizes = {"page": rng.choice((1, 2, 4)), "slots": 0 if mapped else rng.choice(SLOTS)}
-            slot_bytes = rng.choice((48, 96, 256, 1024))
-            return kind(world, self.model, limits, tp=tp, pp=pp, slot_bytes=slot_bytes, **sizes)
+            is_striped = striped == role and tp > 1
+            return Server(
+                world=world,
+                model=self.model,
+                limits=limits,
+                role=role,
+                tp=tp,
+                pp=pp,
+                dp=2 if tp * pp < 3 and rng.random() < 0.2 else 1,
+                page=rng.choice((2, 4) if is_striped else (1, 2, 4)),
+                slots=0 if mapped else rng.choice(SLOTS),
+                slot_bytes=rng.choice((48, 96, 256, 1024)),
+                is_striped=is_striped,
+                is_layerwise=self.layerwise and rng.random() < 0.9,
+                follows_room=rng.random() < 0.5,
+            )
 
-        self.prefills = [build(PrefillServer, prefill_tp, prefill_pp)]
-        self.decodes = [build(DecodeServer, decode_tp, decode_pp)]
+        self.prefills = [build("prefill", prefill_tp, prefill_pp)]
+        self.decodes = [build("decode", decode_tp, decode_pp)]
         if rng.random() < 0.25:
-            self.prefills += [build(PrefillServer, 1, decode_pp) for _ in range(2)]
+            self.prefills += [build("prefill", 1, decode_pp) for _ in range(2)]
         if rng.random() < 0.15:
-            self.decodes.append(build(DecodeServer, 1, 1))
+            self.decodes.append(build("decode", 1, 1))
 
     def _plan(self, after, room, again):
         self.world.at(self.world.now + after, self._issue, room, again)
@@ -119,33 +150,55 @@ class Schedule:
     def _issue(self, room, again):
         world, rng = self.world, self.world.rng
         prefill, decode = rng.choice(self.prefills), rng.choice(self.decodes)
-        tokens = rng.randint(1, 16)
-        prefix = rng.randint(0, tokens // decode.page) * decode.page if rng.random() < 0.3 else 0
-        request = on_prefill = self._draw(room, tokens, prefix, decode)
+        request = on_prefill = self._draw(room, decode)
         if world.strikes("another prompt"):
-            on_prefill = self._draw(room, tokens, prefix, decode)
+            on_prefill = self._draw(room, decode)
             on_prefill.jobs = request.jobs
         self._note_shape(request, prefill, decode)
-        sides = {"prefill": (prefill, (on_prefill,)), "decode": (decode, (request, prefill))}
+        sides = {
+            prefill: partial(prefill.send, on_prefill, room % prefill.dp),
+            decode: partial(decode.receive, request, rng.randrange(decode.dp), prefill),
+        }
         if world.strikes("one side only"):
-            absent = rng.choice(list(sides))
-            del sides[absent]
+            del sides[absent := rng.choice(list(sides))]
             if rng.random() < 0.5:
-                prefill.reject(room, absent)
-        for side, (server, args) in sides.items():
-            job = server.submit(*args)
-            if world.strikes(f"{side} abort"):
+                prefill.doors.note(
+                    DoorReport(absent.role, rejected=[(room, "too long")]), world.now
+                )
+        for server, submit in sides.items():
+            is_slow = self.calm and world.strikes("slow scheduler")
+            self._inside.append((job := submit(6 * is_slow), server.role, prefill))
+            if world.strikes(f"{server.role} abort"):
                 self._midway(server.abort, job)
-            if world.strikes(f"{side} restart"):
+            if world.strikes(f"{server.role} restart"):
                 self._midway(server.restart)
+            if world.strikes(f"{server.role} shutdown"):
+                self._midway(server.shut_down)
+            if server.dp > 1 and world.strikes("dead DP rank"):
+                self._midway(server.lose_a_dp_rank)
         if world.strikes("cut"):
             self._midway(self._cut)
-        if again:
+        if world.strikes("shared room"):
+            self._plan(rng.random() * 0.03, room, again=False)
+        elif again:
             self._reuse_room(request)
 
-    def _draw(self, room, tokens, prefix, decode):
-        request = Request.draw(self.world.rng, self.model, room, tokens, prefix)
-        request.relayed = decode.pp > 1
+    def _send_back(self):
+        """From a decode to a prefill, on links that the decode has dialed."""
+        prefill, decode = self.prefills[0], self.decodes[0]
+        is_plain = prefill.pp == decode.pp and not (prefill.is_striped or decode.is_striped)
+        if is_plain and (links := prefill.links_back_to(0, decode.group(0))):
+            self.world.seen["reversed transfer"] += 1
+            request = self._draw(200, prefill)
+            decode.send(request, 0)
+            prefill.receive_back(request, 0, links)
+
+    def _draw(self, room, receiver):
+        rng = self.world.rng
+        tokens, page = rng.randint(1, 16), receiver.page
+        prefix = rng.randint(0, tokens // page) * page if rng.random() < 0.3 else 0
+        request = Request.draw(rng, self.model, room, tokens, prefix)
+        request.relayed = receiver.pp > 1
         self.requests.append(request)
         return request
 
@@ -160,7 +213,7 @@ class Schedule:
             world.at(world.now + max(0.01, waited / 4), self._reuse_room, request)
 
     def _midway(self, action, *args):
-        self.world.at(self.world.now + 0.02 + self.world.rng.random() * 0.07, action, *args)
+        self.world.at(self.world.now + 0.03 + self.world.rng.random() * 0.12, action, *args)
 
     def _cut(self):
         if live := [c for c in self.world.connections if not c.is_cut]:
@@ -173,6 +226,7 @@ class Schedule:
             "unequal pages": prefill.page != decode.page,
             self.world.transport: True,
             "pipeline": prefill.pp > 1,
+            "DP ranks": prefill.dp > 1,
             "prefix": request.prefix > 0,
             "several prefills": len(self.prefills) > 1,
             "larger than the slots": size * (request.tokens - request.prefix)
@@ -193,9 +247,12 @@ class Schedule:
             rank.check_baseline()
 
     def _tick(self):
+        self._inside = [each for each in self._inside if not each[0].over]
+        for job, role, prefill in self._inside:
+            prefill.doors.note(DoorReport(role, [job.request.room]), self.world.now)
         for rank in self._ranks():
             if not rank.at_rest():
-                rank.step(rank.links.tick, True)
+                rank.step(rank.tick)
         if not (self.world.idle and all(rank.at_rest() for rank in self._ranks())):
             self.world.at(self.world.now + 1, self._tick)
 

@@ -1,22 +1,28 @@
 """SGLang's schedulers: each takes a request through all its ranks, and frees pages when it may."""
 
+import itertools
 from dataclasses import dataclass, field
+from functools import partial
 
+from sgl_disagg_ext.errors import Unavailable
 from sgl_disagg_ext.layout.geometry import Position, Shard
-from sgl_disagg_ext.protocol.channel import lone_frame
+from sgl_disagg_ext.layout.pairing import are_partners
+from sgl_disagg_ext.protocol.doors import DoorLog
+from sgl_disagg_ext.protocol.failures import failure
 from sgl_disagg_ext.protocol.incoming import Incoming
-from sgl_disagg_ext.protocol.messages import Reject
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.routing import FIND_DP_RANK, Route
-from sgl_disagg_ext.protocol.states import Status, failure
-from sgl_disagg_ext.protocol.topology import Serving, Topology
+from sgl_disagg_ext.protocol.states import Status
+from sgl_disagg_ext.protocol.topology import Sending, Serving, Topology
 from tests.protocol.simulation import model as models
 from tests.protocol.simulation.checks import require
-from tests.protocol.simulation.memory import Memory
+from tests.protocol.simulation.memory import Memory, PageStripes, TokenStripes
 from tests.protocol.simulation.passes import LayeredPrefill
-from tests.protocol.simulation.ranks import DecodeRank, PrefillRank
+from tests.protocol.simulation.ranks import Rank, peer_of
 
 ABORTED = failure("aborted", "the request was aborted")
+# Doors report at each tick here, so this can be shorter than the schedules' timeouts.
+PATIENCE = 1.5
 
 
 @dataclass(eq=False)
@@ -25,9 +31,10 @@ class Job:
 
     request: models.Request
     rooms: dict
+    sends: bool
     begun: bool = False
     given_up: bool = False
-    # On decode: for each rank and stream, the row of each position.
+    # On the receiver: for each rank and stream, the row of each position.
     rows: dict = field(default_factory=dict)
 
     @property
@@ -35,113 +42,178 @@ class Job:
         return all(room.ended or not rank.alive for rank, room in self.rooms.items())
 
 
+@dataclass(eq=False, kw_only=True)
 class Server:
-    def __init__(self, world, model, limits, *, tp, pp, page, slots, slot_bytes):
-        self.world, self.model, self.limits = world, model, limits
-        self.tp, self.pp, self.page = tp, pp, page
-        self.slots, self.slot_bytes = slots, slot_bytes
-        self.address = f"server{len(world.listeners)}"
-        world.listeners[self.address] = self
+    world: object
+    model: models.Model
+    limits: object
+    role: str
+    tp: int
+    pp: int
+    dp: int
+    page: int
+    slots: int
+    slot_bytes: int
+    is_striped: bool
+    is_layerwise: bool
+    follows_room: bool
+
+    def __post_init__(self):
+        self.address = f"server{len(self.world.listeners)}"
+        self.world.listeners[self.address] = self
         self.start()
 
     def start(self):
-        self.ranks, self._unfinished = [], {}
-        for pp_rank in range(self.pp):
-            layout = models.layout(self.model, self.tp, self.page, self.pp, pp_rank)
-            for tp_rank in range(self.tp):
-                buffers = models.buffers(self.model, self.tp, tp_rank, self.pp, pp_rank)
-                memory = Memory(self.world.rng, buffers, self.page, self.slots, self.slot_bytes)
-                position = Position(tp_rank=tp_rank, pp_rank=pp_rank, pp_size=self.pp)
-                self.ranks.append(self.rank_type(self, Shard(layout, position), memory))
-                self._unfinished[self.ranks[-1]] = []
+        self.ranks, self._unfinished, self.dp_ranks, self.alive = [], {}, {}, True
+        self.doors = DoorLog(PATIENCE) if self.role == "prefill" else None
+        for dp_rank, pp_rank, tp_rank in itertools.product(
+            *map(range, (self.dp, self.pp, self.tp))
+        ):
+            kind, stripe_rows = Memory, 0
+            if self.is_striped:
+                kind, stripe_rows = (PageStripes, self.page) if self.doors else (TokenStripes, 1)
+                kind = partial(kind, self.tp, tp_rank)
+            layout = models.layout(self.model, self.tp, self.page, self.pp, pp_rank, stripe_rows)
+            buffers = models.buffers(self.model, self.tp, tp_rank, self.pp, pp_rank)
+            memory = kind(self.world.rng, buffers, self.page, self.slots, self.slot_bytes)
+            sizes = {"dp_size": self.dp, "pp_size": self.pp}
+            position = Position(dp_rank=dp_rank, pp_rank=pp_rank, tp_rank=tp_rank, **sizes)
+            self.ranks.append(Rank(self, Shard(layout, position), memory))
+            self._unfinished[self.ranks[-1]] = []
 
-    @property
-    def alive(self):
-        return self.ranks[0].alive
+    def group(self, dp_rank):
+        return [rank for rank in self.ranks if rank.shard.position.dp_rank == dp_rank]
 
     def restart(self):
         if self.alive:
-            for rank in self.ranks:
-                rank.alive = False
-            for connection in self.world.connections:
-                if not (connection.prefill.alive and connection.decode.alive):
-                    connection.cut()
+            self.alive = False
+            self._kill(self.ranks)
             self.world.at(
                 self.world.now + self.world.rng.choice((0.001, 0.001, 1.5, 6)), self.start
             )
 
-    def admit(self, request):
-        job = Job(request, {rank: self.room_type(request.room) for rank in self.ranks})
-        request.jobs.append(job)
-        for rank, room in job.rooms.items():
-            room.facts, rank.requests[room] = request.facts, request
-            self._unfinished[rank].append(job)
+    def shut_down(self):
+        for rank in self.ranks:
+            rank.post(rank.wind_down)
+        self.world.at(self.world.now + 0.03, self.restart)
+
+    def lose_a_dp_rank(self):
+        """Its siblings serve on, until the whole server is restarted."""
+        self._kill(self.group(0))
+        self.world.at(self.world.now + 6, self.restart)
+
+    def topology(self):
+        if not (live := tuple(rank.record for rank in self.ranks if rank.alive)):
+            raise Unavailable("the topology is not whole")
+        layouts = tuple(rank.shard.layout for rank in self.group(0)[:: self.tp])
+        return Topology(self.ranks[0].epoch, Serving(follows_room=self.follows_room), layouts, live)
+
+    def send(self, request, dp_rank, delay=0):
+        def schedule():
+            self.dp_ranks[request.room] = dp_rank
+            for rank, outgoing in job.rooms.items():
+                rank.post(rank.sender.open, outgoing)
+
+        job = self._admit(request, dp_rank, Outgoing)
+        self.world.at(self.world.now + delay, schedule) if delay else schedule()
         return job
+
+    def receive(self, request, dp_rank, prefill, delay=0):
+        def schedule():
+            for rank, incoming in job.rooms.items():
+                rank.post(rank.routes.add, Route(incoming, prefill.address, FIND_DP_RANK))
+
+        job = self._admit(request, dp_rank, Incoming)
+        self.world.at(self.world.now + delay, schedule) if delay else schedule()
+        return job
+
+    def links_back_to(self, dp_rank, senders):
+        """For each rank, the links that its partners among `senders` have dialed, if all have."""
+        found = {}
+        for rank in self.group(dp_rank):
+            dialed = {peer_of(link): link for link in rank.uplinks.open.values()}
+            partners = [each for each in senders if are_partners(each.shard, rank.shard)]
+            if not all(each in dialed for each in partners):
+                return None
+            found[rank] = [dialed[each] for each in partners]
+        return found
+
+    def receive_back(self, request, dp_rank, uplinks):
+        """The KV flows against the direction in which the links were dialed."""
+
+        def open_when_linked(rank, incoming):
+            hellos = ((link.hello, link.control) for link in uplinks[rank])
+            peers = (
+                (Sending(x.server, x.shard, x.epoch, x.name), control) for x, control in hellos
+            )
+            links = list(itertools.starmap(rank.downlinks.link_to, peers))
+            if all(link.is_open for link in links):
+                rank.receiver.open(incoming, links)
+            else:
+                rank.post(open_when_linked, rank, incoming)
+
+        for rank, incoming in self._admit(request, dp_rank, Incoming).rooms.items():
+            rank.post(open_when_linked, rank, incoming)
 
     def abort(self, job):
         if not job.given_up:
             job.given_up = True
             for rank, room in job.rooms.items():
-                rank.post(rank.machine.fail, room, ABORTED)
+                rank.post(rank.sender.fail if job.sends else rank.receiver.end, room, ABORTED)
 
     def poll(self, rank):
         for job in self._unfinished[rank][:]:
             room = job.rooms[rank]
             if room.status is Status.FAILED:
                 self.abort(job)
-            if self.finished(job, rank, room):
+            if room.status is Status.SUCCESS and not job.sends:
+                self._verify(job, rank, room)
+            if room.ended if job.sends else room.settled:
                 self._unfinished[rank].remove(job)
                 rank.memory.release(job.request)
-            elif not (job.begun or job.given_up) and self.may_begin(job):
+            elif not (job.begun or job.given_up) and self._may_begin(job):
                 job.begun = True
                 for each in job.rooms:
-                    self.begin(job, each)
+                    (self._begin_computing if job.sends else self._name_pages)(job, each)
 
     def allocate_states(self, rank, request):
         streams = [stream for stream in self.model.parts() if stream != "kv"]
         return {s: rank.memory.allocate(s, request, request.needed(self.model, s)) for s in streams}
 
-
-class PrefillServer(Server):
-    rank_type, room_type = PrefillRank, Outgoing
-
-    def topology(self):
-        layouts = tuple(rank.shard.layout for rank in self.ranks[:: self.tp])
-        return Topology(
-            self.ranks[0].epoch, Serving(), layouts, tuple(rank.record for rank in self.ranks)
-        )
-
-    def submit(self, request):
-        job = self.admit(request)
-        for rank, outgoing in job.rooms.items():
-            rank.post(rank.sender.open, outgoing)
-        return job
-
-    def reject(self, room, side):
-        frame = lone_frame(Reject(room, side, failure("rejected", "the prompt is too long")))
-        for rank in self.ranks:
-            rank.post(rank.links.read, None, frame)
-
-    def finished(self, job, rank, outgoing):
-        return outgoing.ended
-
-    def may_begin(self, job):
-        """The first stage answers for the whole pipeline."""
-        first_stage = list(job.rooms.values())[: self.tp]
-        return all(room.status is Status.WAITING_FOR_INPUT for room in first_stage)
-
-    def begin(self, job, rank):
-        if self.world.strikes("never computed"):
-            return
-        if self.limits.ahead_tokens:
-            rank.post(lambda: LayeredPrefill(self, rank, job.rooms[rank], job.request).begin())
-        else:
-            rank.post(self._compute, rank, job.rooms[rank], job.request, None)
-
     def aux_of(self, rank, request):
         """Only the last stage samples a token. A pipelined decode has it relayed to each stage."""
         knows = request.relayed or rank.shard.position.pp_rank == self.pp - 1
         return request.aux if knows else {name: bytes(n) for name, n in models.AUX.items()}
+
+    def _kill(self, ranks):
+        for rank in ranks:
+            rank.alive = False
+        for connection in self.world.connections:
+            if not all(end.rank.alive for end in connection.ends):
+                connection.cut()
+
+    def _admit(self, request, dp_rank, kind):
+        job = Job(
+            request, {rank: kind(request.room) for rank in self.group(dp_rank)}, kind is Outgoing
+        )
+        request.jobs.append(job)
+        for rank, room in job.rooms.items():
+            room.facts, room.length, rank.requests[room] = request.facts, request.tokens, request
+            self._unfinished[rank].append(job)
+        return job
+
+    def _may_begin(self, job):
+        """A sender's first stage answers for the whole pipeline."""
+        rooms = list(job.rooms.values())[: self.tp if job.sends else None]
+        return all(room.status is Status.WAITING_FOR_INPUT for room in rooms)
+
+    def _begin_computing(self, job, rank):
+        if self.world.strikes("never computed"):
+            return
+        if self.is_layerwise and not self.is_striped:
+            rank.post(lambda: LayeredPrefill(self, rank, job.rooms[rank], job.request).begin())
+        else:
+            rank.post(self._compute, rank, job.rooms[rank], job.request, None)
 
     def _compute(self, rank, outgoing, request, start):
         if outgoing.ended:
@@ -164,28 +236,7 @@ class PrefillServer(Server):
             rank.sender.offer(outgoing, pages, stop - start)
             rank.post(self._compute, rank, outgoing, request, stop)
 
-
-class DecodeServer(Server):
-    rank_type, room_type = DecodeRank, Incoming
-
-    def submit(self, request, prefill):
-        job = self.admit(request)
-        # Without the length, windows and states wait for their offer.
-        length = request.tokens if self.world.rng.random() < 0.8 else None
-        for rank, incoming in job.rooms.items():
-            incoming.length = length
-            rank.post(rank.links.routes.add, Route(incoming, prefill.address, FIND_DP_RANK))
-        return job
-
-    def finished(self, job, rank, incoming):
-        if incoming.status is Status.SUCCESS:
-            self._verify(job, rank, incoming)
-        return incoming.settled
-
-    def may_begin(self, job):
-        return all(room.status is Status.WAITING_FOR_INPUT for room in job.rooms.values())
-
-    def begin(self, job, rank):
+    def _name_pages(self, job, rank):
         request = job.request
         placed = {"kv": rank.memory.allocate("kv", request, request.needed(self.model, "kv"))}
         placed |= self.allocate_states(rank, request)
@@ -198,7 +249,12 @@ class DecodeServer(Server):
         require(rank.aux[incoming] == request.aux, "wrong bytes", "the first token's metadata")
         for stream, rows in job.rows[rank].items():
             for block, buffer in rank.memory.of_stream(stream):
-                needed, size = request.needed(self.model, stream), buffer.stride
+                needed = [
+                    at
+                    for at in request.needed(self.model, stream)
+                    if at in rows or not self.is_striped
+                ]
+                size = buffer.stride
                 held = [block[rows[at] * size : (rows[at] + 1) * size] for at in needed]
                 wanted = [buffer.row(request, at) for at in needed]
                 require(held == wanted, "wrong bytes", buffer.name)

@@ -1,13 +1,12 @@
 """Answers `doctor`, which asks a prefill rank for its links and has it time them one by one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 from sgl_disagg_ext.protocol import messages as m
-from sgl_disagg_ext.protocol.outgoing import DecodeLink
-from sgl_disagg_ext.protocol.sender import Sender
-from sgl_disagg_ext.protocol.states import failure
+from sgl_disagg_ext.protocol.failures import failure
+from sgl_disagg_ext.protocol.outgoing import Uplink
 
 # Each keeps a thread until the wire has finished with it.
 MAX_SPEED_TESTS = 4
@@ -17,12 +16,12 @@ Reply = Callable[[m.Message], object]
 
 @dataclass(eq=False)
 class LinkSurvey:
-    sender: Sender
-    time_link: Callable[[DecodeLink, Callable[[m.Speed | Exception], None]], None]
-    _running: set[DecodeLink] = field(default_factory=set)
+    links: Mapping[str, Uplink]
+    time_link: Callable[[Uplink, Callable[[m.Speed | Exception], None]], None]
+    _running: set[Uplink] = field(default_factory=set)
 
     def answer(self, asked: m.Measure, reply: Reply) -> None:
-        links = {link.hello.epoch: link for link in self.sender.links.values()}
+        links = {link.hello.epoch: link for link in self.links.values()}
         if not asked.epoch:
             reply(
                 m.Links(tuple(m.Linked(x, y.hello.name, y.hello.address) for x, y in links.items()))
@@ -35,6 +34,6 @@ class LinkSurvey:
             self._running.add(link)
             self.time_link(link, partial(self._timed, link, reply))
 
-    def _timed(self, link: DecodeLink, reply: Reply, result: m.Speed | Exception) -> None:
+    def _timed(self, link: Uplink, reply: Reply, result: m.Speed | Exception) -> None:
         self._running.remove(link)
         reply(result if isinstance(result, m.Speed) else m.Refuse(failure("write_failed", result)))
