@@ -1,5 +1,5 @@
 # Prefill at TP 4 and decode at TP 2, for Dynamo's Kubernetes operator.
-# The image is Dynamo's SGLang runtime with this package installed; see docs/migrating.md.
+# The image is Dynamo's SGLang runtime with this package installed; see docs/deploy.md.
 # It needs a secret `sgl-disagg` with the key `token`. Apply network-policy.yaml with it.
 apiVersion: nvidia.com/v1alpha1
 kind: DynamoGraphDeployment
