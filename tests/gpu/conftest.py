@@ -1,4 +1,4 @@
-"""Every test in this directory is marked gpu, and fails if there is none. See docs/gpu.md."""
+"""Every test in this directory is marked gpu, and fails if there is none. See docs/contributing.md."""
 
 from pathlib import Path
 
