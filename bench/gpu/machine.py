@@ -24,7 +24,7 @@ class NoGpuError(Exception):
     def __init__(self, lack: str) -> None:
         super().__init__(
             f"This needs a CUDA GPU, SGLang and Mooncake, but {sys.executable} {lack}. "
-            "docs/contributing.md shows how to get them, and how to rehearse on the CPU with DEVICE=cpu."
+            "docs/contributing.md shows how to get them, and how to rehearse with DEVICE=cpu."
         )
 
 

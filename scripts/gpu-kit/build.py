@@ -1,4 +1,4 @@
-"""Packs what the GPU tests and benchmarks need on a machine without a network. See docs/contributing.md.
+"""Packs what the GPU tests and benchmarks need without a network. See docs/contributing.md.
 
 Run it on x86-64 Debian or Ubuntu, with the Python in which `make setup` installed SGLang.
 """

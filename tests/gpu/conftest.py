@@ -1,4 +1,4 @@
-"""Every test in this directory is marked gpu, and fails if there is none. See docs/contributing.md."""
+"""Every test here is marked gpu, and fails if there is none. See docs/contributing.md."""
 
 from pathlib import Path
 
