@@ -1,4 +1,4 @@
-"""The chart that the README shows, as SVG."""
+"""The chart that docs/performance.md shows, as SVG."""
 
 from collections.abc import Sequence
 from html import escape
