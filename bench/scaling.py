@@ -63,6 +63,7 @@ def busy_links(count: int) -> Work:
 
     def work() -> None:
         rooms = [wire.offered(1, range(512))[1] for wire in wires]
+        due.update({wire: wire for wire in wires})
         while due:
             due.pop(next(iter(due))).write_once()
         assert all(room.status is Status.SUCCESS for room in rooms)

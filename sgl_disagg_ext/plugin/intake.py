@@ -64,7 +64,7 @@ async def announce_route_rejection(
 ) -> Any:
     passed_on: list[Any] = []
     _passed_on.set(passed_on)
-    with door().holding(_halves(request)):
+    with door().holding(partial(_halves, request)):
         response = await original(serving, request, *args, **kwargs)
     if getattr(response, "status_code", 200) >= 400 and not passed_on:
         _announce(request, bytes(response.body).decode(errors="replace"))
@@ -78,11 +78,11 @@ async def announce_undispatched(
         passed_on.append(obj)
     reason: object = _ABORTED
     try:
-        with door().holding(halves := list(_halves(obj))) as leave:
+        with door().holding(partial(_halves, obj)) as leave:
             async with contextlib.aclosing(original(tokenizer, obj, *args, **kwargs)) as responses:
                 async for response in responses:
                     # A single request that has its first token needs no more reports.
-                    if len(halves) == 1:
+                    if obj.is_single:
                         leave()
                     yield response
     except Exception as error:

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from sgl_disagg_ext.protocol.failures import Failure, failure
 from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, MAX_ROOMS
@@ -26,30 +27,42 @@ REPORT_SECONDS = 3.0
 # A rank asks this often, about requests that have waited for `_FIRST_ASK_SECONDS`.
 _ASK_SECONDS, _FIRST_ASK_SECONDS = 1.0, 0.2
 _REJECTION_SECONDS = 300.0
-ROOMS_AT_ONCE, REASONS_AT_ONCE, LONGEST_REASON = 16384, 256, 500
+ROOMS_AT_ONCE, REASONS_AT_ONCE, LONGEST_REASON = 8192, 256, 500
 
 RoomNumber = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Reason = Annotated[str, Meta(max_length=LONGEST_REASON)]
 
 
+class Rejection(Struct, frozen=True):
+    room: RoomNumber
+    reason: Reason
+
+
 class DoorReport(Struct, frozen=True):
     role: Role
     inside: Annotated[list[RoomNumber], Meta(max_length=ROOMS_AT_ONCE)] = []
-    rejected: Annotated[list[tuple[RoomNumber, Reason]], Meta(max_length=REASONS_AT_ONCE)] = []
+    rejected: Annotated[list[Rejection], Meta(max_length=REASONS_AT_ONCE)] = []
     # Requests may be queueing in front of the door, where it cannot see them.
     is_blocked: bool = False
 
 
-class Missing(Struct, frozen=True, array_like=True):
+class Missing(Struct, frozen=True):
     """The half of a request that the server `role` should have had for `seconds`."""
 
     room: RoomNumber
     role: Role
     seconds: int
+    # How long ago this use of the room began.
+    milliseconds: Annotated[int, Meta(ge=0, lt=1 << 62)]
+
+
+class Verdict(Struct, frozen=True):
+    missing: Missing
+    failure: Failure
 
 
 Question = Annotated[list[Missing], Meta(max_length=ROOMS_AT_ONCE)]
-Verdicts = list[tuple[Missing, Failure]]
+Verdicts = list[Verdict]
 
 
 class DoorLog:
@@ -60,6 +73,8 @@ class DoorLog:
         # Each has the time at which it is forgotten. A rejection also has its reason.
         self._inside: OrderedDict[tuple[Role, int], tuple[float, None]] = OrderedDict()
         self._rejected: OrderedDict[tuple[Role, int], tuple[float, str]] = OrderedDict()
+        # When each of the latest rejections was first told to a rank.
+        self._told: OrderedDict[tuple[Role, int], tuple[float, float]] = OrderedDict()
         self._blocked = {"prefill": float("-inf"), "decode": float("-inf")}
         self._last_asked = float("-inf")
 
@@ -70,8 +85,10 @@ class DoorLog:
         for room in report.inside:
             self._rejected.pop((role, room), None)
             _keep(self._inside, (role, room), (now + self._patience, None), now)
-        for room, reason in report.rejected:
-            if self._rejected.pop((other, room), None) is None:
+        for room, reason in map(astuple, report.rejected):
+            self._told.pop((role, room), None)
+            # If both servers have turned it down, nobody waits for it.
+            if (other, room) in self._told or self._rejected.pop((other, room), None) is None:
                 _keep(self._rejected, (role, room), (now + _REJECTION_SECONDS, reason), now)
 
     def judge(self, question: Iterable[Missing], now: float) -> Verdicts:
@@ -79,14 +96,15 @@ class DoorLog:
             # This process may have been held up, with reports still waiting to be read.
             self._blocked = dict.fromkeys(self._blocked, now)
         self._last_asked = now
-        return [(each, why) for each in question if (why := self._verdict(each, now))]
+        return [Verdict(each, why) for each in question if (why := self._verdict(each, now))]
 
     def _verdict(self, missing: Missing, now: float) -> Failure | None:
         role, key = missing.role, (missing.role, missing.room)
         until, reason = self._rejected.get(key, (now, ""))
-        if until > now:
-            # The other ranks will ask in a moment. After that, the room may be used again.
-            self._rejected[key] = min(until, now + 2 * _ASK_SECONDS), reason
+        _, told = self._told.get(key, (now, now))
+        # A use of the room that began after the rejection was told is another request.
+        if until > now and now - missing.milliseconds / 1000 <= told:
+            _keep(self._told, key, (until, told), now)
             return failure("rejected", f"{role} turned the request down: {reason}", role)
         waited = min(missing.seconds, now - self._blocked[role])
         if waited < self._patience or self._inside.get(key, (now,))[0] > now:
@@ -108,7 +126,12 @@ class Asker:
         if now < self._next:
             return []
         missing = (
-            Missing(room, _role(lacks_sender), 0 if expected is None else int(now - expected))
+            Missing(
+                room,
+                _role(lacks_sender),
+                0 if expected is None else int(now - expected),
+                int(1000 * (now - began)),
+            )
             for room, lacks_sender, began, expected in halves
             if now >= began + _FIRST_ASK_SECONDS and 0 < room < 1 << 63
         )
@@ -138,7 +161,7 @@ class LobbyWatch:
 
     def _hear(self, verdicts: Verdicts | Exception) -> None:
         self._is_asking, lobby = False, self._sender.lobby
-        for missing, why in [] if isinstance(verdicts, Exception) else verdicts:
+        for missing, why in map(astuple, [] if isinstance(verdicts, Exception) else verdicts):
             meeting, lacks_sender = lobby.waiting.get(missing.room), missing.role == "prefill"
             if meeting is not None and not (meeting.requests if lacks_sender else meeting.uploads):
                 self._sender.end(meeting, why)

@@ -79,7 +79,7 @@ class Granting:
                 if (found := self._next_offered(download)) is not None:
                     link.turns.move_to_end(download)
                     return self._issue_offered(download, *found)
-                self._grant_rest_of_pass(download)
+                self._grant_next_step(download)
             del link.turns[download]
         return False
 
@@ -88,14 +88,12 @@ class Granting:
         if attempt.retries:
             return attempt.retries[0]
         for index in attempt.granted:
-            band, offered = link.plan[index], attempt.offered.get(link.plan[index].stream)
+            offered = attempt.offered.get(link.plan[index].stream)
             for below, stop in reversed(offered.steps) if offered else ():
                 chunk = self._next_chunk(
                     download, index, bisect_left(link.layers[index], below), stop
                 )
-                if chunk and (
-                    chunk.stop_piece == len(band) or chunk.size(band) >= link.least_step_bytes
-                ):
+                if chunk is not None:
                     return self._within_limits(link, chunk), 0
         return None
 
@@ -112,12 +110,14 @@ class Granting:
                 download.attempt.retries.appendleft((rest, failures))
         return True
 
-    def _grant_rest_of_pass(self, download: Download) -> None:
-        """The pass will soon reach its later layers, which then need no round trip."""
+    def _grant_next_step(self, download: Download) -> None:
+        """A forward pass will soon finish its next layers, which then need no round trip."""
         attempt, link = download.attempt, download.link
-        for index in list(attempt.granted):
+        for index in list(attempt.granted) if attempt.next_layers else ():
             if offered := attempt.offered.get(link.plan[index].stream):
-                self._grant_early(download, index, offered.height, self._may_pin(download.incoming))
+                pieces = bisect_left(link.layers[index], attempt.next_layers)
+                may_pin = self._may_pin(download.incoming)
+                self._grant_early(download, index, pieces, offered.height, may_pin)
 
     def _grant_to_line(self, link: Downlink) -> None:
         # Without staging, the only way to expose fewer pages is to wait for each offer.
@@ -133,17 +133,19 @@ class Granting:
                 if self._goes_direct(download, index) or (
                     is_among_first and size <= self.local.slots.early_bytes(link.holder)
                 ):
-                    self._grant_early(download, index, own.stop, may_pin=True)
+                    self._grant_early(download, index, len(band), own.stop, may_pin=True)
             if download.grants:
                 link.granted_early.add(download)
             elif not is_among_first:
                 return
             del link.line[download]
 
-    def _grant_early(self, download: Download, index: int, stop: int, may_pin: bool) -> None:
+    def _grant_early(
+        self, download: Download, index: int, pieces: int, stop: int, may_pin: bool
+    ) -> None:
         link, band, slots = download.link, download.link.plan[index], self.local.slots
         while len(download.grants) < _MAX_EARLY_GRANTS and index in download.attempt.granted:
-            if (chunk := self._next_chunk(download, index, len(band), stop)) is None:
+            if (chunk := self._next_chunk(download, index, pieces, stop)) is None:
                 return
             if chunk.direct:
                 # On a wire that is slower than the kernels, the digests of small chunks overlap it.
@@ -163,7 +165,11 @@ class Granting:
         """Of a band's first `pieces` up to `stop`: the oldest that has not been granted."""
         if not (gaps := download.attempt.granted[index].gaps(pieces, stop)):
             return None
-        return Chunk(index, *gaps[-1], direct=self._goes_direct(download, index))
+        chunk = Chunk(index, *gaps[-1], direct=self._goes_direct(download, index))
+        link, band = download.link, download.link.plan[index]
+        # A sliver, such as a few layers of a convolution, waits for the band's other layers.
+        is_partial = pieces < len(band) and len(gaps) == 1
+        return None if is_partial and chunk.size(band) < link.least_step_bytes else chunk
 
     def _within_limits(self, link: Downlink, chunk: Chunk) -> Chunk:
         band, direct_bytes = link.plan[chunk.band], self.local.limits.chunks.direct_bytes

@@ -10,8 +10,9 @@ from sgl_disagg_ext.layout.pairing import writes_aux
 from sgl_disagg_ext.layout.pieces import Selection
 from sgl_disagg_ext.layout.plan import Band
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div
-from sgl_disagg_ext.layout.staircase import Staircase
+from sgl_disagg_ext.layout.staircase import ALL_LAYERS, Staircase
 from sgl_disagg_ext.protocol.links import Direction, Link, holder_for
+from sgl_disagg_ext.protocol.messages import Offer
 from sgl_disagg_ext.protocol.slots import Run
 from sgl_disagg_ext.protocol.states import GrantState, Room, Stage, Stateful
 from sgl_disagg_ext.protocol.timeline import Step, path_name
@@ -72,8 +73,18 @@ class Attempt:
     granted: dict[int, Staircase]
     # For each stream: the layers and positions that have been offered.
     offered: dict[str, Staircase] = field(default_factory=dict)
+    # During a forward pass: the layers of the latest offer, and those expected of the next.
+    layers: int = ALL_LAYERS
+    next_layers: int = 0
     # Chunks to grant again, each with the number of times that it has failed.
     retries: deque[tuple[Chunk, int]] = field(default_factory=deque)
+
+    def add_offer(self, offer: Offer) -> None:
+        for stream, stop in offer.stops.items():
+            self.offered.setdefault(stream, Staircase()).rise(offer.layers, stop)
+        if offer.layers < ALL_LAYERS:
+            step, self.layers = max(0, offer.layers - self.layers), offer.layers
+            self.next_layers = offer.layers + step
 
 
 @dataclass(eq=False)

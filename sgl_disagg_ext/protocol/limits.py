@@ -7,7 +7,7 @@ from sgl_disagg_ext.protocol.facts import About
 
 MAX_ROOMS = 1 << 17
 MAX_LINKS = 8192
-WRITE_ATTEMPTS = 3
+TRIES_PER_CHUNK = 3
 # Unanswered grants of one request between two ranks.
 MAX_GRANTS = 128
 # This counts for one peer. Each such write keeps a thread until the wire has finished with it.

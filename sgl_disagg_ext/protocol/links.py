@@ -33,11 +33,14 @@ class Link:
         self.outbox: list[m.Message] = []
         self._unsent = unsent
 
-    def send(self, message: m.Message | None, urgent: bool = True) -> None:
+    def send(self, message: m.Message, urgent: bool = True) -> None:
         """One that is not urgent goes with the next that is, so that the peer wakes only once."""
-        if message is not None:
-            self.outbox.append(message)
-        if urgent and self.outbox and not self.closed:
+        self.outbox.append(message)
+        if urgent:
+            self.send_waiting()
+
+    def send_waiting(self) -> None:
+        if self.outbox and not self.closed:
             self._unsent[self] = None
 
 
@@ -58,7 +61,7 @@ class Direction(Stateful):
     def closed(self) -> bool:
         return self.control.closed
 
-    def send(self, message: m.Message | None, urgent: bool = True) -> None:
+    def send(self, message: m.Message, urgent: bool = True) -> None:
         self.control.send(message, urgent)
 
     def lose(self) -> None:

@@ -28,6 +28,7 @@ class OneSided(NamedTuple):
 
 class _Failed(NamedTuple):
     why: Failure
+    began: float
     when: float
     # How often someone has yet to come for each seat.
     awaited: Counter[int]
@@ -76,7 +77,7 @@ class Lobby:
         if len(self._failed) >= MAX_ROOMS:
             self._failed.popitem(last=False)
         uses = 2 if why.cause == "duplicate_room" else 1
-        self._failed[room] = _Failed(why, now, Counter(dict.fromkeys(seats, uses)))
+        self._failed[room] = _Failed(why, meeting.began, now, Counter(dict.fromkeys(seats, uses)))
         self._came(room, [*map(_seat, meeting.requests), *map(_seat, uploads)])
 
     def stop_awaiting(self, room: int, sender: bool) -> None:
@@ -92,7 +93,7 @@ class Lobby:
             elif not meeting.uploads:
                 yield OneSided(room, False, meeting.began, meeting.began)
         for room, failed in self._failed.items():
-            yield OneSided(room, failed.awaited[_SENDER] > 0, failed.when, failed.when)
+            yield OneSided(room, failed.awaited[_SENDER] > 0, failed.began, failed.when)
 
     def forget_failures(self, before: float) -> None:
         while self._failed and next(iter(self._failed.values())).when <= before:

@@ -182,7 +182,7 @@ class Grant(Message, frozen=True):
     rows: Annotated[bytes, Meta(max_length=8 * MAX_GRANT_ROWS)] = b""
     # The receiver has nothing more to grant, so it needs no offer but the last.
     last: bool = False
-    # The receiver's next grant may wait for this one's answer.
+    # Its answer must go at once, because the receiver may be unable to grant more until then.
     is_awaited: bool = True
 
 
@@ -223,6 +223,8 @@ class Flush(Message, frozen=True):
 
 
 class Flushed(Message, frozen=True):
+    """Those writes have ended on the sender. Their bytes may still be on their way."""
+
     link: Name
 
 

@@ -45,9 +45,9 @@ class Uplink(Direction):
 
 
 class Outgoing(Room):
-    # These are set when it has met its uploads.
-    source: Source
+    # It gets the first when it joins the lobby, and the second when it has met its uploads.
     meeting: "Meeting"
+    source: Source
 
     def __init__(self, room: int) -> None:
         super().__init__(room)

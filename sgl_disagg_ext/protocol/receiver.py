@@ -8,14 +8,13 @@ from typing import Protocol
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import DisaggError, ProtocolError
-from sgl_disagg_ext.layout.staircase import Staircase
 from sgl_disagg_ext.protocol import checks
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.facts import require_same
 from sgl_disagg_ext.protocol.failures import Failure, failure, failure_from
 from sgl_disagg_ext.protocol.granting import Granting
 from sgl_disagg_ext.protocol.incoming import Downlink, Download, Incoming, IssuedGrant
-from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, WRITE_ATTEMPTS
+from sgl_disagg_ext.protocol.limits import GRACE_SECONDS, TRIES_PER_CHUNK
 from sgl_disagg_ext.protocol.local import Local
 from sgl_disagg_ext.protocol.source import States
 from sgl_disagg_ext.protocol.states import GrantState, Stage, Status
@@ -160,8 +159,7 @@ class Receiver:
             return
         if offer.attempt != download.attempt.number:
             download.begin_attempt(offer.attempt)
-        for stream, stop in offer.stops.items():
-            download.attempt.offered.setdefault(stream, Staircase()).rise(offer.layers, stop)
+        download.attempt.add_offer(offer)
         incoming.timeline.offered = self.local.now
         if incoming.started is None:
             incoming.started = self.local.now
@@ -206,8 +204,8 @@ class Receiver:
 
     def _retry(self, grant: IssuedGrant, why: Failure) -> None:
         download = grant.download
-        if grant.failures + 1 >= WRITE_ATTEMPTS:
-            detail = f"{why.detail} ({WRITE_ATTEMPTS} attempts)"
+        if grant.failures + 1 >= TRIES_PER_CHUNK:
+            detail = f"{why.detail} ({TRIES_PER_CHUNK} tries)"
             self.end(download.incoming, failure(why.cause, detail), download.link.name)
         else:
             self.local.observer.retried(failure(why.cause, why.detail, download.link.name))

@@ -66,7 +66,8 @@ class Prefill:
     # For each DP rank that cannot be reached: why. It is tried again with the next topology.
     errors: dict[int, Failure] = field(default_factory=dict)
     is_looking_up: bool = False
-    # After an error, it is left alone until the next tick.
+    # Until the next tick: whether its topology was asked for, and whether a look-up has failed.
+    was_fetched: bool = False
     is_paused: bool = False
     asker: Asker = field(default_factory=Asker)
 
@@ -98,7 +99,7 @@ class Routes:
 
     def tick(self) -> None:
         for prefill in list(self.prefills.values()):
-            prefill.is_paused = False
+            prefill.is_paused = prefill.was_fetched = False
             prefill.waiting = {
                 dp_rank: left
                 for dp_rank, routes in prefill.waiting.items()
@@ -180,7 +181,6 @@ class Routes:
         if not final:
             prefill.errors[dp_rank] = why
         for route in prefill.waiting.get(dp_rank, ()):
-            prefill.is_paused = True
             if final:
                 self._receiver.end(route.incoming, why)
             else:
@@ -199,8 +199,11 @@ class Routes:
         halves = (OneSided(x.incoming.room, True, x.began, x.began) for x in undecided)
         work: Callable[[], Any]
         then: Callable[[Prefill, Any], None]
-        if prefill.waiting and (prefill.topology is None or has_errors):
+        if prefill.waiting and (prefill.topology is None or has_errors) and not prefill.was_fetched:
+            prefill.was_fetched = True
             work, then = partial(self._fetch, address), self._learn_topology
+        elif prefill.topology is None:
+            return
         elif question := prefill.asker.question(halves, self._local.now):
             work, then = partial(self._io.ask_doors, address, question), self._learn_verdicts
         elif undecided:
@@ -216,6 +219,7 @@ class Routes:
     ) -> None:
         prefill.is_looking_up, self._lookups = False, self._lookups - 1
         if isinstance(result, Exception):
+            prefill.is_paused = True
             passing, kind = isinstance(result, Unavailable), getattr(result, "cause", "")
             cause: Cause = "rejected" if kind == "forbidden" else "mismatch"
             why = failure(
@@ -260,7 +264,7 @@ class Routes:
                 self._place(prefill, route)
 
     def _learn_verdicts(self, prefill: Prefill, verdicts: Verdicts) -> None:
-        by_room = {missing.room: why for missing, why in verdicts}
+        by_room = {each.missing.room: each.failure for each in verdicts}
         for route in prefill.waiting.get(FIND_DP_RANK, ()):
             if route.incoming.room in by_room:
                 self._receiver.end(route.incoming, by_room[route.incoming.room])

@@ -236,7 +236,7 @@ class Sender:
         upload.outgoing = None
         del upload.link.uploads[upload.generation]
         self.writing.advance(upload)
-        upload.link.send(None)
+        upload.link.control.send_waiting()
 
     def _fail_for(self, outgoing: Outgoing, error: DisaggError) -> None:
         """The error is about what this rank's own scheduler has handed over."""

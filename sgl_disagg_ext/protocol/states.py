@@ -15,19 +15,23 @@ has several ranks on the other side, so it has one `Upload` or `Download` for ea
     Done            "every byte is in place"   ->
 
 Grants need not wait for offers. The receiver grants early as far as it can afford, so that the
-sender writes the moment that it has the KV. Offers only say which grants would be used at once.
+sender writes the moment that it has the KV. Offers announce what is final. The last one always
+comes, because it vouches for the pages and the weights, and carries the first token.
 
 One rule keeps memory safe: nothing is written without a grant, and the grant's target is not reused
 until the grant has been answered. A write cannot be cancelled. So after "failed", or if the link is
 lost before the answer, the target is withheld until there is evidence that nothing can land there.
 
-Say that the sender freezes in mid-write. Its link falls silent and is dropped, which fails the
-link's requests at once. Their unanswered grants become a `Hold`, and SGLang keeps their pages. The
-receiver dials again and again. When the sender resumes and says that its old writes have ended, or
-when it turns out to have exited, the wire's fence waits out what is in flight, and the hold ends.
+Say that the sender freezes in mid-write. After `peer_timeout` of silence its link is dropped, and
+`Receiver.lose_link` fails the link's requests. The slots or pages of their unanswered grants are
+withheld, and `downlinks.py` dials again and again. If the sender resumes, it answers `Flush` on the
+new link once its old writes have ended. If it is killed, its port refuses the call. Either way, the
+wire's fence then waits out what is in flight, and the memory is released. The sender's own pages
+need no such care, because nobody uses what is written for a request that has failed.
 
-To add a message, define it in `messages.py`, list it there under `ToSender` or `ToReceiver`, and
-give it a case in `Sender.hear` or `Receiver.hear`.
+To add a message, define it in `messages.py`, and list it there under `ToSender` or `ToReceiver`.
+One about a request gets a case in `Sender.hear` or `Receiver.hear`, and one about the link in
+`uplinks.py` or `downlinks.py`. Raise `PROTOCOL_VERSION` if the last release has the current one.
 """
 
 import enum
@@ -57,7 +61,7 @@ class Stage(enum.Enum):
 
     OPENED = enum.auto()
     REQUESTED = enum.auto()
-    # The sender has its own request, and has heard from all its receivers.
+    # The sender has its own request, and all its receivers. Only a pipeline tells them so.
     MATCHED = enum.auto()
     # Only for a pipeline's first stage: every later stage has matched too.
     CLEARED = enum.auto()

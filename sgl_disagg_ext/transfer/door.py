@@ -21,6 +21,7 @@ from sgl_disagg_ext.protocol.doors import (
     REPORT_SECONDS,
     ROOMS_AT_ONCE,
     DoorReport,
+    Rejection,
     Role,
 )
 from sgl_disagg_ext.protocol.limits import MAX_ROOMS
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 # The address of a request's prefill, and its room.
 Half = tuple[str, int]
+# They are read anew for each report, because a batch gets its rooms only behind the door.
+Halves = Callable[[], Iterable[Half]]
 
 # A blocked door says so to the prefills that it has seen in this time.
 _REMEMBERED_SECONDS = 600.0
@@ -43,7 +46,7 @@ class Door:
         self._role = role
         self._client = BootstrapClient(settings, REPORT_SECONDS, role == "decode", key)
         self._workers = Workers("sgl-disagg-door", lambda: None, lambda *_: None, 0, MAX_LOOKUPS, 1)
-        self._inside: dict[object, tuple[float, list[Half]]] = {}
+        self._inside: dict[object, tuple[float, Halves]] = {}
         self._rejected: deque[tuple[str, int, str]] = deque(maxlen=MAX_ROOMS)
         self._seen: OrderedDict[str, float] = OrderedDict()
         # The addresses to which a report is on its way.
@@ -54,11 +57,11 @@ class Door:
         threading.Thread(target=self._run, name="sgl-disagg-door", daemon=True).start()
 
     @contextlib.contextmanager
-    def holding(self, halves: Iterable[Half]) -> Iterator[Callable[[], object]]:
+    def holding(self, halves: Halves) -> Iterator[Callable[[], object]]:
         """Call this in the server's event loop. It gives a function that ends the stay early."""
         self._loop, key, now = asyncio.get_running_loop(), object(), time.monotonic()
-        self._inside[key] = now, (halves := list(halves))
-        for address, _ in halves:
+        self._inside[key] = now, halves
+        for address, _ in halves():
             self._remember(address, now)
         leave = partial(self._inside.pop, key, None)
         try:
@@ -84,23 +87,27 @@ class Door:
 
     def _run(self) -> None:
         due = time.monotonic() + REPORT_SECONDS
+        # A report to a busy address waits here, until the next one takes its place.
+        reports: dict[str, DoorReport] = {}
         while True:
             self._wake.wait(max(0.0, due - time.monotonic()))
             self._wake.clear()
-            reports: dict[str, DoorReport] = {}
             if (now := time.monotonic()) >= due:
                 due, reports = now + REPORT_SECONDS, self._of_those_inside(now)
+            busy = set(self._busy)
             for _ in range(len(self._rejected)):
                 address, room, reason = rejection = self._rejected.popleft()
-                if address in self._busy:
+                if address in busy:
                     self._rejected.append(rejection)
                 else:
                     reports.setdefault(address, DoorReport(self._role)).rejected.append(
-                        (room, reason)
+                        Rejection(room, reason)
                     )
-            for address in reports.keys() - self._busy:
+            for address in reports.keys() - busy:
                 self._busy.add(address)
-                self._workers.run(partial(self._deliver, address, reports[address]), lambda _: None)
+                self._workers.run(
+                    partial(self._deliver, address, reports.pop(address)), lambda _: None
+                )
 
     def _of_those_inside(self, now: float) -> dict[str, DoorReport]:
         is_blocked, reports = self._is_blind or self._is_loop_blocked(), {}
@@ -108,7 +115,7 @@ class Door:
             if now < seen + _REMEMBERED_SECONDS:
                 reports[address] = DoorReport(self._role, is_blocked=True)
         for since, halves in self._inside.copy().values():
-            for address, room in halves if now >= since + REPORT_SECONDS else ():
+            for address, room in halves() if now >= since + REPORT_SECONDS else ():
                 reports.setdefault(address, DoorReport(self._role)).inside.append(room)
         return reports
 

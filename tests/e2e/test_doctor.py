@@ -39,9 +39,10 @@ def test_a_healthy_pair_and_its_router_pass(module_cluster, servers):
 
     assert [check["status"] for check in checks] == ["ok"] * 8
     assert "whole: DP 1, PP 1, TP 2" in [check["detail"] for check in checks]
-    # Two prompts of 96 tokens; 2 layers of K and V, 2 heads of 16 floats.
+    # Two prompts of 96 tokens for the pair, and nine for the salt.
+    # There are 2 layers of K and V, 2 heads of 16 floats.
     moved = servers.decode.metrics().total("sgl_disagg_bytes_total") - before
-    assert moved == 2 * 96 * 2 * 2 * 2 * 16 * 4
+    assert moved == 11 * 96 * 2 * 2 * 2 * 16 * 4
 
 
 def test_each_ranks_link_is_timed(servers):

@@ -13,6 +13,12 @@ from tests.waiting import wait_for
 
 # Longer than SGL_DISAGG_ONE_SIDED_TIMEOUT, and than a question's delay.
 SLOW_SECONDS = 14
+ADMIN = ["--admin-api-key", "admin"]
+
+
+def command(server, verb, **body):
+    headers = {"Authorization": "Bearer admin"}
+    assert server.post(f"/{verb}_generation", body, headers=headers).ok
 
 
 @pytest.fixture
@@ -23,25 +29,33 @@ def background():
 
 def test_a_pause_of_either_side_fails_only_what_never_reached_it(cluster, models, background):
     model = models("llama")
-    decodes = [cluster.start(model, "decode") for _ in range(2)]
-    prefills = [cluster.start(model, "prefill") for _ in range(2)]
+    decodes = [cluster.start(model, "decode", flags=ADMIN) for _ in range(2)]
+    prefills = [cluster.start(model, "prefill", flags=ADMIN) for _ in range(2)]
     cluster.wait(*decodes, *prefills)
     paused_prefill, paused_decode = Pair(prefills[0], decodes[0]), Pair(prefills[1], decodes[1])
     running, prompt = Pair(prefills[1], decodes[0]), model.prompt(9)
     assert_matches_transformers(running, model, [prompt])
 
     for server in (prefills[0], decodes[1]):
-        assert server.post("/pause_generation", {"mode": "in_place"}).ok
+        command(server, "pause", mode="in_place")
     slow = [
         background.submit(pair.generate, prompt) for pair in [paused_prefill, paused_decode] * 2
+    ]
+    batch = {"input_ids": [prompt] * 3, "sampling_params": {"max_new_tokens": 2}}
+    _, routing = paused_prefill.targets()
+    batches = [
+        background.submit(server.post, "/generate", batch | routing)
+        for server in (prefills[0], decodes[0])
     ]
     on_decode, on_prefill = (background.submit(halves(running, prompt)[side]) for side in (0, 1))
     time.sleep(SLOW_SECONDS)
     for server in (prefills[0], decodes[1]):
-        server.post("/continue_generation", {})
+        command(server, "continue")
 
     for request in slow:
         assert_same(request.result(), model.expected(prompt))
+    assert [len(each.result().json()) for each in batches] == [3, 3]
+    assert all(each.result().ok for each in batches)
     assert "did not reach prefill within 10 s" in on_decode.result().error
     assert "did not reach decode within 10 s" in on_prefill.result().error
 
@@ -50,15 +64,15 @@ def test_a_pause_of_either_side_fails_only_what_never_reached_it(cluster, models
 def test_a_pause_after_another_decode_was_stopped_fails_nothing(cluster, models, background):
     model, prompt = models("llama"), models("llama").prompt(9)
     other = cluster.start(model, "decode")
-    pair = cluster.pair(model)
+    pair = cluster.pair(model, flags=ADMIN)
     assert_matches_transformers(Pair(pair.prefill, other.wait()), model, [prompt])
     other.process.send_signal(signal.SIGTERM)
     wait_for(lambda: "Lost decode" in pair.prefill.log(), timeout=60)
 
-    assert pair.decode.post("/pause_generation", {"mode": "in_place"}).ok
+    command(pair.decode, "pause", mode="in_place")
     request = background.submit(pair.generate, prompt)
     time.sleep(SLOW_SECONDS)
-    pair.decode.post("/continue_generation", {})
+    command(pair.decode, "continue")
 
     assert_same(request.result(), model.expected(prompt))
 

@@ -15,6 +15,7 @@ class Fleet:
         shards = [shard(dp_rank=rank, dp_size=2) for rank in range(2)]
         self.prefills = [Prefill(each, about=About(server="instance")) for each in shards]
         self.decode, self.doors, self.wires = Decode(), DoorLog(), {}
+        self.taken = {}
         self.routes = Routes(self.decode.receiver, self.decode.downlinks, self)
         self.live, self.fetches, self._lookups = {0, 1}, 0, []
 
@@ -24,9 +25,11 @@ class Fleet:
 
     def wait(self, seconds, report=None):
         for _ in range(int(seconds * 4)):
-            lookups, self._lookups = self._lookups, []
-            for work, then in lookups:
-                then(work())
+            # A few answers come within each tick.
+            for _ in range(3):
+                lookups, self._lookups = self._lookups, []
+                for work, then in lookups:
+                    then(work())
             for rank in self.live:
                 if self.prefills[rank].epoch in self.decode.dials:
                     self.wires[rank] = Wire(self.prefills[rank], self.decode)
@@ -44,7 +47,7 @@ class Fleet:
         return Topology("instance", Serving(), (shard().layout,), ranks)
 
     def query_dp_ranks(self, address, rooms):
-        return {}
+        return {room: self.taken[room] for room in rooms if room in self.taken}
 
     def ask_doors(self, address, question):
         return self.doors.judge(question, self.decode.local.now)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sgl_disagg_ext.protocol.doors import REPORT_SECONDS, DoorLog, DoorReport, LobbyWatch
+from sgl_disagg_ext.protocol.doors import REPORT_SECONDS, DoorLog, DoorReport, LobbyWatch, Rejection
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.wiring import Decode, Prefill, Wire
 
@@ -88,7 +88,7 @@ def test_a_recompute_may_wait_for_its_pages():
 @ROLES
 @pytest.mark.parametrize("rejected_first", [True, False])
 def test_a_rejection_ends_it_with_the_reason_and_frees_the_room(absent, rejected_first):
-    pair, report = Pair(), DoorReport(absent, rejected=[(7, "the prompt is too long")])
+    pair, report = Pair(), DoorReport(absent, rejected=[Rejection(7, "the prompt is too long")])
     if rejected_first:
         pair.log.note(report, pair.now)
         pair.wait(100)
@@ -100,7 +100,6 @@ def test_a_rejection_ends_it_with_the_reason_and_frees_the_room(absent, rejected
     pair.wait(1.25)
 
     assert room.failure.detail == f"{absent} turned the request down: the prompt is too long"
-    pair.wait(2)
     again = pair.all_but(absent)
     pair.wait(2)
     assert not (again.ended or pair.submit(absent).ended)
@@ -109,7 +108,7 @@ def test_a_rejection_ends_it_with_the_reason_and_frees_the_room(absent, rejected
 def test_a_request_that_both_turned_down_leaves_nothing_behind():
     pair = Pair()
     for role in ("prefill", "decode"):
-        pair.log.note(DoorReport(role, rejected=[(7, "too long")]), 0)
+        pair.log.note(DoorReport(role, rejected=[Rejection(7, "too long")]), 0)
     room = pair.submit("prefill")
 
     pair.wait(5)

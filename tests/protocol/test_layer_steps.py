@@ -61,6 +61,7 @@ def test_the_steps_that_come_while_the_link_lags_are_merged():
 def test_the_last_layer_needs_no_round_trip_even_if_nothing_was_granted_before_the_pass():
     running = Pass(1024, early_requests=0, withhold_limit=0)
     assert not any(isinstance(message, m.Grant) for message in running.wire.heard)
+    running.offer(LAYERS // 2)
     running.offer(LAYERS - 1)
     running.wire.write_all()
 

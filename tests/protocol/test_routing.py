@@ -2,7 +2,7 @@
 
 import pytest
 
-from sgl_disagg_ext.protocol.doors import DoorReport
+from sgl_disagg_ext.protocol.doors import DoorReport, Rejection
 from sgl_disagg_ext.protocol.routing import FIND_DP_RANK
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.fleet import Fleet
@@ -30,11 +30,23 @@ def test_a_frozen_dp_rank_fails_only_its_own_requests_and_serves_again_later(was
     assert again.status is Status.WAITING_FOR_INPUT
 
 
+def test_requests_for_a_dead_dp_rank_do_not_keep_others_from_finding_theirs():
+    fleet = Fleet()
+    fleet.live, fleet.taken = {1}, {2: 1}
+    fleet.request(0)
+    fleet.wait(1)
+
+    incoming = fleet.request(FIND_DP_RANK, room=2)
+    fleet.wait(1)
+
+    assert incoming.status is Status.WAITING_FOR_INPUT
+
+
 @pytest.mark.parametrize(
     ("report", "seconds", "cause"),
     [
         (None, 12, "peer_lost"),
-        (DoorReport("prefill", rejected=[(1, "too long")]), 2, "rejected"),
+        (DoorReport("prefill", rejected=[Rejection(1, "too long")]), 2, "rejected"),
         (DoorReport("prefill", inside=[1]), 301, "timeout"),
     ],
 )

@@ -91,7 +91,7 @@ def test_lasting_damage_names_the_buffer(linked, path):
 
     assert why.cause == "checksum"
     assert "kv/k of layer" in why.detail
-    assert "(3 attempts)" in why.detail
+    assert "(3 tries)" in why.detail
 
 
 def test_the_checksum_sees_a_scatter_that_misses(linked):

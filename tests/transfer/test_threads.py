@@ -9,6 +9,7 @@ import pytest
 from sgl_disagg_ext.kernels.copier import Finished
 from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.protocol.links import Link
+from sgl_disagg_ext.protocol.messages import WireAnswer, WireQuestion
 from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.transfer import workers
 from sgl_disagg_ext.transfer.aux_rows import AuxRows
@@ -46,7 +47,9 @@ def test_calls_and_messages_grow_with_chunks_and_not_with_descriptors(ranks, mon
     def steps(pages):
         del messages[:], prefills[0].spy.batches[:]
         begin(prefills, decodes, range(pages)).assert_arrives()
-        return sorted(prefills[0].spy.batches), sum(m is not None for m in messages)
+        return sorted(prefills[0].spy.batches), sum(
+            not isinstance(m, WireQuestion | WireAnswer) for m in messages
+        )
 
     assert [steps(pages) for pages in (2, 1000, 2000)] == [([4], 6), ([2000], 6), ([1952, 2048], 6)]
 

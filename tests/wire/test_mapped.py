@@ -140,7 +140,7 @@ def test_a_request_is_one_launch_on_each_link_and_no_word_from_decode(
 
     begin(prefills, decodes, range(2000)).assert_arrives()
 
-    links, kinds = max(tp_sizes), [type(m).__name__ for m in said if m is not None]
+    links, kinds = max(tp_sizes), [type(m).__name__ for m in said]
     assert len(launches) == links
     assert sorted(kinds) == sorted(["Open", "Request", "Grant", "Offer", "Written", "Done"] * links)
     assert "Grant" not in kinds[kinds.index("Offer") :] or links > 1

@@ -87,10 +87,18 @@ class ConnectionFence(_Census):
         super().__init__()
         self._data_sockets = data_sockets
         self._claims: dict[str, Note] = {}
-        self._has_news = False
+        self._has_news = self._has_newcomer = False
 
     def hear(self, link: Downlink, note: bytes) -> None:
         self._claims[link.epoch], self._has_news = read_from_peer(note, Note), True
+        self._has_newcomer |= not link.is_open
+
+    def question(self) -> bytes | None:
+        """A new link's first note claims nothing. Unless it is asked once, and if it then
+        freezes, its connections would hold up the fences of other senders.
+        """
+        has_newcomer, self._has_newcomer = self._has_newcomer, False
+        return msgspec.msgpack.encode(self._census) if has_newcomer else super().question()
 
     def passed(self) -> list[Hold]:
         """Also forgets the senders that have no connection left, whenever one has been added."""

@@ -3,7 +3,7 @@
 from functools import partial
 
 from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
-from sgl_disagg_ext.protocol.doors import DoorReport
+from sgl_disagg_ext.protocol.doors import DoorReport, Rejection
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.states import Status
 from tests.protocol.simulation.checks import require
@@ -163,7 +163,7 @@ class Schedule:
             del sides[absent := rng.choice(list(sides))]
             if rng.random() < 0.5:
                 prefill.doors.note(
-                    DoorReport(absent.role, rejected=[(room, "too long")]), world.now
+                    DoorReport(absent.role, rejected=[Rejection(room, "too long")]), world.now
                 )
         for server, submit in sides.items():
             is_slow = self.calm and world.strikes("slow scheduler")
