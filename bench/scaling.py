@@ -8,6 +8,7 @@ import gc
 import logging
 import sys
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
@@ -59,20 +60,21 @@ def requests_in_line(count: int) -> Work:
 
 
 def busy_links(count: int) -> Work:
-    """Eight links belong to each server, and all of them compete for 127 slots."""
+    """Eight links belong to each server. At both sizes, there are more links than slots."""
 
     def work() -> None:
         rooms = [wire.offered(1, range(512))[1] for wire in wires]
         due.update({wire: wire for wire in wires})
         while due:
-            due.pop(next(iter(due))).write_once()
+            if (wire := due.popitem(last=False)[0]).write_once():
+                due[wire] = wire
         assert all(room.status is Status.SUCCESS for room in rooms)
 
     def note_frames(wire: Wire) -> None:
         send = (end := wire.downlink.control.connection).send
         end.send = lambda frame: (due.setdefault(wire, wire), send(frame))[1]
 
-    decode, due = Decode(slots=127), {}
+    decode, due = Decode(slots=127), OrderedDict()
     abouts = (About(server=str(number // 8)) for number in range(count))
     wires = [Wire(Prefill(slots=31, about=about), decode) for about in abouts]
     for wire in wires:
@@ -112,7 +114,7 @@ CASES = {
     "Requests that come before their links": (requests_before_their_links, 250),
     "Requests that await their DP rank": (requests_before_their_dp_rank, 300),
     "Requests in line for early grants": (requests_in_line, 250),
-    "Busy links": (busy_links, 52),
+    "Busy links": (busy_links, 208),
     "Fragmented tokens, packed": (partial(fragmented_tokens, rule="packed"), 50 * 2048),
     "Fragmented tokens, direct": (partial(fragmented_tokens, rule="direct"), 50 * 2048),
     "Failed rooms": (failed_rooms, 13_000),

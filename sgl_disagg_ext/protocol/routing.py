@@ -66,8 +66,9 @@ class Prefill:
     # For each DP rank that cannot be reached: why. It is tried again with the next topology.
     errors: dict[int, Failure] = field(default_factory=dict)
     is_looking_up: bool = False
-    # Until the next tick: whether its topology was asked for, and whether a look-up has failed.
+    # Since the last tick: its topology was asked for; a query was answered; a look-up has failed.
     was_fetched: bool = False
+    has_answered: bool = False
     is_paused: bool = False
     asker: Asker = field(default_factory=Asker)
 
@@ -99,7 +100,7 @@ class Routes:
 
     def tick(self) -> None:
         for prefill in list(self.prefills.values()):
-            prefill.is_paused = prefill.was_fetched = False
+            prefill.is_paused = prefill.was_fetched = prefill.has_answered = False
             prefill.waiting = {
                 dp_rank: left
                 for dp_rank, routes in prefill.waiting.items()
@@ -199,7 +200,8 @@ class Routes:
         halves = (OneSided(x.incoming.room, True, x.began, x.began) for x in undecided)
         work: Callable[[], Any]
         then: Callable[[Prefill, Any], None]
-        if prefill.waiting and (prefill.topology is None or has_errors) and not prefill.was_fetched:
+        is_awaited = any(prefill.waiting.values())
+        if is_awaited and (prefill.topology is None or has_errors) and not prefill.was_fetched:
             prefill.was_fetched = True
             work, then = partial(self._fetch, address), self._learn_topology
         elif prefill.topology is None:
@@ -257,10 +259,14 @@ class Routes:
             self._place(prefill, route)
 
     def _learn_dp_ranks(self, prefill: Prefill, found: dict[int, int]) -> None:
-        for route in prefill.waiting.pop(FIND_DP_RANK, ()):
+        undecided, is_news = prefill.waiting.get(FIND_DP_RANK, {}), not prefill.has_answered
+        prefill.has_answered = True
+        for route in [x for x in undecided if is_news or x.incoming.room in found]:
             if not route.incoming.ended:
-                route.dp_rank = found.get(route.incoming.room, route.dp_rank)
                 self._await_answer(route)
+            if route.incoming.room in found:
+                del undecided[route]
+                route.dp_rank = found[route.incoming.room] if route.dp_rank < 0 else route.dp_rank
                 self._place(prefill, route)
 
     def _learn_verdicts(self, prefill: Prefill, verdicts: Verdicts) -> None:
