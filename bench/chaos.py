@@ -65,6 +65,9 @@ class Chaos:
             side = network.sides[role]
             env = side["env"] | {
                 "SGL_DISAGG_PATH": path,
+                # With steps this small, only the shortest prompts go in one piece.
+                "SGL_DISAGG_LAYERWISE": 1,
+                "SGL_DISAGG_LAYER_STEP_KB": 4,
                 "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": TIMEOUT_SECONDS,
                 "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": TIMEOUT_SECONDS,
             }

@@ -10,11 +10,13 @@ import psutil
 import pytest
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient, direct_session
+from sgl_disagg_ext.bootstrap.lease import Lease
 from sgl_disagg_ext.layout.geometry import KV, Layout, Part, Position, Section, Stream
 from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import RankRecord, Registration, Serving
 from sgl_disagg_ext.settings import Settings
-from tests.bootstrap.service import KEY, OWNED
+from tests.bootstrap.service import KEY, OWNED, ranks
+from tests.waiting import wait_for
 
 COMMAND = [sys.executable, "-m", "sgl_disagg_ext.cli"]
 TOKEN = {"SGL_DISAGG_TOKEN": "s3cret"}
@@ -24,8 +26,8 @@ TOKEN = {"SGL_DISAGG_TOKEN": "s3cret"}
 def start():
     started = []
 
-    def daemon(host="127.0.0.1"):
-        command = [*COMMAND, "bootstrap", "--host", host, "--port", "0"]
+    def daemon(host="127.0.0.1", port=0):
+        command = [*COMMAND, "bootstrap", "--host", host, "--port", str(port)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, env=os.environ | TOKEN, **pipes))
         return started[-1], started[-1].stdout.readline().split()[-1]
@@ -90,3 +92,30 @@ def test_a_taken_port_and_an_absent_daemon_are_plain_errors(start):
     assert "cannot listen on" in second.stderr
     assert "cannot reach" in absent.stderr
     assert "Traceback" not in second.stderr + absent.stderr
+
+
+@pytest.mark.slow
+def test_512_leases_fill_a_restarted_daemon_again(start):
+    daemon, url = start()
+    settings, leases = Settings(bootstrap_url=url, token=TOKEN["SGL_DISAGG_TOKEN"]), []
+
+    def whole_servers():
+        return sum(instance.whole for instance in BootstrapClient(settings, 30).status(url))
+
+    try:
+        for server in range(64):
+            for registration in ranks(tp=8):
+                client = BootstrapClient(settings, 10, key=KEY)
+                client.instance_url = lambda name: f"{url}/v1/instances/{OWNED}{name}"
+                leases.append(Lease(client, str(server), registration))
+        wait_for(lambda: whole_servers() == 64, timeout=60)
+
+        daemon.kill()
+        daemon.wait()
+        restarted, _ = start(port=url.rpartition(":")[2])
+
+        wait_for(lambda: whole_servers() == 64, timeout=30)
+        assert restarted.poll() is None
+    finally:
+        for lease in leases:
+            lease.stop()
