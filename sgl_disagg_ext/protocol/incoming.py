@@ -94,7 +94,7 @@ class Download(Stateful):
     incoming: Incoming
     link: Downlink
     state: Stage = Stage.OPENED
-    attempt: Attempt = field(init=False)
+    attempt: Attempt = field(init=False, repr=False)
     grants: dict["IssuedGrant", None] = field(default_factory=dict)
     # For each band that has been asked about: whether the direct path suits its rows.
     goes_direct: dict[int, bool] = field(default_factory=dict)
@@ -129,7 +129,7 @@ class IssuedGrant(Stateful):
     issued: float
     state: GrantState = GrantState.ISSUED
     # The answer says these: where in the pool the bytes belong, and what the sender read.
-    target: Selection = field(init=False)
+    target: Selection = field(init=False, repr=False)
     source_digests: bytes = b""
 
     @property

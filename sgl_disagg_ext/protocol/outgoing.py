@@ -37,6 +37,7 @@ class Uplink(Direction):
         self.holder = holder_for(hello.server, peer, len(self.partners))
         self.aux = shared_aux(own.layout, peer.layout) if writes_aux(own, peer) else None
         self.uploads: dict[int, Upload] = {}
+        self.last_generation = -1
         # Grants with parts to write, in the order of their turns.
         self.turns: OrderedDict[HeldGrant, None] = OrderedDict()
         self.writes: set[Write] = set()
@@ -74,7 +75,7 @@ class Upload(Stateful):
     generation: int
     state: Stage = Stage.OPENED
     meeting: Meeting = field(init=False)
-    request: Request = field(init=False)
+    request: Request = field(init=False, repr=False)
     requested_at: float | None = None
     # From the match until the end.
     outgoing: Outgoing | None = None

@@ -110,9 +110,12 @@ class Sender:
         """Raises ProtocolError if the link can no longer be trusted."""
         match message:
             case m.Open(generation, room):
-                if generation in link.uploads or len(link.uploads) >= MAX_ROOMS:
+                if generation <= link.last_generation or len(link.uploads) >= MAX_ROOMS:
                     raise ProtocolError(f"generation {generation} cannot be opened")
-                link.uploads[generation] = Upload(link, generation)
+                link.uploads[generation], link.last_generation = (
+                    Upload(link, generation),
+                    generation,
+                )
                 self._join(room, link.uploads[generation])
             case m.Request() if upload := link.uploads.get(message.generation):
                 upload.become(Stage.REQUESTED)

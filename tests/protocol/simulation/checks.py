@@ -2,7 +2,7 @@
 
 
 class Violation(BaseException):
-    """Its text begins with the kind: late write, wrong bytes, stuck, leak or needless failure.
+    """Its text begins with the kind: late write, wrong bytes, stuck, leak, and so on.
 
     It is no `Exception`, because the shipped code turns those into a failed request or link.
     """

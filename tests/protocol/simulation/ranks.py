@@ -4,6 +4,8 @@ Nothing here decides anything about a request, a link or withheld memory. Every 
 and a receiver.
 """
 
+import sys
+
 import msgspec
 from msgspec.structs import replace
 
@@ -15,15 +17,18 @@ from sgl_disagg_ext.protocol.downlinks import Downlinks
 from sgl_disagg_ext.protocol.links import Links
 from sgl_disagg_ext.protocol.local import Local
 from sgl_disagg_ext.protocol.observer import Observer
+from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.routing import Routes
 from sgl_disagg_ext.protocol.sender import Sender
+from sgl_disagg_ext.protocol.timeline import seconds_covered
 from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.protocol.uplinks import Uplinks
 from sgl_disagg_ext.wire.base import SendersWord
 from sgl_disagg_ext.wire.mooncake import fences
 from tests.protocol.simulation.checks import require
 from tests.protocol.simulation.control import Connection
+from tests.protocol.simulation.lies import lies_for
 from tests.protocol.simulation.wire import Lane, Transfer
 from tests.protocol.simulation.world import Queue
 
@@ -41,13 +46,28 @@ class WatchedLinks(Links):
         super().__init__(rank.limits.peer_timeout)
         self._rank = rank
 
+    def refuse(self, link, why, replaced=False):
+        """`Links.read` turns any exception into a refusal, which must not hide a crash."""
+        error = sys.exc_info()[1]
+        require(error is None or isinstance(error, DisaggError), "crash", repr(error))
+        super().refuse(link, why, replaced)
+
     def send_unsent(self):
         for link in self.unsent:
-            link.outbox = [self._leaving(link, message) for message in link.outbox]
+            true, link.outbox = [self._leaving(link, message) for message in link.outbox], []
+            for message in true:
+                world, lies = (
+                    self._rank.world,
+                    "lie" in self._rank.world.faults and lies_for(message),
+                )
+                link.outbox += (
+                    world.rng.choice(lies) if lies and world.strikes("lie") else [message]
+                )
         super().send_unsent()
 
     def drop(self, link, why=None, replaced=False):
-        require(not why or why.cause not in ("protocol", "mismatch"), "needless failure", why)
+        is_blamed = why is not None and why.cause in ("protocol", "mismatch")
+        require(not is_blamed or self._rank.world.seen["lie"], "needless failure", why)
         self._rank.world.seen["overdue write"] += "WRITE_TIMEOUT" in str(why)
         super().drop(link, why, replaced)
 
@@ -254,6 +274,7 @@ class Receiving:
             slot = self.memory.staging.address(grant.run.start)
             self.memory.scatter(*grant.target, slot, self.requests[download.incoming])
         digests = self.memory.digests(*grant.target) if download.link.checksum else b""
+        grant.note("scatter", self.world.now, self.world.now)
         self.receiver.landed(grant, digests)
 
 
@@ -339,6 +360,13 @@ class Rank(Sending, Receiving, Observer):
 
     def moved(self, direct, size):
         self.world.seen["direct chunk" if direct else "packed chunk"] += 1
+
+    def ended(self, room):
+        now = self.world.now
+        steps = room.timeline.close(now, room.failure is None, isinstance(room, Outgoing))
+        require(all(step.start <= step.end <= now for step in steps), "wrong time", steps)
+        longest = max((step.end - step.start for step in steps), default=0)
+        require(longest <= seconds_covered(steps) + 1e-9, "wrong time", steps)
 
     def withdrew(self):
         self.world.seen["second attempt"] += 1

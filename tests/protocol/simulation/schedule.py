@@ -22,6 +22,8 @@ HARMFUL = {
     "misplaced probe": 0.1,
     "failed disconnect": 0.3,
     "corruption": 0.1,
+    "lie": 0.04,
+    "bad pages": 0.1,
     "cut": 0.6,
     "prefill abort": 0.5,
     "decode abort": 0.5,
@@ -81,7 +83,13 @@ class Schedule:
                 ended = [room for room in job.rooms.values() if room.ended]
                 causes = [room.failure.cause if room.failure else "success" for room in ended]
                 shared = sum(other.room == request.room for other in self.requests) > 1
-                require(shared or "mismatch" not in causes, "needless failure", "a mismatch")
+                require(
+                    shared or world.seen["lie"] or "mismatch" not in causes,
+                    "needless failure",
+                    "a mismatch",
+                )
+                is_own_fault = "internal" in causes and not world.seen["bad pages"]
+                require(not is_own_fault, "needless failure", "an internal error")
                 world.seen.update(causes)
         return world.seen
 

@@ -185,6 +185,9 @@ class Server:
         knows = request.relayed or rank.shard.position.pp_rank == self.pp - 1
         return request.aux if knows else {name: bytes(n) for name, n in models.AUX.items()}
 
+    def _maybe_bad(self, pages):
+        return [*pages, 0] if self.world.strikes("bad pages") else pages
+
     def _kill(self, ranks):
         for rank in ranks:
             rank.alive = False
@@ -230,6 +233,7 @@ class Server:
                     at = row * buffer.stride
                     block[at : at + buffer.stride] = buffer.row(request, position)
         pages, *states = [pages for pages, _ in placed.values()]
+        pages = self._maybe_bad(pages)
         if last:
             rank.sender.offer(outgoing, pages, stop - start, states, self.aux_of(rank, request))
         else:
@@ -242,7 +246,9 @@ class Server:
         placed |= self.allocate_states(rank, request)
         job.rows[rank] = {stream: rows for stream, (_, rows) in placed.items()}
         pages, *states = [pages for pages, _ in placed.values()]
-        rank.post(rank.receiver.request, job.rooms[rank], pages, states, request.prefix)
+        rank.post(
+            rank.receiver.request, job.rooms[rank], self._maybe_bad(pages), states, request.prefix
+        )
 
     def _verify(self, job, rank, incoming):
         request = job.request
