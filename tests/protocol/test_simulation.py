@@ -11,6 +11,7 @@ from sgl_disagg_ext.protocol import states
 from sgl_disagg_ext.protocol.doors import DoorLog
 from sgl_disagg_ext.protocol.downlinks import Downlinks
 from sgl_disagg_ext.protocol.incoming import Download, Incoming
+from sgl_disagg_ext.protocol.outgoing import HeldGrant, Uplink
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.source import Source
@@ -52,8 +53,8 @@ def run_schedules(seeds, layerwise=False):
 @pytest.mark.parametrize(
     "seeds",
     [
-        pytest.param(range(300), id="300"),
-        pytest.param(range(300, 2000), id="1700", marks=pytest.mark.slow),
+        pytest.param(range(700), id="700"),
+        pytest.param(range(700, 2000), id="1300", marks=pytest.mark.slow),
         pytest.param(range(2000, 22_000), id="20000", marks=pytest.mark.matrix),
     ],
 )
@@ -79,8 +80,9 @@ def test_the_schedules_take_every_step_between_states(monkeypatch):
     become, taken = states.Stateful.become, set()
 
     def noting(record, state):
-        taken.add((record.state, state))
+        old = record.state
         become(record, state)
+        taken.add((old, state))
 
     monkeypatch.setattr(states.Stateful, "become", noting)
     run_schedules(range(600))
@@ -172,15 +174,19 @@ def ignore_checksums(monkeypatch):
 
 
 def hide_an_abort_while_writing(monkeypatch):
-    fail = Sender.end
+    """Its answer would be "skipped" too, so that is taken away as well."""
+    send, give_up = Uplink.send, HeldGrant.give_up
 
-    def reticent(sender, meeting, why):
-        silent = [upload.link for upload in meeting.uploads if upload.link.writes]
-        fail(sender, meeting, why)
-        for control in (link.control for link in silent):
-            control.outbox = [x for x in control.outbox if not isinstance(x, m.Fail)]
+    def finish(held, outcome="skipped"):
+        if held.parts or not held.is_all_cut or outcome == "failed":
+            give_up(held, outcome)
 
-    monkeypatch.setattr(Sender, "end", reticent)
+    def reticent(link, message, *more, **named):
+        if not (isinstance(message, m.Fail) and link.writes):
+            send(link, message, *more, **named)
+
+    monkeypatch.setattr(Uplink, "send", reticent)
+    monkeypatch.setattr(HeldGrant, "give_up", finish)
 
 
 def keep_the_slot_of_a_skipped_write(monkeypatch):
@@ -213,9 +219,11 @@ def never_time_out(monkeypatch):
 # Few schedules show these, so the search begins at a seed that does. If the schedules change, it
 # goes on from there.
 FIRST_SEEDS = {
-    "take_a_failed_efa_write_for_a_finished_one": 1785,
-    "keep_what_the_first_attempt_wrote": 24,
-    "grant_again_while_the_first_attempt_can_land": 395,
+    "take_a_failed_efa_write_for_a_finished_one": 2353,
+    "keep_what_the_first_attempt_wrote": 124,
+    "grant_again_while_the_first_attempt_can_land": 67,
+    "overlook_a_connection_that_is_not_accepted_yet": 4395,
+    "hide_an_abort_while_writing": 147,
 }
 
 

@@ -97,11 +97,7 @@ class Listener:
 
     def _check_proof(self, guest: Connection, challenge: str, frame: bytes) -> None:
         try:
-            if (
-                len(frame) > PROOF_BYTES
-                or not (said := messages_in(frame))
-                or not isinstance(proof := said[0], m.Proof)
-            ):
+            if len(frame) > PROOF_BYTES or not isinstance(proof := messages_in(frame)[0], m.Proof):
                 raise ProtocolError("the peer did not begin with a proof of the token")
             theirs, ours = proofs(self._token, self._rank, challenge, proof.nonce)
             if not are_equal(proof.proof, theirs):

@@ -11,7 +11,13 @@ def lies_for(message):
     """Each is a list of messages."""
     match message:
         case m.Grant(chunk=chunk):
-            edges = {"band": 99}, {"stop_piece": 99}, {"stop": 0}, {"stop": FAR}
+            edges = (
+                {"band": 99},
+                {"stop_piece": 99},
+                {"stop": 0},
+                {"stop": FAR},
+                {"start": FAR, "stop": FAR + 1},
+            )
             changes = [{"chunk": replace(chunk, **each)} for each in edges]
             changes.append({"rows": b"\xff" * len(message.rows)} if chunk.direct else {"slot": FAR})
         case m.Offer(last=True) if message.stops:
