@@ -14,7 +14,7 @@ from bench.transfer.cells import Series
 from sgl_disagg_ext.cli.output import print_table
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.layout.regions import Region
-from sgl_disagg_ext.protocol.slots import SlotPool
+from sgl_disagg_ext.protocol.slots import Slots
 from sgl_disagg_ext.settings import MIB, Settings
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.wire.costs import NVLINK_COSTS
@@ -34,7 +34,7 @@ def chunk_sizes(cases: Iterable[Series], settings: Settings) -> list[int]:
     for case in cases:
         partners = max(case.prefill_tp, case.decode_tp) // min(case.prefill_tp, case.decode_tp)
         # The side with more ranks has one partner each, and the two sides agree on the smaller.
-        run = min(map(SlotPool(staging.slots).chunk_slots, (1, partners))) * staging.slot_bytes
+        run = min(map(Slots(staging.slots, staging.slot_bytes).chunk_bytes, (1, partners)))
         sizes.add(max(staging.slot_bytes, min(run, NVLINK_COSTS.chunks.packed_bytes)))
     return sorted(sizes)
 
