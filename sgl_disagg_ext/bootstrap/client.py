@@ -159,7 +159,11 @@ class BootstrapClient:
     def _send(self, method: str, url: str, data: bytes | None, challenge: str | None) -> _Reply:
         content, timeouts = bytearray(), (min(self._timeout, _CONNECT_SECONDS), self._timeout)
         at_daemon = bool(self._daemon and url.startswith(f"{self._daemon}/"))
-        shown, headers = without_password(url), {}
+        # Doors are spoken of only while something is slow, so that leaves no idle connection.
+        shown, headers = (
+            without_password(url),
+            {"Connection": "close"} if "/v1/doors/" in url else {},
+        )
         try:
             if challenge:
                 headers[schema.PROOF_HEADER] = schema.answer_to(challenge, self._settings.token)

@@ -51,7 +51,7 @@ class Decode(OnAdapter, DecodeAtFixedAddresses):
         return self.rooms[room].failure is not None
 
     def skip_the_fence(self):
-        self.rank._fence._disconnect = lambda adapters: None
+        self.rank.receiver.withheld.fence._disconnect = lambda adapters: None
 
 
 class Ranks:
