@@ -4,6 +4,9 @@ During a forward pass, that rests on a forecast of the request's pages. SGLang n
 only after the pass, when its prefix cache may have swapped them and given ours to another request.
 If they differ, a new attempt sends everything again. The receiver cannot finish before the last
 offer, which names true pages, so it never uses what a wrong forecast has sent.
+
+The cache's pages stay locked for the request, so a swap is never undone. Only a request that starts
+over can get its old pages back, and the caller then says that no forecast is to be trusted.
 """
 
 from collections.abc import Callable, Mapping, Sequence

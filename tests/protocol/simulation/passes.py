@@ -17,7 +17,7 @@ class LayeredPrefill:
         self._placed = {}
         self._pages = []
         self._starting_over = False
-        self._first = self._sent = self._computed = outgoing.prefix
+        self._first = self._sent = self._cached = self._computed = outgoing.prefix
 
     def begin(self):
         self._then(self._run_pass)
@@ -82,13 +82,20 @@ class LayeredPrefill:
         self._then(self._end_pass)
 
     def _swap(self, stream):
-        """The cache has these tokens already, so it frees our pages and gives us its own."""
+        """The cache has these tokens already, so it frees our pages and gives us its own.
+
+        Those stay locked for the request, so no token's page is swapped twice.
+        """
         memory, request, page = self._rank.memory, self._request, self._server.page
         pages, rows = self._placed[stream]
-        unsent = range(self._sent, self._computed)
+        unsent = range(max(self._sent, self._cached), self._computed)
+        if stream == "kv":
+            self._cached = self._computed
+            if not unsent:
+                return
         positions = unsent if stream == "kv" else request.needed(self._server.model, stream)
         theirs, moved = memory.allocate(stream, request, positions)
-        first = (self._sent - self._first) // page if stream == "kv" else 0
+        first = (unsent.start - self._first) // page if stream == "kv" else 0
         memory.free(stream, pages[first:])
         pages[first:] = theirs
         rows.update(moved)
