@@ -112,14 +112,20 @@ class Routes:
 
     def _await_answer(self, route: Route) -> None:
         """The heartbeat settings say how long prefill may be silent."""
-        limits, where = self._limits, f"prefill at {route.address}"
-        silence = self._local.now + limits.peer_timeout
-        detail = f"no answer within {limits.peer_timeout:.0f} s"
-        route.incoming.set_deadline(silence, partial(failure, "unreachable", detail, where))
-        if route.topology is not None:
-            detail = f"no DP rank took the request in {limits.waiting_timeout:g} s"
-            timeout = partial(failure, "timeout", detail, where)
-            route.incoming.shorten_deadline(route.began + limits.waiting_timeout, timeout)
+        silence = self._local.now + self._limits.peer_timeout
+        untaken = route.began + self._limits.waiting_timeout
+        if route.topology is not None and untaken <= silence:
+            route.incoming.set_deadline(untaken, partial(self._never_taken, route.address))
+        else:
+            route.incoming.set_deadline(silence, partial(self._never_answered, route.address))
+
+    def _never_taken(self, address: str) -> Failure:
+        detail = f"no DP rank took the request in {self._limits.waiting_timeout:g} s"
+        return failure("timeout", detail, f"prefill at {address}")
+
+    def _never_answered(self, address: str) -> Failure:
+        detail = f"no answer within {self._limits.peer_timeout:.0f} s"
+        return failure("unreachable", detail, f"prefill at {address}")
 
     def _place(self, prefill: Prefill, route: Route) -> None:
         route.topology = topology = prefill.topology
