@@ -21,14 +21,15 @@ def layout(row_tokens=1, opaque=False):
 
 
 @contextmanager
-def mock_pair(ranks=(0, 1), token=None, **shape):
+def mock_pair(ranks=(0, 1), token=None, dp_size=1, **shape):
     with ExitStack() as stack:
         bootstrap = BootstrapServer(LOOPBACK, 0, token, Identity(PROTOCOL_VERSION, OWNED)).start()
         stack.callback(bootstrap.stop)
         client, listeners = BootstrapClient(Settings(token=token), 30, key=KEY), []
         for rank in ranks:
             listeners.append(stack.enter_context(socket.create_server((LOOPBACK, 0))))
-            record = RankRecord(Position(tp_rank=rank), "a", *listeners[-1].getsockname())
+            position = Position(tp_rank=rank, dp_size=dp_size)
+            record = RankRecord(position, "a", *listeners[-1].getsockname())
             registration = Registration(PROTOCOL_VERSION, record, layout(**shape), Serving())
             client.register(client.instance_url(f"{LOOPBACK}:{bootstrap.port}"), registration)
         flags = {"tp_size": 2, "page_size": 16, "disaggregation_bootstrap_port": bootstrap.port}

@@ -73,6 +73,14 @@ def test_missing_ranks(ranks, words):
         assert_only_fault(examine(pair), "Topology", words)
 
 
+def test_a_missing_dp_rank_is_named_although_its_sibling_serves():
+    with mock_pair(dp_size=2) as pair:
+        checks = examine(pair)
+
+    assert_only_fault(checks, "Topology", "missing or stale in DP1")
+    assert checks["Request"].status == "ok"
+
+
 def test_a_closed_control_port():
     with mock_pair() as pair:
         pair.listeners[1].close()
