@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from sgl_disagg_ext.protocol import transitions
-
 REPOSITORY = Path(__file__).parents[1]
 PACKAGE = REPOSITORY / "sgl_disagg_ext"
 
@@ -44,17 +42,15 @@ def test_only_wire_names_a_mooncake_variable_or_loads_it():
     assert {file.parent.name for file in files} == {"mooncake"}
 
 
-def test_every_state_that_the_code_compares_with_is_in_a_table():
-    tables = [table for name, table in vars(transitions).items() if name.isupper()]
-    compared = {
-        constant.value
+def test_a_state_changes_only_through_its_table():
+    assigning = {
+        file.name
         for package in ("protocol", "transfer")
         for file in (PACKAGE / package).glob("*.py")
-        for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.Compare) and getattr(node.left, "attr", None) == "state"
-        for constant in ast.walk(node.comparators[0])
-        if isinstance(constant, ast.Constant)
+        for function in ast.walk(ast.parse(file.read_text()))
+        if isinstance(function, ast.FunctionDef) and function.name != "__init__"
+        for node in ast.walk(function)
+        if isinstance(node, ast.Attribute) and node.attr == "state" and type(node.ctx) is ast.Store
     }
 
-    assert len(compared) > 10
-    assert compared <= {state for table in tables for state in table}
+    assert assigning == {"states.py"}
