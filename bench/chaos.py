@@ -26,6 +26,9 @@ LONGEST_FAULT_SECONDS = 14
 # A request that takes longer has hung. Every timeout of the servers lies beyond it.
 HANG_SECONDS = 60
 TIMEOUT_SECONDS = 90
+WARM_UP_REQUESTS = 12
+# The threads that a burst of writes adds have retired after this long.
+SPARE_THREAD_SECONDS = 35
 FAULTS = ("restart", "freeze", "partition", "abort")
 
 
@@ -79,7 +82,7 @@ class Chaos:
         self._pairs = [Pair(*sides) for sides in product(self._prefills, self._decodes)]
 
     def run(self, seconds: float) -> list[str]:
-        self._ask_every_pair()
+        self._warm_up()
         baseline, end = self._resources(), time.monotonic() + seconds
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(self._keep_asking, n) for n in range(CLIENTS)]
@@ -94,6 +97,14 @@ class Chaos:
         self._require_baseline(baseline)
         print_table("What happened", ["Event", "Count"], sorted(self._counts.items()))
         return self._problems
+
+    def _warm_up(self) -> None:
+        """Mooncake opens a peer's four connections only as writes come to overlap."""
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            pairs = [pair for pair in self._pairs for _ in range(WARM_UP_REQUESTS)]
+            list(pool.map(lambda pair: self._ask(pair, len(self._prompts) - 1), pairs))
+        time.sleep(SPARE_THREAD_SECONDS)
+        self._ask_every_pair()
 
     def _strike(self, fault: str) -> None:
         side = self._rng.choice((self._prefills, self._decodes))

@@ -1,6 +1,7 @@
-"""Talks to bootstrap services over kept-alive connections. Every call blocks."""
+"""Talks to bootstrap services. Every call blocks."""
 
 import re
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -25,6 +26,9 @@ _MAX_REPLY_BYTES = 32 << 20
 _CONNECT_SECONDS = 5.0
 _CHALLENGE = re.compile(r"[0-9a-f]{64} (?P<address>([\d.]+|\[[\w:.%]+\]):\d{1,5})")
 _MOST_CHALLENGES = 4096
+# Only these calls come often enough to keep a connection. Any other's would lie idle until the
+# service closed it, and its socket would stay open here for good.
+_FREQUENT = ("/renewals", "/register_dp_rank", "/query_dp_ranks")
 
 
 class _Reply(NamedTuple):
@@ -60,8 +64,7 @@ class BootstrapClient:
         self._daemon = settings.bootstrap_url and settings.bootstrap_url.rstrip("/")
         self._timeout = timeout
         self._session = direct_session()
-        if key:
-            self._session.headers[schema.KEY_HEADER] = key
+        self._headers = {schema.KEY_HEADER: key} if key else {}
         # The last challenge of each service, by the host and port that it is known by.
         self._challenges: dict[str | None, str] = {}
 
@@ -159,11 +162,7 @@ class BootstrapClient:
     def _send(self, method: str, url: str, data: bytes | None, challenge: str | None) -> _Reply:
         content, timeouts = bytearray(), (min(self._timeout, _CONNECT_SECONDS), self._timeout)
         at_daemon = bool(self._daemon and url.startswith(f"{self._daemon}/"))
-        # Doors are spoken of only while something is slow, so that leaves no idle connection.
-        shown, headers = (
-            without_password(url),
-            {"Connection": "close"} if "/v1/doors/" in url else {},
-        )
+        shown, headers = without_password(url), dict(self._headers)
         try:
             if challenge:
                 headers[schema.PROOF_HEADER] = schema.answer_to(challenge, self._settings.token)
@@ -171,15 +170,18 @@ class BootstrapClient:
                 self._require_allowed(url)
                 if challenge and (own := _at_own_address(url, challenge)) != url:
                     url, shown = own, f"{shown}, which gives its own address as {own},"
-            with self._session.request(
-                method,
-                url,
-                data=data,
-                headers=headers,
-                timeout=timeouts,
-                allow_redirects=False,
-                stream=True,
-            ) as response:
+            with (
+                nullcontext(self._session) if url.endswith(_FREQUENT) else direct_session() as http,
+                http.request(
+                    method,
+                    url,
+                    data=data,
+                    headers=headers,
+                    timeout=timeouts,
+                    allow_redirects=False,
+                    stream=True,
+                ) as response,
+            ):
                 for block in response.iter_content(1 << 16):
                     content += block
                     if len(content) > _MAX_REPLY_BYTES:

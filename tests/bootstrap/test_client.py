@@ -3,6 +3,7 @@
 import io
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import requests
 from requests.adapters import BaseAdapter
@@ -13,6 +14,7 @@ from sgl_disagg_ext.bootstrap import client as client_module
 from sgl_disagg_ext.bootstrap.client import BootstrapClient, BootstrapError, Unavailable
 from sgl_disagg_ext.bootstrap.guard import problem
 from sgl_disagg_ext.bootstrap.schema import TOKEN_REFUSAL
+from sgl_disagg_ext.bootstrap.server import BootstrapServer
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.topology import Identity
@@ -121,3 +123,21 @@ def test_no_error_shows_the_password_of_the_daemons_url(listeners, url):
         assert "hunter2" not in repr(settings)
         BootstrapClient(settings, 1).topology(PREFILL)
     assert "hunter2" not in str(raised.value)
+
+
+def test_only_a_frequent_call_leaves_a_connection_open():
+    server = BootstrapServer("127.0.0.1", 0, identity=Identity(PROTOCOL_VERSION, "a", False))
+    ours, address = client(), f"127.0.0.1:{server.start().port}"
+
+    def connections():
+        every = psutil.Process().net_connections("tcp")
+        return sum(bool(each.raddr) and each.raddr.port == server.port for each in every)
+
+    try:
+        ours.identity(address)
+        assert connections() == 0
+        for _ in range(3):
+            ours.query_dp_ranks(address, [1])
+        assert connections() == 1
+    finally:
+        server.stop()
