@@ -1,16 +1,24 @@
 """Versioned JSONL files that are written a line at a time and survive being cut off."""
 
+import contextlib
+import logging
+import os
+import secrets
+import shutil
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.workload.textfile import InputError, read_text
 
+logger = logging.getLogger(__name__)
+
 MAX_STORED_BYTES = 2**30
 
 Header = TypeVar("Header")
+_Self = TypeVar("_Self", bound="_Draft")
 
 
 class Format(msgspec.Struct, frozen=True):
@@ -27,6 +35,12 @@ def check_writable(path: Path, overwrite: bool) -> None:
             raise DisaggError(f"{path} exists; choose another name, or pass --overwrite")
         if not path.parent.is_dir():
             raise DisaggError(f"cannot write {path}: the folder {path.parent} does not exist")
+        # A rename would replace even a file that is protected, and needs a writable folder.
+        needed = [path] if path.exists() else []
+        if path.is_file() or not path.exists():
+            needed.append(path.resolve().parent)
+        if denied := [place for place in needed if not os.access(place, os.W_OK)]:
+            raise DisaggError(f"cannot write {path}: {denied[0]} is read-only")
     except OSError as error:
         raise _write_error(path, error) from None
 
@@ -41,40 +55,89 @@ def check_distinct(outputs: list[Path], inputs: list[Path]) -> None:
 
 
 def write_text(path: Path, text: str, overwrite: bool) -> None:
-    check_writable(path, overwrite)
-    try:
-        with path.open("w" if overwrite else "x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise _write_error(path, error) from None
+    with _Draft(path, overwrite) as draft:
+        try:
+            draft.append(text.encode(errors="backslashreplace"))
+            draft.finish()
+        except BaseException:
+            draft.discard()
+            raise
 
 
 def _write_error(path: Path, error: OSError) -> DisaggError:
     return DisaggError(f"cannot write {path}: {error.strerror}")
 
 
-class RecordWriter:
-    """Each record is with the operating system by the time `write` returns."""
+class _Draft:
+    """A file that is being written. An older one of its name is untouched until `finish`."""
 
-    def __init__(self, path: Path, kind: Format, header: object, overwrite: bool) -> None:
+    def __init__(self, path: Path, overwrite: bool) -> None:
         check_writable(path, overwrite)
-        self._path = path
+        self.path = path
+        """Where the bytes are now."""
+        self._destination = path
         try:
-            self._file: IO[bytes] = path.open("wb" if overwrite else "xb", buffering=0)
+            if path.is_file():
+                # Beside the file that a link points to, as a rename cannot cross file systems.
+                old = path.resolve()
+                name = f"{old.stem[:40]}.partial-{secrets.token_hex(4)}{old.suffix[:10]}"
+                self.path = old.with_name(name)
+            # A device or a pipe is written to, never replaced.
+            self._file = self.path.open("wb" if overwrite else "xb", buffering=0)
+            if self.path != path:
+                with contextlib.suppress(OSError):  # Some file systems have no modes.
+                    shutil.copymode(path, self.path)
         except OSError as error:
             raise _write_error(path, error) from None
-        self.write(msgspec.to_builtins(kind) | msgspec.to_builtins(header))
 
-    def write(self, record: object) -> None:
-        line = msgspec.json.encode(record) + b"\n"
+    def append(self, data: bytes) -> None:
         try:
-            while line:
-                line = line[self._file.write(line) :]
+            while data:
+                data = data[self._file.write(data) :]
         except OSError as error:
-            raise _write_error(self._path, error) from None
+            raise _write_error(self.path, error) from None
+
+    def finish(self) -> None:
+        """Declares the file whole, which puts it in the older one's place."""
+        if self.path == self._destination:
+            return
+        try:
+            os.fsync(self._file.fileno())
+            self.path.replace(self._destination.resolve())
+        except OSError as error:
+            raise _write_error(self._destination, error) from None
+        self.path = self._destination
+
+    def discard(self) -> None:
+        """Removes what was written, where part of a file is of no use."""
+        if self.path.is_file():
+            self.path.resolve().unlink()
 
     def close(self) -> None:
         self._file.close()
+        if self.path != self._destination and self.path.exists():
+            logger.warning(
+                "%s is unchanged, because the new file is not whole. That one is %s.",
+                self._destination,
+                self.path,
+            )
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class RecordWriter(_Draft):
+    """Each record is with the operating system by the time `write` returns."""
+
+    def __init__(self, path: Path, kind: Format, header: object, overwrite: bool) -> None:
+        super().__init__(path, overwrite)
+        self.write(msgspec.to_builtins(kind) | msgspec.to_builtins(header))
+
+    def write(self, record: object) -> None:
+        self.append(msgspec.json.encode(record) + b"\n")
 
 
 def read_records(
