@@ -44,7 +44,28 @@ def test_mooncakes_units_need_no_flag(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_warns_of_fractional_times_and_of_ids_that_fit_no_block(tmp_path, caplog):
-    assert replay(tmp_path, 1400, 8) == (0.06, 1024)
-    assert "--time-unit s" in caplog.text
-    assert "--block-tokens" in caplog.text
+@pytest.mark.parametrize("ticks", [1, 10**3, 10**6, 10**9])
+@pytest.mark.parametrize("ids", [3, 88])
+def test_times_since_1970_show_their_own_unit(tmp_path, ticks, ids):
+    times = (1_750_000_000 * ticks, 1_750_000_060 * ticks)
+    assert replay(tmp_path, 1400, ids, times)[0] == pytest.approx(60)
+
+
+@pytest.mark.parametrize(
+    ("times", "doubt", "unit", "seconds"),
+    [
+        ((1.5, 61.5), "fractional timestamps", "s", 60),
+        ((0, 2), "2 requests in 0.002 s", "s", 2),
+        ((0, 500_000), "2 requests in 500 s", "us", 0.5),
+    ],
+)
+def test_asks_for_the_unit_where_milliseconds_are_unlikely(tmp_path, times, doubt, unit, seconds):
+    with pytest.raises(DisaggError, match=f"{doubt}.*Pass --time-unit"):
+        replay(tmp_path, 1400, 3, times)
+    assert replay(tmp_path, 1400, 3, times, time_unit=unit)[0] == seconds
+
+
+def test_asks_for_the_block_size_when_none_fits(tmp_path):
+    with pytest.raises(DisaggError, match=r"more hash_ids.*Pass --block-tokens"):
+        replay(tmp_path, 1400, 8, time_unit="s")
+    assert replay(tmp_path, 1400, 8, time_unit="s", block_tokens=175) == (60, 350)

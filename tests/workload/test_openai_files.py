@@ -44,6 +44,19 @@ def write(tmp_path):
             {"messages": [USER, ANSWER], "continue_final_message": True},
             {"messages": [USER, ANSWER], "continue_final_message": True},
         ),
+        ({"messages": [USER], "text": "<user>Hi<bot>Hello"}, {"messages": [USER]}),
+        ({"text": "Hi", "lora_path": "a"}, {"prompt": "Hi", "lora_path": "a"}),
+        (
+            {"prompt": "Hi", "max_tokens": 3, "stop": "\n", "temperature": 0},
+            {"prompt": "Hi", "max_tokens": 3, "stop": "\n", "temperature": 0},
+        ),
+        (
+            {"input_ids": [1], "sampling_params": {"max_new_tokens": 3, "top_k": 2}},
+            {"prompt": [1], "max_tokens": 3, "top_k": 2},
+        ),
+        ({"prompt": "Hi", "system": "Be brief."}, {"messages": [SYSTEM, USER]}),
+        ({"question": "Hi", "system_prompt": "Be brief."}, {"messages": [SYSTEM, USER]}),
+        ({"prompt": "Hi", "tools": TOOLS}, {"messages": [USER], "tools": TOOLS}),
         (batch(messages=[USER, ANSWER], priority=3), {"messages": [USER, ANSWER], "priority": 3}),
         (batch("/chat/completions", messages=[USER], stream=False, rid="a"), {"messages": [USER]}),
         (batch("/v1/completions", prompt=[1, 2], model="m"), {"prompt": [1, 2], "model": "m"}),
@@ -54,10 +67,37 @@ def test_a_record_gives_the_request_that_it_stands_for(write, record, body):
     assert prompt.content.body == body
 
 
-def test_a_prompt_beside_a_conversation_wins_unless_the_field_is_named(write):
-    path = write({"prompt": "Hi there", "messages": [USER]})
-    assert read_prompts(path)[0].content == "Hi there"
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"instruction": "When?", "context": "In May.", "response": "May"}, "When?\n\nIn May."),
+        ({"instruction": "When?", "context": "", "response": "May"}, "When?"),
+        ({"context": "In May.", "question": "When?", "answers": {}}, "In May.\n\nWhen?"),
+        ({"passage": "In May.", "question": "In June?"}, "In May.\n\nIn June?"),
+        ({"prompt": "In May. When?", "context": "In May.", "question": "When?"}, "In May. When?"),
+        (
+            {"instruction": "Add.", "input": "1 2", "text": "Task:\n\nAdd.\n\nOn 1 2\n\nIs 3"},
+            "Add.\n\n1 2",
+        ),
+        ({"prompt": "Hi", "messages": [USER, ANSWER]}, "Hi"),
+        ({"prompt": "", "text": "Hi", "system": "", "images": []}, "Hi"),
+    ],
+)
+def test_a_data_sets_record_is_sent_whole_and_without_its_answer(write, record, text):
+    assert read_prompts(write(record))[0].content == text
+
+
+def test_a_named_field_settles_which_of_two_is_sent(write, caplog):
+    path = write({"prompt": "Bye", "messages": [USER]})
+    assert read_prompts(path, "prompt")[0].content == "Bye"
+    assert "not sent: 'messages'" in caplog.text
     assert read_prompts(path, "messages")[0].content.body == {"messages": [USER]}
+
+
+def test_each_unknown_field_is_named_once(write, caplog):
+    read_prompts(write({"id": 1, "prompt": "a", "max_toknes": 2}, {"prompt": "b", "topic": "c"}))
+    (warning,) = caplog.messages
+    assert warning.endswith("not sent: 'max_toknes', 'topic'")
 
 
 def test_each_prompt_of_a_completion_is_a_request(write):
@@ -83,6 +123,20 @@ def test_each_prompt_of_a_completion_is_a_request(write):
         (batch("/v1/completions", prompt=["a", " "]), "the prompt is empty"),
         (batch(messages=[USER], n=2), "n is 2"),
         (batch(messages=[USER], max_tokens=0), "max_tokens must be a whole number above 0"),
+        ({"text": "a", "image_data": "cat.png"}, "image_data cannot be sent"),
+        ({"messages": [USER], "images": ["cat.png"]}, "images cannot be sent"),
+        ({"text": "a", "sampling_params": {"beam_width": 2}}, "'beam_width' cannot be sent"),
+        ({"text": "a", "max_tokens": 1, "max_new_tokens": 2}, "max_tokens is given twice"),
+        ({"input_ids": [1], "system": "a"}, "system can be sent only with a prompt of text"),
+        ({"messages": [SYSTEM, USER], "system": "Be long."}, "system differs"),
+        ({"messages": [USER], "suffix": "a"}, "suffix cannot be sent with a chat"),
+        ({"messages": [USER], "context": "In May."}, "has context beside messages"),
+        ({"prompt": "Hi", "messages": [SYSTEM, USER]}, "has messages beside prompt"),
+        ({"question": "Which?", "choices": ["a", "b"]}, "has choices beside .*--prompt-field"),
+        ({"question": "When?", "text": "In May."}, "has text beside question"),
+        ({"question": "When?", "context": {"title": ["May"]}}, "has context beside question"),
+        ({"instruction": "Go on.", "history": [["a", "b"]]}, "has history beside"),
+        (batch(messages=[USER]) | {"max_tokens": 2}, "max_tokens is outside the body"),
         ({"title": "a", "body": "b"}, "no prompt under"),
     ],
 )

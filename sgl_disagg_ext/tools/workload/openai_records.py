@@ -9,18 +9,8 @@ from sgl_disagg_ext.tools.workload.openai_request import (
     COMPLETIONS_PATH,
     OpenAiRequest,
 )
+from sgl_disagg_ext.tools.workload.record_fields import CHAT_ONLY, COMPLETION_ONLY
 
-# The fields beside a conversation that belong to its request. Any others describe the record.
-_CHAT_SETTINGS = frozenset(
-    {
-        *("model", "max_tokens", "max_completion_tokens", "min_tokens", "n"),
-        *("stop", "stop_token_ids", "ignore_eos", "seed", "temperature", "top_p", "top_k", "min_p"),
-        *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
-        *("logprobs", "top_logprobs", "response_format", "regex", "ebnf", "lora_path"),
-        *("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call"),
-        *("reasoning_effort", "chat_template_kwargs", "continue_final_message"),
-    }
-)
 # These say how a request travels, which the command and the router decide.
 _TRANSPORT_FIELDS = frozenset(
     {"stream", "stream_options", "rid", "bootstrap_host", "bootstrap_port", "bootstrap_room"}
@@ -41,19 +31,40 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
-def chat_request(conversation: Any, record: dict[str, Any]) -> OpenAiRequest:
+def text_request(prompt: Any, settings: dict[str, Any]) -> OpenAiRequest:
+    """A completion, or else a chat of one message, if a setting exists only for chats."""
+    for_chat = sorted(settings.keys() & {"system", *CHAT_ONLY})
+    if not for_chat:
+        return _request({"prompt": prompt, **settings})
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise ValueError(f"{for_chat[0]} can be sent only with a prompt of text")
+    return chat_request([{"role": "user", "content": prompt}], settings)
+
+
+def chat_request(conversation: Any, settings: dict[str, Any]) -> OpenAiRequest:
     """A training example ends with the answer that the model should give, which is left out."""
     messages = _messages(conversation)
     while messages and messages[-1]["role"] == "assistant":
-        if record.get("continue_final_message") or messages[-1].get("prefix"):
+        if settings.get("continue_final_message") or messages[-1].get("prefix"):
             break  # The model is asked to continue this message.
         messages.pop()
     if not messages:
         raise ValueError("the conversation has only the assistant's messages")
-    if record.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": record["system"]})
-    settings = {name: value for name, value in record.items() if name in _CHAT_SETTINGS}
-    return _request({"messages": messages, **settings})
+    if misplaced := sorted(settings.keys() & COMPLETION_ONLY):
+        raise ValueError(f"{misplaced[0]} cannot be sent with a chat; remove it")
+    body = {"messages": messages, **settings}
+    if system := body.pop("system", None):
+        if messages[0]["role"] != "system":
+            messages.insert(0, _message(0, {"role": "system", "content": system}))
+        elif messages[0]["content"] != system:
+            raise ValueError("system differs from the conversation's own system message")
+    return _request(body)
+
+
+def request_count(record: Any) -> int:
+    """How many requests a record of any shape stands for."""
+    body = given_fields(record).get("body") if isinstance(record, dict) else None
+    return len(_listed(given_fields(body).get("prompt"))) if isinstance(body, dict) else 1
 
 
 def batch_requests(line: dict[str, Any]) -> list[OpenAiRequest]:
@@ -70,10 +81,12 @@ def batch_requests(line: dict[str, Any]) -> list[OpenAiRequest]:
         raise ValueError(f"the body of a request to {url} must have {wanted}, and no {unwanted}")
     if is_chat:
         return [_request(body | {"messages": _messages(body["messages"])})]
-    prompts = body["prompt"]
-    if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
-        prompts = [prompts]
-    return [_request(body | {"prompt": prompt}) for prompt in prompts]
+    return [_request(body | {"prompt": prompt}) for prompt in _listed(body["prompt"])]
+
+
+def _listed(prompts: Any) -> list[Any]:
+    is_several = isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)
+    return prompts if is_several else [prompts]
 
 
 def _messages(conversation: Any) -> list[dict[str, Any]]:

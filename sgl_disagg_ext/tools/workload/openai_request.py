@@ -7,6 +7,7 @@ import msgspec
 GENERATE_PATH = "/generate"
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
+MAX_DEPTH = 100
 
 # The router refuses a completion that names no model, and SGLang takes this name for its own.
 _DEFAULT_MODEL = "default"
@@ -15,6 +16,20 @@ _DEFAULT_MODEL = "default"
 class OpenAiRequest(msgspec.Struct, frozen=True):
     body: dict[str, Any]
     """It has either `messages` or a `prompt`."""
+
+    def __post_init__(self) -> None:
+        messages = self.body.get("messages", [])
+        if not isinstance(messages, list) or not (messages or "prompt" in self.body):
+            raise ValueError("a request needs a prompt or a list of messages")
+        if not all(isinstance(message, dict) and "role" in message for message in messages):
+            raise ValueError("each message needs a role")
+        level: list[Any] = [self.body]
+        for _ in range(MAX_DEPTH):
+            inner = (value.values() if isinstance(value, dict) else value for value in level)
+            level = [item for items in inner for item in items if isinstance(item, (dict, list))]
+            if not level:
+                return
+        raise ValueError(f"nested more deeply than the limit of {MAX_DEPTH} levels")
 
     @property
     def is_chat(self) -> bool:

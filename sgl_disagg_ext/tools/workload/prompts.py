@@ -1,5 +1,6 @@
 """Prompt files: JSONL, a JSON array, or plain text with one prompt a line."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -7,22 +8,38 @@ from typing import Annotated, Any
 
 import msgspec
 
+from sgl_disagg_ext.tools.workload.file_kinds import structured_kind
+from sgl_disagg_ext.tools.workload.jsonfile import parse_records, split_records
 from sgl_disagg_ext.tools.workload.openai_records import (
-    batch_requests,
     chat_request,
     given_fields,
     is_conversation,
+    request_count,
 )
 from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
-from sgl_disagg_ext.tools.workload.textfile import MAX_RECORDS, InputError, json_records, read_text
-
-PROMPT_FIELDS = ("prompt", "question", "text", "instruction", "input", "input_ids", "messages")
+from sgl_disagg_ext.tools.workload.prompt_records import PROMPT_FIELDS, take_prompts
+from sgl_disagg_ext.tools.workload.record_fields import warn_of_unsent
+from sgl_disagg_ext.tools.workload.textfile import (
+    MAX_RECORDS,
+    InputError,
+    Line,
+    filled_lines,
+    peek,
+    read_blocks,
+)
 
 Content = str | list[int]
 
 _TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
 # Narrow enough that a plain prompt such as "[INST] Hello" is not taken for JSON.
-_STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
+_STARTS_AS_JSON = re.compile(
+    r"""(\[\s*)*\{\s*" | (\[\s*)+" | \[\s*\[\s*\d  # An object, or an array
+    | \[[\d, ]+\][ ]*(\n|$)                        # A line of token ids
+    | ("(\\.|[^"\\\n])*"(\n+|$)){2}                # Lines of strings
+    """,
+    re.VERBOSE,
+)
+_COLUMNS = (*PROMPT_FIELDS, "prompts", "questions", "query", "timestamp")
 
 
 class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -39,74 +56,49 @@ class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
 def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
     """Every prompt of the file. One bad record refuses the whole file."""
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        raise InputError(path, "tables are not read; save it as JSONL, or as one prompt a line")
-    text = read_text(path)
-    if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
-        prompts = []
-        for line, record in json_records(path, text):
-            try:
-                prompts += _from_record(record, field, f"{path.name}:{line}")
-            except ValueError as error:
-                raise InputError(path, str(error), line) from None
+    field = field.strip().lower() if field else None
+    head, blocks = peek(read_blocks(path))
+    if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(head):
+        prompts = _from_records(path, list(split_records(path, head, blocks)), field)
+    elif kind := structured_kind(suffix, head, _COLUMNS):
+        raise InputError(path, f"looks like {kind}, not one prompt a line; save it as JSONL")
+    elif field:
+        raise InputError(path, "is not JSON, so it has no field for --prompt-field to name")
     else:
-        prompts = _from_lines(path, text)
+        name, lines = path.name, list(filled_lines(path, blocks))
+        prompts = [Prompt(text.strip(), f"{name}:{line}") for line, text in lines]
     if not prompts:
         raise InputError(path, "holds no prompts")
     return prompts
 
 
-def _from_lines(path: Path, text: str) -> list[Prompt]:
-    if text.count("\n") > MAX_RECORDS:
-        raise InputError(path, f"more than the limit of {MAX_RECORDS:,} lines")
-    # Not splitlines(): a form feed or U+2028 inside a prompt does not end its line.
-    lines = (line.strip("\ufeff\x1a").strip() for line in text.split("\n"))
-    return [Prompt(line, f"{path.name}:{number}") for number, line in enumerate(lines, 1) if line]
+def _from_records(path: Path, records: list[Line], field: str | None) -> list[Prompt]:
+    # Counting is much quicker than making the requests, so it comes first.
+    counts = (request_count(record) for _, record in parse_records(path, records))
+    if any(total > MAX_RECORDS for total in itertools.accumulate(counts)):
+        raise InputError(path, f"more than the limit of {MAX_RECORDS:,} prompts")
+    prompts = []
+    unsent: set[str] = set()
+    for line, record in parse_records(path, records):
+        try:
+            prompts += _from_record(record, field, f"{path.name}:{line}", unsent)
+        except ValueError as error:
+            raise InputError(path, str(error), line) from None
+        except RecursionError:
+            raise InputError(path, "nested too deeply", line) from None
+    warn_of_unsent(path, unsent)
+    return prompts
 
 
-def _from_record(record: Any, field: str | None, origin: str) -> list[Prompt]:
+def _from_record(record: Any, field: str | None, origin: str, unsent: set[str]) -> list[Prompt]:
     if not isinstance(record, dict):
         value = chat_request(record, {}) if is_conversation(record) else record
         return [Prompt(_checked(value), origin)]
-    present = given_fields(record)
-    answer = _text(str(present["answer"])) if "answer" in present else None
-    return [Prompt(_checked(value), origin, answer) for value in _prompts_of(present, field)]
-
-
-def _prompts_of(record: dict[str, Any], field: str | None) -> list[Any]:
-    wanted = (field.strip().lower(),) if field else PROMPT_FIELDS
-    name = next((name for name in wanted if name in record), None)
-    if name in (None, "body") and isinstance(record.get("body"), dict):
-        return batch_requests(record)
-    if name is None and "role" in record and "content" in record:
-        raise ValueError('this is a single message; write each chat as {"messages": [...]}')
-    if name is None:
-        raise ValueError(
-            f"no prompt under {', '.join(wanted)}; this record has "
-            f"{', '.join(list(record)[:10]) or 'no values'}. Name the field with --prompt-field"
-        )
-    if name == "instruction":
-        return [_alpaca_prompt(record, named=bool(field))]
-    value = record[name]
-    # Text under `messages` is a plain prompt only if the user has named that field.
-    if is_conversation(value) or (name == "messages" and not field):
-        return [chat_request(value, record)]
-    return [value]
-
-
-def _alpaca_prompt(record: dict[str, Any], named: bool) -> Any:
-    """The instruction, then the input that it is about. Either may be blank.
-
-    A record with `input_ids` in place of `input` has been tokenized, so the ids are its whole
-    prompt, unless the user has `named` the instruction as the field to read.
-    """
-    if not named and "input" not in record and "input_ids" in record:
-        return record["input_ids"]
-    parts = (record["instruction"], record.get("input", ""))
-    for part in parts:
-        if not isinstance(part, str):
-            return part  # Token ids are a whole prompt, and the caller refuses anything else.
-    return "\n\n".join(part for part in parts if part.strip())
+    fields = given_fields(record)
+    answer = _text(str(fields["answer"])) if "answer" in fields else None
+    prompts = [Prompt(_checked(value), origin, answer) for value in take_prompts(fields, field)]
+    unsent.update(fields)
+    return prompts
 
 
 def _checked(value: Any) -> Content | OpenAiRequest:

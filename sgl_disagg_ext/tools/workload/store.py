@@ -1,21 +1,33 @@
 """Versioned JSONL files that are written a line at a time and survive being cut off."""
 
 import contextlib
+import itertools
 import logging
 import os
 import secrets
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools.workload.textfile import InputError, read_text
+from sgl_disagg_ext.tools.workload.textfile import (
+    MAX_LINES,
+    InputError,
+    filled_lines,
+    line_batches,
+    read_blocks,
+)
 
 logger = logging.getLogger(__name__)
 
 MAX_STORED_BYTES = 2**30
+MAX_STORED_RECORD_SIZE = 64 * 2**20
+
+# No text that is read holds this character.
+_END = "\0"
 
 Header = TypeVar("Header")
 _Self = TypeVar("_Self", bound="_Draft")
@@ -144,17 +156,28 @@ def read_records(
     path: Path, kind: Format, header_type: type[Header], record_type: Any
 ) -> tuple[Header, list[Any]]:
     """The header and the records. A last line that a crash cut short is left out."""
-    text = read_text(path, MAX_STORED_BYTES, may_be_cut=True)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    _check_format(path, kind, lines[0][1] if lines else "")
-    decoded = []
-    for position, (number, line) in enumerate(lines):
+    blocks = partial(read_blocks, path, MAX_STORED_BYTES, may_be_cut=True)
+    if os.path.isfile(path):
+        # Meets any limit before time and memory go into records. A pipe can be read only once.
+        for _ in line_batches(path, blocks(), MAX_STORED_RECORD_SIZE):
+            pass
+    # The mark after the text shows whether the last line has its newline.
+    marked = itertools.chain(blocks(), [_END])
+    decoder = msgspec.json.Decoder(header_type)
+    decoded: list[Any] = []
+    for number, line in filled_lines(path, marked, MAX_LINES + 1, MAX_STORED_RECORD_SIZE):
+        text = line.removesuffix(_END).rstrip("\x1a")
+        if not decoded:
+            _check_format(path, kind, text)
         try:
-            decoded.append(msgspec.json.decode(line, type=record_type if position else header_type))
+            decoded.append(decoder.decode(text))
         except msgspec.DecodeError as error:
-            cut_short = not isinstance(error, msgspec.ValidationError) and not text.endswith("\n")
-            if not (cut_short and position == len(lines) - 1):
+            if isinstance(error, msgspec.ValidationError) or not line.endswith(_END):
                 raise InputError(path, f"damaged record: {error}", number) from None
+        except RecursionError:
+            raise InputError(path, "damaged record: nested too deeply", number) from None
+        if len(decoded) == 1:
+            decoder = msgspec.json.Decoder(record_type)
     return decoded[0], decoded[1:]
 
 
@@ -165,6 +188,8 @@ def _check_format(path: Path, kind: Format, first_line: str) -> None:
         raise InputError(path, f"not a {kind.format} file: line 1 is not its header") from None
     if found.format != kind.format:
         raise InputError(path, f"is a {found.format} file, not a {kind.format} file")
+    if found.version < 1:
+        raise InputError(path, f"has format version {found.version}, which no release writes")
     if found.version > kind.version:
         raise InputError(
             path,

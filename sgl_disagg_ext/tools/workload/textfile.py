@@ -1,26 +1,26 @@
-"""Reads text and JSON files as editors, shells and spreadsheets save them."""
+"""Reads text files within limits, a block or a line at a time."""
 
-import codecs
-import json
-import re
-from collections.abc import Iterator
+import io
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+
+import webencodings
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.workload.file_kinds import binary_kind, document_kind
 
 MAX_INPUT_BYTES = 256 * 2**20
+MAX_RECORD_SIZE = 32 * 2**20
 MAX_RECORDS = 1_000_000
+MAX_LINES = 5_000_000
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Joined files have a mark in the middle, and DOS tools end a file with Ctrl-Z.
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+_BLOCK_BYTES = 2**20
+_NOT_TEXT = "not valid UTF-8, nor UTF-16 with a byte order mark; save it as UTF-8"
+# Joined files have a byte order mark in the middle, and DOS tools end a file with Ctrl-Z.
+_STRAY_MARKS = "\ufeff\x1a"
+
+Line = tuple[int, str]
 
 
 class InputError(DisaggError):
@@ -30,68 +30,100 @@ class InputError(DisaggError):
         super().__init__(f"{path}: {problem}" if line is None else f"{path}:{line}: {problem}")
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    too_large = InputError(path, f"larger than the limit of {limit / 2**20:g} MiB")
+class TooLong(InputError):
+    """The file goes on past a limit. What came before the limit is sound."""
+
+
+def read_text(path: Path, limit: int = MAX_INPUT_BYTES) -> str:
+    """The file's text, without its byte order mark and with every line ended by a newline."""
+    return "".join(read_blocks(path, limit))
+
+
+def read_blocks(
+    path: Path, limit: int = MAX_INPUT_BYTES, *, may_be_cut: bool = False, in_part: bool = False
+) -> Iterator[str]:
+    """The text of `read_text`, in pieces.
+
+    A file that `may_be_cut` can end in the middle of a character. One that is of use `in_part`
+    is refused only when the reader reaches the limit.
+    """
+    decoder = webencodings.IncrementalDecoder("utf-8", errors="strict")
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line = 1
+    for number, data in enumerate(itertools.chain(_read_bytes(path, limit, in_part), [b""])):
+        if number == 0 and (kind := binary_kind(data)):
+            raise InputError(path, f"is {kind}")
+        try:
+            text = decoder.decode(data, final=not data and not may_be_cut)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise InputError(path, _NOT_TEXT, line) from None
+        if "\0" in text:
+            raise InputError(path, _NOT_TEXT)
+        if number == 0 and (kind := document_kind(text)):
+            raise InputError(path, f"is {kind}")
+        # Python's csv module ends a line with two returns, if it writes as text on Windows.
+        text = newlines.decode(text.replace("\r\r\n", "\n") if "\r" in text else text, not data)
+        line += text.count("\n")
+        yield text
+
+
+def _read_bytes(path: Path, limit: int, in_part: bool) -> Iterator[bytes]:
+    too_long = TooLong(path, f"larger than the limit of {limit / 2**20:g} MiB")
     try:
-        if path.stat().st_size > limit:
-            raise too_large
+        if not in_part and path.stat().st_size > limit:
+            raise too_long
         with path.open("rb") as file:
-            data = file.read(limit + 1)  # A pipe has no size to check beforehand.
+            while data := file.read(_BLOCK_BYTES):
+                limit -= len(data)  # A pipe has no size to check beforehand.
+                if limit < 0:
+                    raise too_long
+                yield data
     except OSError as error:
         raise InputError(path, f"cannot be read: {error.strerror}") from None
-    if len(data) > limit:
-        raise too_large
-    return data
 
 
-def read_text(path: Path, limit: int = MAX_INPUT_BYTES, may_be_cut: bool = False) -> str:
-    """The file's text, without its byte order mark and with every line ended by a newline."""
-    data = read_bytes(path, limit)
-    if data.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PAR1")):
-        raise InputError(path, "is compressed or binary; unpack it, or export it as JSONL")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and data[:2].count(0) == 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        # A file that was cut off may end in the middle of a character.
-        decoder = codecs.getincrementaldecoder(encoding or "utf-8-sig")()
-        text = decoder.decode(data, final=not may_be_cut)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(path, "not valid UTF-8 or UTF-16; save it as UTF-8", line) from None
-    if "\0" in text:
-        raise InputError(path, "is not a text file")
-    return re.sub(r"\r+\n?", "\n", text)
+def peek(blocks: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """The start of the text, by which to tell its format, and then all the blocks again."""
+    first = next(blocks)
+    return first.lstrip(_STRAY_MARKS).lstrip()[: 2**16], itertools.chain([first], blocks)
 
 
-def json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each record of a JSONL file or a JSON array, with the line on which it starts."""
-    decoder = json.JSONDecoder()
-    position, line, count = 0, 1, 0
-    open_array_line = None
-    counted_to = 0
-    while True:
-        gap = _BETWEEN_VALUES.match(text, position)
-        position = gap.end() if gap else position
-        if position == len(text):
-            break
-        line += text.count("\n", counted_to, position)
-        counted_to = position
-        if text[position] == ("[" if open_array_line is None else "]"):
-            open_array_line = line if open_array_line is None else None
-            position += 1
-            continue
-        try:
-            record, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            near = text[max(position, error.pos - 20) : error.pos + 20]
-            where = f"line {error.lineno}, column {error.colno}, near {near!r}"
-            raise InputError(path, f"not valid JSON: {error.msg} ({where})", line) from None
-        except (RecursionError, ValueError):
-            raise InputError(path, "nested too deeply, or a number is too long", line) from None
-        count += 1
-        if count > MAX_RECORDS:
-            raise InputError(path, f"more than the limit of {MAX_RECORDS:,} records", line)
-        yield line, record
-    if open_array_line is not None:
-        raise InputError(path, "this array is never closed; is the file cut off?", open_array_line)
+def line_batches(path: Path, blocks: Iterable[str], longest: int) -> Iterator[list[str]]:
+    """The lines that end in each block, and lastly what follows the last newline."""
+    unended: list[str] = []
+    count = 0
+    for block in blocks:
+        # Not splitlines(): a form feed or U+2028 inside a prompt does not end its line.
+        lines = block.split("\n")
+        unended.append(lines[0])
+        if sum(map(len, unended)) > longest:
+            raise record_too_large(path, count + 1, longest)
+        if len(lines) > 1:
+            lines[0], unended = "".join(unended), [lines.pop()]
+            count += len(lines)
+            if count > MAX_LINES:
+                raise TooLong(path, f"more than the limit of {MAX_LINES:,} lines")
+            yield lines
+    yield ["".join(unended)]
+
+
+def filled_lines(
+    path: Path, blocks: Iterable[str], most: int = MAX_RECORDS, longest: int = MAX_RECORD_SIZE
+) -> Iterator[Line]:
+    """Each line that is not blank, with its number."""
+    lines = itertools.chain.from_iterable(line_batches(path, blocks, longest))
+    for number, line in enumerate(lines, 1):
+        if line and (line := line.strip(_STRAY_MARKS)) and not line.isspace():
+            most -= 1
+            if most < 0:
+                raise too_many_records(path)
+            yield number, line
+
+
+def record_too_large(path: Path, line: int, limit: int = MAX_RECORD_SIZE) -> InputError:
+    return InputError(path, f"this record is larger than the limit of {limit >> 20} MiB", line)
+
+
+def too_many_records(path: Path) -> TooLong:
+    return TooLong(path, f"more than the limit of {MAX_RECORDS:,} records")

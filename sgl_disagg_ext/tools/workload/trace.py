@@ -1,36 +1,43 @@
-"""Traces in Mooncake's format: arrival times, lengths, and one id for each prompt block."""
+"""A trace to replay: arrival times, lengths, and optionally one id for each prompt block."""
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import NamedTuple
 
 import msgspec
 
-from sgl_disagg_ext.tools.workload.synthetic import MAX_LENGTH, random_tokens
-from sgl_disagg_ext.tools.workload.textfile import InputError, json_records, read_text
-
-BLOCK_TOKENS = 512
-
-
-class TraceEntry(msgspec.Struct, frozen=True):
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
-    """Milliseconds, unless the user names another unit."""
-    input_length: Annotated[int, msgspec.Meta(ge=1, le=MAX_LENGTH)]
-    output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_LENGTH)]
-    hash_ids: list[int] | None = None
+from sgl_disagg_ext.tools.workload.synthetic import random_tokens
+from sgl_disagg_ext.tools.workload.trace_rows import TraceEntry, read_rows
+from sgl_disagg_ext.tools.workload.trace_units import (
+    BLOCK_TOKENS,
+    TimeUnit,
+    find_block_tokens,
+    ticks_per_second,
+)
 
 
-def read_trace(path: Path) -> list[TraceEntry]:
-    """The trace's requests in order of arrival."""
-    entries = []
-    for line, record in json_records(path, read_text(path)):
-        try:
-            entries.append(msgspec.convert(record, TraceEntry, strict=False))
-        except msgspec.ValidationError as error:
-            raise InputError(path, f"not a trace record: {error}", line) from None
-    if not entries:
-        raise InputError(path, "holds no requests")
-    return sorted(entries, key=lambda entry: entry.timestamp)
+class Trace(NamedTuple):
+    entries: list[TraceEntry]
+    """In order of arrival. Each timestamp is in seconds after the first."""
+    block_tokens: int
+
+
+def read_trace(
+    path: Path,
+    requests: int | None = None,
+    time_unit: TimeUnit | None = None,
+    block_tokens: int | None = None,
+) -> Trace:
+    """The first `requests` of the trace, or all. A unit that the user gave wins."""
+    rows = read_rows(path, requests)
+    block_tokens = block_tokens or find_block_tokens(path, rows.entries)
+    ticks = ticks_per_second(path, rows, block_tokens, time_unit)
+    arrived = sorted(rows.entries, key=lambda entry: entry.timestamp)[:requests]
+    entries = [
+        msgspec.structs.replace(entry, timestamp=(entry.timestamp - arrived[0].timestamp) / ticks)
+        for entry in arrived
+    ]
+    return Trace(entries, block_tokens)
 
 
 def scaled_length(length: int, scale: float) -> int:
