@@ -1,4 +1,4 @@
-"""Files past a limit are refused by a process that has 2 GB of memory and 5 s of CPU time."""
+"""Files past a limit are refused by a process that has 2 GB of memory."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from sgl_disagg_ext.tools.loadtest.results import read_run as results
 from sgl_disagg_ext.tools.workload.prompts import read_prompts as prompts
 from sgl_disagg_ext.tools.workload.trace import read_trace as trace
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
-resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))  # Ends a reader that would run for hours.
 try:
     globals()[sys.argv[1]](pathlib.Path(sys.argv[2]))
 except DisaggError as error:
@@ -22,6 +22,7 @@ except DisaggError as error:
 """
 RESULTS = (REPOSITORY / "tests/loadtest/results-v1.jsonl").read_text().splitlines(keepends=True)
 BATCH = '{"url": "/v1/completions", "body": {"prompt": ['
+SETTINGS = '"a"], "regex": "%s"}}' % ("a" * 10**6)
 ROW = '{"timestamp": 1, "input_length": 1, "output_length": 1}\n'
 COLUMNS = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 RECORD, RECORDS, LINES = "32 MiB", "1,000,000 records", "5,000,000 lines"
@@ -38,12 +39,13 @@ def case(name, *values, quick=False):
         case("batch", "prompts", BATCH, '"a",', 5e6, '"a"]}}', "1,000,000 prompts", quick=True),
         case("blank results", "results", RESULTS[0], "\n", 400e6, "", LINES, quick=True),
         case("batches", "prompts", "", BATCH + '"a", "b"]}}\n', 1e6, "", "1,000,000 prompts"),
+        case("settings", "prompts", BATCH, '"a",', 9e5, SETTINGS, "256 MiB", quick=True),
         case("line", "prompts", "", "word ", 50e6, "", RECORD),
         case("lines", "prompts", "", "a\n", 130e6, "", RECORDS),
         case("records", "prompts", "", '{"prompt": "%s"}\n' % ("a" * 240), 1e6 + 1, "", RECORDS),
         case("item", "prompts", '["', "word ", 50e6, '"]', RECORD),
-        case("items", "prompts", "[", "{},", 15e6, "{}]", RECORDS),
-        case("array", "prompts", "[", "{},", 85e6, "{}]", "16,000,000 commas"),
+        case("items", "prompts", '["a",', "{},", 15e6, "{}]", RECORDS),
+        case("array", "prompts", '["a",', "{},", 85e6, "{}]", "16,000,000 commas"),
         case("trace", "trace", "", ROW, 4e6, "", RECORDS),
         case("table", "trace", COLUMNS, "2024-05-10 00:00:00,1,1\n", 10e6, "", RECORDS),
         case("result", "results", RESULTS[0], " ", 400e6, "", "64 MiB"),

@@ -10,7 +10,7 @@ from sgl_disagg_ext.tools.workload.prompts import read_prompts
 from sgl_disagg_ext.tools.workload.textfile import MAX_INPUT_BYTES
 from tests.workload.commands import public_data
 
-PROMPTS = ["[INST] Où est la gare?", "two\u2028parts, 数"]
+PROMPTS = ["[INST] Où est la gare? NaN", "two\u2028parts, 数"]
 RECORDS = [{"id": 1, "Question": prompt, "tags": [{}]} for prompt in PROMPTS]
 FORMS = {
     "plain.txt": "\n\n".join(PROMPTS),
@@ -22,6 +22,7 @@ FORMS = {
     "indented.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "commas.jsonl": ",\n".join(map(json.dumps, RECORDS)) + "\n\x1a",
     "missing.jsonl": "\n".join(json.dumps(record | {"image": math.nan}) for record in RECORDS),
+    "missing.json": json.dumps([record | {"image": math.nan} for record in RECORDS]),
     "joined.jsonl": "\n\ufeff".join(map(json.dumps, RECORDS)),
 }
 
@@ -154,6 +155,13 @@ def test_names_the_bad_line(tmp_path, content, message):
 def test_another_format_is_refused_by_name_whatever_the_file_is_called(tmp_path, text, kind):
     (tmp_path / "p.txt").write_text(text)
     with pytest.raises(DisaggError, match=rf"p\.txt: (is|looks like) [^;]*{kind}"):
+        read_prompts(tmp_path / "p.txt")
+
+
+@pytest.mark.parametrize("text", ["id\tprompt\r\n1\tWhy?", '<?xml version="1.0"?>', "<html>"])
+def test_another_format_is_refused_in_utf16_too(tmp_path, text):
+    (tmp_path / "p.txt").write_text(text, encoding="utf-16")
+    with pytest.raises(DisaggError, match=r"looks like (a table|XML)"):
         read_prompts(tmp_path / "p.txt")
 
 

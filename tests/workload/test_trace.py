@@ -54,6 +54,7 @@ def test_orders_by_time_and_names_a_bad_line(tmp_path):
         ("2023-11-16 23:59:58.7500000", "2023-11-17 00:00:01.0000000"),
         ("2024-05-10 00:00:00.750000+00:00", "2024-05-10 00:00:03+00:00"),
         ("2024-10-15T12:00:00.750Z", "2024-10-15T14:00:03+02:00"),
+        ("2024/05/10 00:00:00.75", "2024/05/10 00:00:03"),
         ("1700000000.75", "1700000003"),
     ],
 )
@@ -84,6 +85,7 @@ def test_reads_azures_tables_however_they_were_saved(tmp_path, form, times):
         (HEADER + f'"{DATE},900,30', ":2: not valid CSV"),
         (HEADER + f"{DATE},900,30\n5,900,30", ":3: .*some are numbers"),
         (HEADER + "0,900,30\n60,900,30", ": is a table with plain numbers.*--time-unit"),
+        (HEADER + "45236.76,900,30\n45236.77,900,30", ": may hold a spreadsheet's dates"),
         (f"NumImages,{HEADER}2,{DATE},900,30", ":2: .*numimages cannot be replayed"),
         (HEADER, ": holds no requests"),
         ("Why?\nHow?", ": not a trace"),
@@ -105,7 +107,7 @@ def test_the_start_of_a_trace_past_the_limits_is_replayed(tmp_path):
     assert read_trace(path, 2).entries == [TraceEntry(0, 1, 2), TraceEntry(4, 3, 4)]
     with pytest.raises(DisaggError, match=r":5: .*sort it by time"):
         read_trace(path, 4)
-    with pytest.raises(DisaggError, match=r"limit of 256 MiB\. Pass --requests"):
+    with pytest.raises(DisaggError, match=r"limit of 1,000,000 records\. Pass --requests"):
         read_trace(path)
 
 

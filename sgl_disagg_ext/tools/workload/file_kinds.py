@@ -1,28 +1,26 @@
 """Names the format of a file that was given in place of another, and says what to do."""
 
+import codecs
 import csv
 import re
 from collections.abc import Collection
 
-_BINARY = {
-    "compressed; unpack it": (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"),
-    "a ZIP archive or an office document; unpack or export it": (b"PK\x03\x04",),
-    "an office document; export it as text": (b"\xd0\xcf\x11\xe0",),
-    "a Parquet or Arrow file; export it as JSONL": (b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff"),
-    "a PDF; export it as text": (b"%PDF-",),
-}
-_DOCUMENTS = {
-    "a Git LFS pointer; fetch the file with `git lfs pull`": r"version https://git-lfs\.",
-    "a git-annex pointer; fetch the file with `git annex get`": r"\S*/annex/objects/",
-    "RTF; save it as plain text": r"\{\\rtf",
-    "an HTML page; download the raw file": r"(<!--.*?-->\s*)?<(!doctype html|html|head|body)\b",
-    "XML; export it as JSONL": r"<\?xml\b",
+# How each format begins. No command reads any of them.
+_SIGNATURES = {
+    "compressed; unpack it": rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd",
+    "a ZIP archive or an office document; unpack or export it": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
+    "a Parquet or Arrow file; export it as JSONL": rb"PAR1\x15|ARROW1|\xff{4}",
+    "a PDF; export it as text": rb"%PDF-",
+    "a Git LFS pointer; fetch the file with `git lfs pull`": rb"version https://git-lfs\.",
+    "a git-annex pointer; fetch the file with `git annex get`": rb"[\w./-]*/annex/objects/",
+    "RTF; save it as plain text": rb"\{\\rtf",
+    "an HTML page; download the raw file": rb"(?is)(<!--.*?-->\s*)?<(!doctype html|html)\b",
 }
 _SUFFIXES = {
     "a table": (".csv", ".tsv", ".tab", ".psv"),
     "YAML": (".yaml", ".yml"),
     "a settings file": (".toml", ".ini", ".cfg"),
-    "markup": (".html", ".htm", ".xml", ".md", ".markdown", ".rst", ".tex"),
+    "XML or other markup": (".html", ".htm", ".xml", ".md", ".markdown", ".rst", ".tex"),
     "a program": (".py", ".sh", ".js", ".sql"),
 }
 _SAMPLE_LINES = 100
@@ -31,16 +29,9 @@ _QUOTED_CELL = re.compile(r'^"((?:[^"]|"")*)"$', re.MULTILINE)
 _YAML_KEY = re.compile(r"([A-Za-z_][\w.-]*):(?:\s|$)")
 
 
-def binary_kind(start: bytes) -> str | None:
-    return next((kind for kind, marks in _BINARY.items() if start.startswith(marks)), None)
-
-
-def document_kind(start: str) -> str | None:
-    """A format of text that no command reads."""
-    start = start[:4096].lstrip()
-    return next(
-        (kind for kind, mark in _DOCUMENTS.items() if re.match(f"(?is){mark}", start)), None
-    )
+def foreign_kind(start: bytes) -> str | None:
+    start = start[:4096].removeprefix(codecs.BOM_UTF8).lstrip()
+    return next((kind for kind, mark in _SIGNATURES.items() if re.match(mark, start)), None)
 
 
 def structured_kind(suffix: str, start: str, fields: Collection[str]) -> str | None:
@@ -59,15 +50,21 @@ def structured_kind(suffix: str, start: str, fields: Collection[str]) -> str | N
         return "records that are not valid JSON"
     if _most(lines, r"\[\[?[\w.]+\]\]?$|[\w.-]+ ?= ?([\"'\[]|[\w.]+$)|\s+\".*\",?$|\]$"):
         return "a settings file"
-    opening = re.match(r"<(\w+)[^>]*>", lines[0])
-    closes_last = opening and len(lines) > 1 and lines[-1] == f"</{opening[1]}>"
-    if closes_last or _most(lines, r"\s*<(p|div|li|tr|td|table|ul|meta|prompt|row|item)\b.*>$"):
-        return "markup"
+    if _is_markup(lines):
+        return "XML or other markup"
     return None
 
 
 def _most(lines: list[str], pattern: str) -> bool:
     return 2 * sum(bool(re.match(pattern, line)) for line in lines) > len(lines)
+
+
+def _is_markup(lines: list[str]) -> bool:
+    opening = re.match(r"<(\w+)\b[^>]*>", lines[0])
+    if opening and len(lines) > 1 and lines[-1] == f"</{opening[1]}>":
+        return True
+    is_declared = lines[0].lower().startswith(("<?xml", "<!doctype", "<html", "<head", "<body"))
+    return is_declared or _most(lines, r"\s*<(p|div|li|tr|td|table|ul|meta|prompt|row|item)\b.*>$")
 
 
 def _is_table(lines: list[str], fields: Collection[str]) -> bool:

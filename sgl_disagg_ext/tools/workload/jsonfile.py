@@ -23,8 +23,8 @@ MAX_ARRAY_COMMAS = 16_000_000
 
 # A list of numbers is not an array of records, but one line of token ids.
 _SPANS_LINES = re.compile(r"\[(?!\s*\d)|\{([^\n]*[{\[]|[^\n]*[^}\n],)? *\n")
-# Python writes a missing value of a table as NaN.
-_decoder = json.JSONDecoder(parse_constant=lambda _: None)
+# Python writes a missing value of a table as NaN. An infinity stays, for its field to refuse.
+_decoder = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else name)
 
 
 def split_records(path: Path, head: str, blocks: Iterable[str]) -> Iterator[Line]:
@@ -56,8 +56,10 @@ def _array_items(path: Path, data: bytes, has_brackets: bool) -> Iterator[Line]:
     if not has_brackets:
         # Indented objects that follow each other, as jq prints them.
         data = data.replace(b"}\n{", b"},\n{").replace(b"}\n\n{", b"},\n\n{").join((b"[", b"]"))
+    # msgspec refuses NaN, so it is given a number of the same width in its place.
+    strict = data.replace(b"NaN", b"0.0")
     try:
-        items = msgspec.json.decode(data, type=list[msgspec.Raw])
+        items = msgspec.json.decode(strict, type=list[msgspec.Raw])
     except msgspec.DecodeError as error:
         raise _invalid_array(path, data, str(error)) from None
     except RecursionError:
@@ -66,7 +68,7 @@ def _array_items(path: Path, data: bytes, has_brackets: bool) -> Iterator[Line]:
         raise too_many_records(path)
     line, previous, end = 1, 0, data.index(b"[") + 1
     for item in items:
-        start = data.index(memoryview(item)[:1], end)
+        start = strict.index(memoryview(item)[:1], end)
         line += data.count(b"\n", previous, start)
         previous, end = start, start + len(item)
         if len(item) > MAX_RECORD_SIZE:

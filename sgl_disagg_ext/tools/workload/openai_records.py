@@ -24,7 +24,11 @@ _Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 
 def given_fields(record: dict[str, Any]) -> dict[str, Any]:
     """The fields that are not null, under their names in lower case."""
-    return {key.strip().lower(): value for key, value in record.items() if value is not None}
+    fields: dict[str, Any] = {}
+    for key, value in record.items():
+        if value is not None and fields.setdefault(key.strip().lower(), value) is not value:
+            raise ValueError(f"{key[:40]!r} is given twice, in two spellings")
+    return fields
 
 
 def is_conversation(value: Any) -> bool:
@@ -61,10 +65,14 @@ def chat_request(conversation: Any, settings: dict[str, Any]) -> OpenAiRequest:
     return _request(body)
 
 
-def request_count(record: Any) -> int:
-    """How many requests a record of any shape stands for."""
+def expansion(record: Any) -> tuple[int, int]:
+    """How many requests a record stands for, and the size of the settings that they repeat."""
     body = given_fields(record).get("body") if isinstance(record, dict) else None
-    return len(_listed(given_fields(body).get("prompt"))) if isinstance(body, dict) else 1
+    if not isinstance(body, dict):
+        return 1, 0
+    settings = given_fields(body)
+    count = len(_listed(settings.pop("prompt", None)))
+    return count, (count - 1) * len(str(settings)) if count > 1 else 0
 
 
 def batch_requests(line: dict[str, Any]) -> list[OpenAiRequest]:

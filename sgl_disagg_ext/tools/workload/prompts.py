@@ -1,6 +1,5 @@
 """Prompt files: JSONL, a JSON array, or plain text with one prompt a line."""
 
-import itertools
 import json
 import re
 from pathlib import Path
@@ -12,14 +11,15 @@ from sgl_disagg_ext.tools.workload.file_kinds import structured_kind
 from sgl_disagg_ext.tools.workload.jsonfile import parse_records, split_records
 from sgl_disagg_ext.tools.workload.openai_records import (
     chat_request,
+    expansion,
     given_fields,
     is_conversation,
-    request_count,
 )
 from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.prompt_records import PROMPT_FIELDS, take_prompts
 from sgl_disagg_ext.tools.workload.record_fields import warn_of_unsent
 from sgl_disagg_ext.tools.workload.textfile import (
+    MAX_INPUT_BYTES,
     MAX_RECORDS,
     InputError,
     Line,
@@ -73,19 +73,25 @@ def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
 
 
 def _from_records(path: Path, records: list[Line], field: str | None) -> list[Prompt]:
-    # Counting is much quicker than making the requests, so it comes first.
-    counts = (request_count(record) for _, record in parse_records(path, records))
-    if any(total > MAX_RECORDS for total in itertools.accumulate(counts)):
-        raise InputError(path, f"more than the limit of {MAX_RECORDS:,} prompts")
-    prompts = []
+    prompts: list[Prompt] = []
     unsent: set[str] = set()
-    for line, record in parse_records(path, records):
-        try:
+    line = count = size = 0
+    try:
+        # Counting is much quicker than making the requests, so it comes first.
+        for line, record in parse_records(path, records):
+            requests, repeated = expansion(record)
+            count, size = count + requests, size + repeated
+            if count > MAX_RECORDS:
+                raise InputError(path, f"more than the limit of {MAX_RECORDS:,} prompts", line)
+            if size > MAX_INPUT_BYTES:
+                limit = f"the limit of {MAX_INPUT_BYTES >> 20} MiB"
+                raise InputError(path, f"larger than {limit}, with each prompt's settings", line)
+        for line, record in parse_records(path, records):
             prompts += _from_record(record, field, f"{path.name}:{line}", unsent)
-        except ValueError as error:
-            raise InputError(path, str(error), line) from None
-        except RecursionError:
-            raise InputError(path, "nested too deeply", line) from None
+    except ValueError as error:
+        raise InputError(path, str(error), line) from None
+    except RecursionError:
+        raise InputError(path, "nested too deeply", line) from None
     warn_of_unsent(path, unsent)
     return prompts
 

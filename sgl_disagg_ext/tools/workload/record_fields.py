@@ -23,6 +23,7 @@ SETTINGS = CHAT_ONLY.union(
     ("temperature", "top_p", "top_k", "min_p", "logit_bias", "response_format", "regex", "ebnf"),
     ("frequency_penalty", "presence_penalty", "repetition_penalty", "cache_salt", "extra_key"),
     ("custom_logit_processor", "custom_params", "images_config", "mm_processor_kwargs"),
+    ("watermark",),
 )
 MEDIA = frozenset(
     name
@@ -34,6 +35,8 @@ _UNSENDABLE = MEDIA.union(
     ("input_embeds", "positional_embed_overrides", "session_params", "lora_id", "lora_name"),
     ("structural_tag", "beam_width", "max_thinking_tokens", "require_reasoning"),
     ("routed_dp_rank", "disagg_prefill_dp_rank", "data_parallel_rank", "bidir_prefix_len"),
+    ("return_logprob", "top_logprobs_num", "token_ids_logprob", "return_hidden_states"),
+    ("return_routed_experts", "image_max_dynamic_patch", "video_max_dynamic_patch", "kv_hints"),
 )
 _SYNONYMS = {
     "max_new_tokens": "max_tokens",
@@ -68,7 +71,7 @@ def take_settings(fields: dict[str, Any]) -> dict[str, Any]:
     for given, value in found:
         name = _SYNONYMS.get(given, given)
         # White space is a value: a newline is the commonest stop.
-        if value in (None, "", [], {}):
+        if value in (None, "", [], {}) or (name in _UNSENDABLE and value is False):
             continue
         if name in MEDIA:
             raise ValueError(f"{given} cannot be sent; make it a part of a message, or remove it")

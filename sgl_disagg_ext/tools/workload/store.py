@@ -184,8 +184,9 @@ def read_records(
 def _check_format(path: Path, kind: Format, first_line: str) -> None:
     try:
         found = msgspec.json.decode(first_line, type=Format)
-    except (msgspec.DecodeError, RecursionError):
-        raise InputError(path, f"not a {kind.format} file: line 1 is not its header") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        problem = f"not a {kind.format} file: line 1 is not its header ({error})"
+        raise InputError(path, problem) from None
     if found.format != kind.format:
         raise InputError(path, f"is a {found.format} file, not a {kind.format} file")
     if found.version < 1:

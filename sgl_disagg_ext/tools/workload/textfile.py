@@ -8,7 +8,7 @@ from pathlib import Path
 import webencodings
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools.workload.file_kinds import binary_kind, document_kind
+from sgl_disagg_ext.tools.workload.file_kinds import foreign_kind
 
 MAX_INPUT_BYTES = 256 * 2**20
 MAX_RECORD_SIZE = 32 * 2**20
@@ -16,7 +16,6 @@ MAX_RECORDS = 1_000_000
 MAX_LINES = 5_000_000
 
 _BLOCK_BYTES = 2**20
-_NOT_TEXT = "not valid UTF-8, nor UTF-16 with a byte order mark; save it as UTF-8"
 # Joined files have a byte order mark in the middle, and DOS tools end a file with Ctrl-Z.
 _STRAY_MARKS = "\ufeff\x1a"
 
@@ -35,7 +34,7 @@ class TooLong(InputError):
 
 
 def read_text(path: Path, limit: int = MAX_INPUT_BYTES) -> str:
-    """The file's text, without its byte order mark and with every line ended by a newline."""
+    """The text of a UTF-8 file, or of a UTF-16 one with a byte order mark. Lines end in \\n."""
     return "".join(read_blocks(path, limit))
 
 
@@ -50,20 +49,14 @@ def read_blocks(
     decoder = webencodings.IncrementalDecoder("utf-8", errors="strict")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
-    for number, data in enumerate(itertools.chain(_read_bytes(path, limit, in_part), [b""])):
-        if number == 0 and (kind := binary_kind(data)):
-            raise InputError(path, f"is {kind}")
+    for data in itertools.chain(_read_bytes(path, limit, in_part), [b""]):
         try:
-            text = decoder.decode(data, final=not data and not may_be_cut)
+            text = newlines.decode(decoder.decode(data, not data and not may_be_cut), not data)
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)
-            raise InputError(path, _NOT_TEXT, line) from None
+            raise InputError(path, "not valid UTF-8; save it as UTF-8", line) from None
         if "\0" in text:
-            raise InputError(path, _NOT_TEXT)
-        if number == 0 and (kind := document_kind(text)):
-            raise InputError(path, f"is {kind}")
-        # Python's csv module ends a line with two returns, if it writes as text on Windows.
-        text = newlines.decode(text.replace("\r\r\n", "\n") if "\r" in text else text, not data)
+            raise InputError(path, "holds a NUL character; if it is text, save it as UTF-8")
         line += text.count("\n")
         yield text
 
@@ -74,6 +67,8 @@ def _read_bytes(path: Path, limit: int, in_part: bool) -> Iterator[bytes]:
         if not in_part and path.stat().st_size > limit:
             raise too_long
         with path.open("rb") as file:
+            if kind := foreign_kind(file.peek()):
+                raise InputError(path, f"is {kind}")
             while data := file.read(_BLOCK_BYTES):
                 limit -= len(data)  # A pipe has no size to check beforehand.
                 if limit < 0:

@@ -48,7 +48,7 @@ class Rows(NamedTuple):
 
 def read_rows(path: Path, requests: int | None) -> Rows:
     """Every row, or the first `requests` of a file that is past the limits."""
-    head, blocks = peek(read_blocks(path, in_part=requests is not None))
+    head, blocks = peek(read_blocks(path, in_part=True))
     is_table = not head.startswith(("{", "[")) and path.suffix.lower() not in (".json", ".jsonl")
     lines: list[Line] = []
     wanted = None
@@ -97,10 +97,11 @@ def _entry(record: Any, dated: set[bool], names: set[str]) -> TraceEntry:
         if fields[name] not in (0, "0"):
             raise ValueError(f"{name} cannot be replayed; remove it")
     for name in ("input_length", "output_length"):
-        if isinstance(length := fields.get(name), str) and not length.isdigit():
-            if not re.fullmatch(r"\d+[.,]00?", length := length.strip()) and not length.isdigit():
+        if isinstance(length := fields.get(name), str):
+            # Three digits after a point or a comma could be thousands.
+            if not (whole := re.fullmatch(r"\s*([0-9]+)([.,]00?)?\s*", length)):
                 raise ValueError(f"{name} is {length[:40]!r}; write a whole number in digits alone")
-            fields[name] = length.replace(",", ".")
+            fields[name] = whole[1]
     if isinstance(ids := fields.get("hash_ids"), str):
         fields["hash_ids"] = ids.strip("[] ").replace(",", " ").split()
     time = fields.get("timestamp")
@@ -115,8 +116,9 @@ def _entry(record: Any, dated: set[bool], names: set[str]) -> TraceEntry:
 
 
 def _seconds(date: str) -> float:
+    standard = date.replace(" ", "T", 1).replace(",", ".").replace("/", "-")
     try:
-        moment = msgspec.convert(date.replace(" ", "T", 1).replace(",", "."), datetime)
+        moment = msgspec.convert(standard, datetime)
     except msgspec.ValidationError:
         raise ValueError(
             f"the timestamp {date[:40]!r} is neither a plain number nor a time such as "

@@ -12,8 +12,10 @@ BLOCK_TOKENS = 512
 
 _SMALLER_BLOCKS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-# From 2017 to 2039, in seconds since 1970.
-_EARLIEST, _LATEST = 1.5e9, 2.2e9
+# From 2001 to 2049, in seconds since 1970.
+_EARLIEST, _LATEST = 1e9, 2.5e9
+# The same years as a spreadsheet counts them, in days since 1900.
+_FIRST_DAY, _LAST_DAY = 37_000, 55_000
 # The mean time between two requests that is believable without a word from the user.
 _SHORTEST_GAP_MS, _LONGEST_GAP_MS = 5, 60_000
 
@@ -30,7 +32,9 @@ def ticks_per_second(path: Path, rows: Rows, block_tokens: int, unit: TimeUnit |
     for ticks in _TICKS_PER_SECOND.values():
         if _EARLIEST <= first / ticks <= last / ticks <= _LATEST:
             return ticks
-    if rows.is_table:
+    if rows.is_table and _FIRST_DAY <= first <= last <= _LAST_DAY:
+        doubt = "may hold a spreadsheet's dates, in days (if it does, use the original file)"
+    elif rows.is_table:
         doubt = "is a table with plain numbers as its times"
     elif block_tokens != BLOCK_TOKENS:
         doubt = f"has {block_tokens}-token blocks, unlike Mooncake's traces"
