@@ -25,8 +25,8 @@ def local_model(model: str, revision: str | None = None) -> str:
     """
     if Path(model).exists():
         return model
-    import httpx
     import huggingface_hub as hub
+    from huggingface_hub.utils import httpx
 
     try:
         listing = hub.model_info(model, revision=revision).siblings or []
