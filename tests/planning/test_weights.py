@@ -95,6 +95,7 @@ def test_the_cache_is_fp8_where_sglang_reads_that(stated, kv_dtype):
     [
         (packed(4, ignore=["re:("]), "regular expression is not valid"),
         (packed(4, ignore="lm_head"), "ignore must be a list of strings"),
+        (packed(4, ignore=["lm_head"] * 400_001), "limit of 400,000 entries"),
         (packed("four"), "num_bits must be a whole number"),
         ({"quant_algo": "MIXED_PRECISION"}, "give it with --weights"),
         ({"quant_algo": "FP8", "quantized_layers": {"a": 1}}, "a must be an object"),
@@ -103,6 +104,30 @@ def test_the_cache_is_fp8_where_sglang_reads_that(stated, kv_dtype):
 def test_a_quantization_that_cannot_be_read_names_the_cause(stated, message):
     with pytest.raises(ModelError, match=f"in quantization_config.*{message}"):
         plan_for(LLAMA | {"quantization_config": stated})
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"re:(.*.*.*.*)*!", r"re:(?:(?:(?:){9999}){9999}){9999}!"],
+    ids=["time", "memory"],
+)
+def test_a_pattern_that_would_never_end_is_refused(pattern):
+    with pytest.raises(ModelError, match=r"in quantization_config.*patterns take over 2 s"):
+        plan_for(LLAMA | {"quantization_config": packed(4, ignore=["lm_head", pattern])})
+
+
+def test_a_pattern_may_look_ahead():
+    stated = packed(8, ignore=[r"re:(?!.*\.mlp\.).*_proj$"])
+
+    total = weights_of(LLAMA | {"quantization_config": stated}).total_bytes
+
+    assert total == 2 * 2 * TABLE + 32 * (2 * ATTENTION + 65 / 64 * MLP)
+
+
+def test_more_groups_than_the_limit_are_refused():
+    groups = {f"group_{n}": {"targets": [f"layers.{n}"]} for n in range(257)}
+    with pytest.raises(ModelError, match="limit of 256 groups"):
+        plan_for(LLAMA | {"quantization_config": packed(4) | {"config_groups": groups}})
 
 
 def test_an_unknown_format_is_planned_from_its_files_and_its_draft_is_called_unknown():

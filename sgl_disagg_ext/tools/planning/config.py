@@ -12,6 +12,8 @@ MAX_CONFIG_BYTES = 16 << 20
 MAX_HEADS = 4096
 MAX_HEAD_DIM = 2048
 _MAX_NUMBER = 1 << 30
+# A list of real modules' names reaches the limit of bytes first.
+_MAX_NAMES = 400_000
 _PLURALS: dict[type, str] = {str: "strings", dict: "objects"}
 
 
@@ -81,10 +83,12 @@ class Config:
         return values
 
     def names(self, name: str) -> list[str]:
-        """A list of strings of any length, such as a checkpoint's modules."""
+        """A long list of strings, such as a checkpoint's modules."""
         values = self.values.get(name) or []
         if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
             raise self._invalid(name, "a list of strings")
+        if len(values) > _MAX_NAMES:
+            raise self.error(f"{name} has more than the limit of {_MAX_NAMES:,} entries")
         return values
 
     def _invalid(self, name: str, expected: str) -> ModelError:

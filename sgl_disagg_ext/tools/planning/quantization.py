@@ -1,17 +1,13 @@
-"""How a checkpoint says that its weights and its KV cache are quantized.
+"""How a checkpoint says that its weights and its KV cache are quantized."""
 
-Checkpoints name the modules that they pack or spare, each in its own spelling. Those names are
-brought to the one spelling of `tensors.py`, such as `layers.3.mlp.experts.0.up_proj`.
-"""
-
-import fnmatch
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 from sgl_disagg_ext.tools.planning.config import Config
+from sgl_disagg_ext.tools.planning.module_lists import Modules, members, read_modules
 from sgl_disagg_ext.tools.planning.tensors import Tensor
 
 
@@ -37,52 +33,7 @@ _FORMATS = {
 }
 
 _SPARED = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
-_ROOTS = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
-_ROOT = re.compile(r"^((model|language_model|backbone)\.)+")
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
-_WORD = re.compile(r"\w+")
-_SPELLINGS = {
-    **dict.fromkeys(("block_sparse_moe", "feed_forward", "ffn"), "mlp"),
-    "attn": "self_attn",
-    "head": "lm_head",
-    "shared_expert": "shared_experts",
-    "w1": "gate_proj",
-    "w2": "down_proj",
-    "w3": "up_proj",
-    # Nemotron-H has one module in each layer, and calls every kind by this name.
-    "mixer": "*",
-}
-
-
-class Modules:
-    """A list of module names, wildcards and `re:` expressions."""
-
-    def __init__(self, origin: Config, names: Iterable[str]) -> None:
-        listed = set(names)
-        written = {name.removeprefix("re:") for name in listed if name.startswith("re:")}
-        wildcards = {self._wildcard(name) for name in listed if not name.startswith("re:")}
-        self._wildcards = re.compile("|".join(map(fnmatch.translate, wildcards)) or "(?!)")
-        try:
-            self._expressions = [re.compile(_respelled(each, any_word=r"\w+")) for each in written]
-        except (re.error, RecursionError, OverflowError) as error:
-            raise origin.error(f"a module's regular expression is not valid: {error}") from None
-
-    def __contains__(self, tensor: Tensor) -> bool:
-        return any(
-            self._wildcards.match(f".{name}.")
-            or any(each.match(root + name) for each in self._expressions for root in _ROOTS)
-            for name in tensor.names
-        )
-
-    @staticmethod
-    def _wildcard(name: str) -> str:
-        """A name stands for all the modules below it. One without a layer may be in any."""
-        name = _EXPERT_NUMBER.sub("0", _respelled(_ROOT.sub("", name), any_word="*"))
-        return f"{'' if name.startswith('layers.') else '*'}.{name}.*"
-
-
-def _respelled(name: str, any_word: str) -> str:
-    return _WORD.sub(lambda word: _SPELLINGS.get(word[0], word[0]).replace("*", any_word), name)
+_MAX_RULES = 256
 
 
 class Rule(NamedTuple):
@@ -92,11 +43,14 @@ class Rule(NamedTuple):
     spared: Modules | None = None
     only_experts: bool = False
 
-    def covers(self, tensor: Tensor) -> bool:
+    def covers(self, tensor: Tensor, listed: Mapping[Modules, set[str]]) -> bool:
         if (self.only_experts and tensor.split != "experts") or not tensor.is_packable:
             return False
-        chosen = tensor.split != "lm_head" if self.named is None else tensor in self.named
-        return chosen and not (self.spared is not None and tensor in self.spared)
+        if self.spared and not listed[self.spared].isdisjoint(tensor.names):
+            return False
+        if self.named is None:
+            return tensor.split != "lm_head"
+        return not listed[self.named].isdisjoint(tensor.names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,8 +65,14 @@ class Quantization:
     overlooked_fp8_kv: bool = False
     lists_modules: bool = False
 
-    def format_of(self, tensor: Tensor) -> Format | None:
-        return next((rule.format for rule in self.rules if rule.covers(tensor)), None)
+    def formats_of(self, tensors: Sequence[Tensor]) -> list[Format | None]:
+        lists = {each: None for rule in self.rules for each in (rule.named, rule.spared) if each}
+        names = [name for tensor in tensors for name in tensor.names]
+        listed = members(list(lists), names, self.stated_in) if self.stated_in else {}
+        return [
+            next((rule.format for rule in self.rules if rule.covers(tensor, listed)), None)
+            for tensor in tensors
+        ]
 
     def with_flag(self, flag: str | None, has_experts: bool) -> "Quantization":
         """SGLang's --quantization packs plain weights as they load, and FP8 ones further to FP4."""
@@ -136,9 +96,11 @@ def read_quantization(config: Config, quant_file: Config | None = None) -> Quant
     says_kv = stated.values.keys() & {"kv_cache_quant_algo", "kv_cache_scheme"}
     if _method(stated) == "mixed_precision" and not (stated.has("quantized_layers") and says_kv):
         stated = in_file or stated
-    fp8_kv = _has_fp8_kv(stated)
+    fp8_kv, rules = _has_fp8_kv(stated), tuple(islice(_rules(stated, config), _MAX_RULES + 1))
+    if len(rules) > _MAX_RULES:
+        raise stated.error(f"it has more than the limit of {_MAX_RULES} groups or algorithms")
     return Quantization(
-        rules=tuple(_rules(stated, config)),
+        rules=rules,
         stated_in=stated,
         fp8_kv=fp8_kv,
         overlooked_fp8_kv=in_file is not None and _has_fp8_kv(in_file) and not fp8_kv,
@@ -164,12 +126,12 @@ def _named(name: str) -> Format:
 
 def _rules(stated: Config, config: Config) -> Iterator[Rule]:
     method = _method(stated)
-    spared = Modules(stated, (name for key in _SPARED for name in stated.names(key)))
+    spared = read_modules(name for key in _SPARED for name in stated.names(key))
     layers, by_algorithm = stated.section("quantized_layers"), defaultdict(list)
     for name in layers.values:
         by_algorithm[layers.section(name).word("quant_algo") or "?"].append(name)
     for algorithm, names in by_algorithm.items():
-        yield Rule(_named(algorithm), Modules(stated, names))
+        yield Rule(_named(algorithm), read_modules(names))
     if method == "mixed_precision" and by_algorithm:
         return
     experts = stated.word("routed_experts_quant_method", "store_dtype") or config.word(
@@ -184,7 +146,7 @@ def _rules(stated: Config, config: Config) -> Iterator[Rule]:
     elif groups := stated.section("config_groups").values:
         for group in map(stated.section("config_groups").section, groups):
             targets = group.names("targets")
-            named = None if "Linear" in targets or not targets else Modules(group, targets)
+            named = None if "Linear" in targets or not targets else read_modules(targets)
             yield Rule(_by_width(group.section("weights"), method), named, spared)
     else:
         yield Rule(_by_width(stated, method), spared=spared)

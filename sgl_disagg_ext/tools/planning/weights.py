@@ -1,7 +1,7 @@
 """The memory that a model's weights take on each GPU."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -107,13 +107,13 @@ def size_weights(
 
 
 def count_bytes(
-    tensors: Iterable[Tensor], quantization: Quantization, dtype: str, must_know: bool = True
+    tensors: Sequence[Tensor], quantization: Quantization, dtype: str, must_know: bool = True
 ) -> tuple[dict[str, int], list[str]]:
     """The bytes of each kind of matrix, and the names of their formats."""
     by_kind: Counter[str] = Counter()
     by_format: Counter[str] = Counter()
-    for tensor in tensors:
-        name, size = quantization.format_of(tensor) or (dtype, DTYPE_BYTES[dtype])
+    for tensor, packed in zip(tensors, quantization.formats_of(tensors), strict=True):
+        name, size = packed or (dtype, DTYPE_BYTES[dtype])
         if size is None and must_know:
             raise _unknown_format(name, quantization)
         # Where the total is known, the count only divides it, and any one size will do for that.
