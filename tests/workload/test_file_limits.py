@@ -46,6 +46,7 @@ def case(name, *values, quick=False):
         case("item", "prompts", '["', "word ", 50e6, '"]', RECORD),
         case("items", "prompts", '["a",', "{},", 15e6, "{}]", RECORDS),
         case("array", "prompts", '["a",', "{},", 85e6, "{}]", "16,000,000 commas"),
+        case("indented", "prompts", "", '{\n "prompt": "a"\n}\n', 13e6, "", RECORDS),
         case("trace", "trace", "", ROW, 4e6, "", RECORDS),
         case("table", "trace", COLUMNS, "2024-05-10 00:00:00,1,1\n", 10e6, "", RECORDS),
         case("result", "results", RESULTS[0], " ", 400e6, "", "64 MiB"),

@@ -49,12 +49,14 @@ def parse_records(path: Path, records: Iterable[Line]) -> Iterator[tuple[int, An
 
 def _array_items(path: Path, data: bytes, has_brackets: bool) -> Iterator[Line]:
     data = data.removeprefix("\ufeff".encode()).rstrip(b"\x1a \t\n")
-    if data.count(b",") + data.count(b"\n{") > MAX_ARRAY_COMMAS:
+    if data.count(b",") > MAX_ARRAY_COMMAS:
         raise InputError(
             path, f"more than the limit of {MAX_ARRAY_COMMAS:,} commas in an array; use JSONL"
         )
     if not has_brackets:
         # Indented objects that follow each other, as jq prints them.
+        if data.count(b"\n{") > MAX_RECORDS:
+            raise too_many_records(path)
         data = data.replace(b"}\n{", b"},\n{").replace(b"}\n\n{", b"},\n\n{").join((b"[", b"]"))
     # msgspec refuses NaN, so it is given a number of the same width in its place.
     strict = data.replace(b"NaN", b"0.0")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -125,7 +126,7 @@ def _content(value: Any) -> Content:
         return msgspec.convert(value, _TokenIds)
     except msgspec.ValidationError:
         raise ValueError(
-            f"a prompt is text or a list of token ids, not {str(value)[:60]}"
+            f"a prompt is text or a list of token ids, not {reprlib.repr(value)}"
         ) from None
 
 

@@ -172,7 +172,8 @@ def read_records(
         try:
             decoded.append(decoder.decode(text))
         except msgspec.DecodeError as error:
-            if isinstance(error, msgspec.ValidationError) or not line.endswith(_END):
+            is_cut = line.endswith(_END) and not isinstance(error, msgspec.ValidationError)
+            if not (is_cut and decoded):
                 raise InputError(path, f"damaged record: {error}", number) from None
         except RecursionError:
             raise InputError(path, "damaged record: nested too deeply", number) from None
