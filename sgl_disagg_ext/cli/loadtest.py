@@ -51,7 +51,8 @@ def loadtest(
         _setting("Workload", "Generate the full length.", "ignore", "--ignore-eos/--stop-at-eos"),
     ] = None,
     trace: Annotated[
-        Path | None, option("Trace", "Replay a Mooncake-format trace.", metavar="FILE")
+        Path | None,
+        option("Trace", "Replay a trace: Mooncake's JSON, or Azure's CSV.", metavar="FILE"),
     ] = None,
     time_scale: Annotated[
         float | None, _setting("Trace", "Multiplies arrival times: 0.5 is twice as fast.", "1")
@@ -79,11 +80,20 @@ def loadtest(
         _setting("Load", "Poisson arrivals a second; a list is a sweep.", metavar="R,..."),
     ] = None,
     warmup: Annotated[int | None, _setting("Load", "Unmeasured requests sent first.", "1")] = None,
+    warm_cache: Annotated[
+        bool | None,
+        _setting(
+            "Load",
+            "Let prompts hit what earlier runs, steps and passes over a file have cached.",
+            "cold",
+            "--warm-cache/--cold-cache",
+        ),
+    ] = None,
     flush_cache: Annotated[
         bool | None,
         _setting(
             "Load",
-            "Empty the prefix caches before each step.",
+            "Also empty the prefix caches before each step, for every client.",
             "keep",
             "--flush-cache/--keep-cache",
         ),
@@ -115,7 +125,7 @@ def loadtest(
     overwrite: options.Overwrite = False,
     json: JsonFlag = False,
     time_unit: Annotated[
-        str | None, _setting("Trace", "The unit of its timestamps.", "ms", metavar="ms|s")
+        str | None, _setting("Trace", "The unit of its numeric timestamps.", metavar="s|ms|us|ns")
     ] = None,
     block_tokens: Annotated[
         int | None, _setting("Trace", "Tokens for each of its hash_ids.", "from the file, or 512")
@@ -149,13 +159,15 @@ def loadtest(
     check_distinct([output, html], [Path(path) for path in inputs if path])
 
     label = label or output.stem
-    run = asyncio.run(run_loadtest(target, settings, label, output, overwrite, stderr))
+    run, saved = asyncio.run(run_loadtest(target, settings, label, output, overwrite, stderr))
+    if saved != output:
+        html = saved.with_suffix(".html")  # The older results keep their report.
     summary = summarize(run)
     if json:
-        print_json(msgspec.structs.asdict(summary) | {"results": str(output), "html": str(html)})
+        print_json(msgspec.structs.asdict(summary) | {"results": str(saved), "html": str(html)})
     else:
-        print_runs([*map(summarize, earlier), summary])
+        print_runs([*earlier, run])
     write_text(html, render_report([*earlier, run]), overwrite)
-    stderr.print(printable(f"Results: {output}\nReport: {html}"), soft_wrap=True)
+    stderr.print(printable(f"Results: {saved}\nReport: {html}"), soft_wrap=True)
     if not summary.ok:
         raise typer.Exit(130 if any(step.ending == "interrupted" for step in summary.steps) else 1)

@@ -9,6 +9,7 @@ from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, printab
 from sgl_disagg_ext.tools.workload.options import Overwrite, option
 
 if TYPE_CHECKING:
+    from sgl_disagg_ext.tools.loadtest.results import Run
     from sgl_disagg_ext.tools.loadtest.summary import RunSummary
     from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 
@@ -40,22 +41,27 @@ def report(
         check_distinct([html], paths)
         write_text(html, render_report(runs), overwrite)
         stderr.print(printable(f"Report: {html}"), soft_wrap=True)
-    summaries = [summarize(run) for run in runs]
     if json:
-        print_json({"runs": summaries})
+        print_json({"runs": [summarize(run) for run in runs]})
     else:
-        print_runs(summaries)
+        print_runs(runs)
 
 
-def print_runs(runs: "list[RunSummary]") -> None:
+def print_runs(runs: "list[Run]") -> None:
+    from sgl_disagg_ext.tools.loadtest.summary import summarize
+
+    summaries = [summarize(run) for run in runs]
     if len(runs) == 1:
-        _print_figures(runs[0])
+        _print_figures(summaries[0])
     else:
         _print_comparison(runs)
-    for run in runs:
-        _print_slowest(run)
-    for run in runs:
-        _print_accounts(run)
+    for summary in summaries:
+        for note in summary.notes:
+            stdout.print(printable(f"{summary.label}: {note}\n"), soft_wrap=True)
+    for summary in summaries:
+        _print_slowest(summary)
+    for summary in summaries:
+        _print_accounts(summary)
 
 
 def print_causes(title: str, causes: dict[str, int]) -> None:
@@ -84,18 +90,18 @@ def _print_figures(run: "RunSummary") -> None:
         print_table(run.label, ("", *(step.name for step in steps)), rows)
 
 
-def _print_comparison(runs: "list[RunSummary]") -> None:
-    from sgl_disagg_ext.tools.loadtest import figures
+def _print_comparison(runs: "list[Run]") -> None:
+    from sgl_disagg_ext.tools.loadtest.comparison import compare_runs, differing_settings
 
-    for name, positions in figures.align_steps(runs).items():
-        steps = figures.pick_steps(runs, positions)
-        rows = [figures.compare(figure, steps) for figure in figures.FIGURES]
+    for level in compare_runs(runs):
         print_table(
-            name,
-            ("", *(run.label for run in runs), "Change"),
-            [(row.label, *row.cells, f"{row.change} {row.verdict}") for row in rows],
+            level.name,
+            ("", *(run.header.label for run in runs), "Change"),
+            [(row.figure.label, *row.cells, f"{row.change} {row.verdict}") for row in level.rows],
         )
-    if differing := figures.differing_settings(runs):
+        if level.note:
+            stdout.print(f"{level.note}\n", soft_wrap=True)
+    if differing := differing_settings(runs):
         stdout.print(f"The runs had different settings: {', '.join(differing)}.\n", soft_wrap=True)
 
 

@@ -4,10 +4,13 @@ import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.loadtest.results import read_run
 from sgl_disagg_ext.tools.workload import probe
 from tests.workload.commands import PROGRAM, REPOSITORY, run, run_json
 from tests.workload.mock_sglang import MockServer
@@ -154,6 +157,20 @@ def test_a_gap_between_arrivals_is_not_a_stall(tmp_path):
     assert counts(result) == {"planned": 2, "done": 2}
 
 
+def test_a_trace_in_azures_csv_is_replayed_at_its_pace(tmp_path):
+    (tmp_path / "t.csv").write_bytes(
+        b"TIMESTAMP,ContextTokens,GeneratedTokens\r\n"
+        b"2023-11-16 23:59:59.9000000,40,2\r\n"
+        b"2023-11-17 00:00:00.1500000,7,3\r\n"
+    )
+    with MockServer() as server:
+        run_json("loadtest", server.url, "--trace", "t.csv", "--warmup", 0, "--output", "r.jsonl")
+    sent = [(len(b["input_ids"]), b["sampling_params"]["max_new_tokens"]) for b in server.bodies]
+    assert sent == [(40, 2), (7, 3)]
+    last = max(read_run(tmp_path / "r.jsonl").steps[0].requests, key=lambda request: request.index)
+    assert last.due == pytest.approx(0.25, abs=1e-5) and last.sent > 0.24
+
+
 @pytest.mark.parametrize(
     ("how", "status", "rest"),
     [(signal.SIGINT, 130, {"failed": 1, "unsent": 5}), (signal.SIGKILL, -9, {"unrecorded": 6})],
@@ -231,11 +248,45 @@ def test_a_flush_never_reaches_a_pipelined_decode(stages, named, flushes):
     assert ("It keeps its prefix cache" in result.stderr) == (stages > 1)
 
 
-def test_a_router_that_hides_its_servers_is_flushed_with_a_warning():
+@pytest.mark.parametrize(
+    ("mode", "workers"),
+    [
+        ("router", None),
+        ("router", []),
+        ("router", [SimpleNamespace(url="grpc://127.0.0.1:1", mode="decode")]),
+        ("prefill", None),  # It passes one server's description on as its own.
+    ],
+)
+def test_a_gateway_that_hides_its_servers_is_not_flushed(tmp_path, mode, workers):
+    with MockServer(mode) as gateway:
+        gateway.workers = workers
+        with pytest.raises(DisaggError, match=r"cannot tell whether.*--prefill and --decode"):
+            run("loadtest", gateway.url, "--flush-cache")
+    assert (gateway.flushes, gateway.bodies, list(tmp_path.iterdir())) == (0, [], [])
+
+
+def test_only_a_run_that_reaches_its_end_replaces_older_results(tmp_path):
+    flags = (*SMALL, "--requests", 2, "--output", "r.jsonl", "--overwrite")
+    with MockServer() as server:
+        run_json("loadtest", server.url, *flags)
+        older = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        server.fault = lambda number: "hang"
+        stalled = run_json("loadtest", server.url, *flags, "--stall-timeout", 0.1, exit_code=1)
+        assert {path: path.read_bytes() for path in older} == older
+        server.fault = lambda number: None
+        run_json("loadtest", server.url, *flags)
+    assert all(path.read_bytes() != content for path, content in older.items())
+    assert counts(run_json("report", stalled["results"])["runs"][0])["timed_out"] == 2
+    assert "stalled" in Path(stalled["html"]).read_text(encoding="utf-8")
+
+
+def test_a_request_that_a_routers_retry_repeats_is_not_failed_by_its_rid():
     with MockServer("router") as router:
-        result = run("loadtest", router.url, *SMALL, "--requests", 1, "--flush-cache")
-    assert (result.exit_code, router.flushes) == (0, 1)
-    assert "cannot tell whether there is one" in result.stderr
+        router.held_rids = lambda rid: len(router.bodies) == 0
+        result = run_json("loadtest", router.url, *SMALL, "--requests", 2, "--concurrency", 1)
+    retried, other = sorted(result["steps"][0]["slowest"], key=lambda slow: slow["index"])
+    assert (retried["rid"], other["rid"]) == ("0" * 32, router.bodies[1]["rid"])
+    assert "decode's own" in retried["notes"][1] and "both servers" in other["notes"][1]
 
 
 def test_a_request_without_a_token_is_the_slowest_and_has_its_ids():
@@ -268,6 +319,7 @@ def piece(finish_reason=None, **delta):
         (piece("abort"), "aborted: no reason given"),
         (piece(content="b"), "the reply ended before the request finished"),
         ("<p>", "not an OpenAI reply"),
+        ({"usage": {"completion_tokens": 10**400}}, "not an OpenAI reply"),
     ],
 )
 def test_a_chat_stream_that_goes_wrong_fails_its_request(tmp_path, last, cause):

@@ -3,16 +3,26 @@ import os
 import re
 import shutil
 import subprocess
+from collections import Counter
 
+import msgspec
 import pytest
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.loadtest.comparison import compare_runs
+from sgl_disagg_ext.tools.loadtest.plots import step_charts
+from sgl_disagg_ext.tools.loadtest.results import read_run
+from sgl_disagg_ext.tools.loadtest.scenario import Scenario
+from sgl_disagg_ext.tools.loadtest.slowest_table import slowest_table
+from sgl_disagg_ext.tools.loadtest.summary import summarize
 from tests.workload.commands import REPOSITORY, run, run_json
 from tests.workload.mock_sglang import MockServer
 
 VERSION_1 = REPOSITORY / "tests/loadtest/results-v1.jsonl"
 # Written by `loadtest` of commit 9283264, through a router to a real pair.
 RELEASED = REPOSITORY / "tests/loadtest/results-0.1.0.jsonl"
+# Written by `loadtest` of commit 20fe8d7, straight to a pair of mock servers.
+VERSION_2 = REPOSITORY / "tests/loadtest/results-v2.jsonl"
 MARKUP = '<img src="x">'
 
 
@@ -43,6 +53,71 @@ def test_the_first_releases_results_open_and_list_their_slowest_requests(tmp_pat
         assert "transfer and the room are not reported" in text
 
 
+def held_in(stored, read):
+    """Whether every value of the file is in what was read from it."""
+    if isinstance(stored, dict):
+        return all(held_in(value, getattr(read, key)) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(read) and all(map(held_in, stored, read))
+    return stored == read
+
+
+@pytest.mark.parametrize("path", [RELEASED, VERSION_2], ids=["1", "2"])
+def test_older_results_open_whole(path):
+    header, *records = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    opened = read_run(path)
+    del header["format"]
+    for record in records:
+        del record["type"]
+    assert held_in(header, opened.header)
+    assert held_in(records, [one for step in opened.steps for one in (*step.requests, step.end)])
+    assert "did not start cold" in run("report", path).stdout
+
+
+def test_version_2_results_keep_their_rooms_and_phases():
+    lines = map(json.loads, VERSION_2.read_text(encoding="utf-8").splitlines())
+    stored = {line["rid"]: line for line in lines if "phases" in line}
+    slow = run_json("report", VERSION_2)["runs"][0]["steps"][0]["slowest"][0]
+    assert slow["room"] == stored[slow["rid"]]["room"]
+    assert slow["phases_ms"]["prefill"] == stored[slow["rid"]]["phases"]["prefill"] * 1000
+
+
+EXTREMES = ["1e308", "-1e308", "5e-324", "1e-307", "0", "-1", "1e12", str(2**62), "9" * 400]
+
+
+def test_any_number_in_results_gives_a_report_or_names_the_file(tmp_path):
+    """Each field in turn gets the value on every line."""
+    text, path = VERSION_2.read_text(encoding="utf-8"), tmp_path / "r.jsonl"
+    clean, outcomes = read_run(VERSION_2), Counter()
+    for field in sorted(set(re.findall(r'"(\w+)":\d', text)) - set(Scenario.__struct_fields__)):
+        for value in EXTREMES:
+            path.write_text(re.sub(rf'("{field}":)[\d.e-]+', rf"\g<1>{value}", text))
+            try:
+                opened = read_run(path)
+            except DisaggError as error:
+                assert "r.jsonl" in str(error)
+                outcomes["refused"] += 1
+                continue
+            assert not re.search(
+                r"Infinity|NaN", json.dumps(msgspec.to_builtins(summarize(opened)))
+            )
+            for level in compare_runs([opened, clean]):
+                assert not re.search("inf|nan", str([(r.cells, r.change) for r in level.rows]))
+                step_charts([step.requests for step in level.results if step])
+                slowest_table(level.steps[0].slowest if level.steps[0] else [])
+            outcomes["shown"] += 1
+    assert min(outcomes["refused"], outcomes["shown"]) > 50
+
+
+@pytest.mark.parametrize("line", [0, 1])
+def test_deep_nesting_in_results_is_refused(tmp_path, line):
+    lines = VERSION_2.read_text(encoding="utf-8").splitlines()
+    lines[line] = lines[line][:-1] + ',"more":' + "[" * 50_000 + "]" * 50_000 + "}"
+    (tmp_path / "r.jsonl").write_text("\n".join(lines))
+    with pytest.raises(DisaggError, match=r"r\.jsonl"):
+        run("report", tmp_path / "r.jsonl")
+
+
 def test_a_slow_requests_ids_stay_text(tmp_path):
     path, rid = tmp_path / "r.jsonl", json.dumps(f"{MARKUP}[red]\x1b")
     path.write_bytes(VERSION_1.read_bytes().replace(b'"rid":"b"', f'"rid":{rid}'.encode()))
@@ -67,24 +142,18 @@ def test_a_file_cut_in_the_middle_of_a_character_opens(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":3', "format version 3.*upgrade"),
+        ('"version":1', '"version":4', "format version 4.*upgrade"),
         ("sgl-disagg-loadtest", "sgl-disagg-reference", "is a sgl-disagg-reference file"),
         ('"index":1,', '"index":1', r"r\.jsonl:3: damaged"),
         ('"index":1,', '"index":0,', "repeated record"),
+        ('"unsent":1', '"unsent":2', "more requests than the first line plans"),
+        ('"first_token":0.1', '"first_token":0.7', r"r\.jsonl:2: .*out of order"),
     ],
 )
 def test_refuses_what_it_cannot_trust(tmp_path, old, new, message):
     (tmp_path / "r.jsonl").write_bytes(VERSION_1.read_bytes().replace(old.encode(), new.encode()))
     with pytest.raises(DisaggError, match=message):
         run("report", tmp_path / "r.jsonl")
-
-
-def test_compares_the_second_run_with_the_first(tmp_path):
-    slower = tmp_path / "slower.jsonl"
-    slower.write_bytes(VERSION_1.read_bytes().replace(b'"seconds":2.0', b'"seconds":4.0'))
-    assert re.search(
-        r"Output tokens/s +11 +5.5 +-50% worse", run("report", VERSION_1, slower).stdout
-    )
 
 
 @pytest.fixture

@@ -41,12 +41,85 @@ def served(module_cluster, models, tmp_path_factory):
     return SimpleNamespace(model=model, pair=pair, targets=targets, prompts=prompts)
 
 
+@pytest.fixture(scope="module")
+def older_router(module_cluster, served):
+    launcher = ("-m", "sglang_router.launch_router")
+    return module_cluster.router([served.pair.prefill], [served.pair.decode], launcher=launcher)
+
+
+@pytest.fixture(
+    params=[
+        "router",
+        *(pytest.param(n, marks=pytest.mark.matrix) for n in ("pair", "older_router")),
+    ]
+)
+def any_target(request, served):
+    return served.targets.get(request.param) or [request.getfixturevalue(request.param).url]
+
+
 def logged_request(server, rid):
     """The room, and the milliseconds in the queue, from SGLang's own line about a request."""
     line = rf"rid={rid}, bootstrap_room=(\d+),.* queue_duration=([\d.]+)ms"
     wait_for(lambda: re.search(line, server.log()))
     room, queue = re.search(line, server.log()).groups()
     return room, float(queue)
+
+
+def logged_by_prefill(pair, rid):
+    """Prefill's rid and cached tokens, found as the report says: through decode's line."""
+    room, _ = logged_request(pair.decode, rid)
+    line = rf"rid=(\w+), bootstrap_room={room}, .*cached_input_len=(\d+),"
+    wait_for(lambda: re.search(line, pair.prefill.log()))
+    own_rid, cached = re.search(line, pair.prefill.log()).groups()
+    return own_rid, int(cached)
+
+
+def recorded_requests(path):
+    return [line for line in map(json.loads, path.read_text().splitlines()) if "rid" in line]
+
+
+@pytest.mark.parametrize(
+    "load",
+    [("--requests", 48, "--output-len", 4), pytest.param((), marks=pytest.mark.matrix)],
+    ids=["short", "default"],
+)
+def test_two_runs_in_a_row_get_no_verdict_and_equal_cached_shares(served, tmp_path, load):
+    first, second = tmp_path / "first.jsonl", tmp_path / "second.jsonl"
+    command = ["loadtest", *served.targets["router"], *load]
+
+    run_json(*command, "--output", first)
+    shown = run(*command, "--output", second, "--baseline", first)
+
+    assert shown.exit_code == 0
+    for text in (shown.stdout, second.with_suffix(".html").read_text()):
+        assert "within the noise" in text
+        assert not re.search(r"% (better|worse)", text), shown.stdout
+    runs = run_json("report", first, second)["runs"]
+    assert [summary["steps"][0]["cached_tokens"] for summary in runs] == [0, 0]
+
+
+def test_a_sweep_over_a_repeating_prompt_file_stays_cold(served, any_target, tmp_path):
+    story = "Once upon a time, in a land that lay far beyond the sea, there was a king. " * 4
+    records = [
+        {"prompt": f"A. {story}"},
+        {"messages": [{"role": "user", "content": f"B. {story}"}]},
+        {"url": "/v1/completions", "body": {"prompt": f"C. {story}"}},
+    ]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    load = ["--prompts", tmp_path / "p.jsonl", "--requests", 6, "--output-len", 2]
+    load += ["--concurrency", "1,2", "--output", tmp_path / "run.jsonl", "--overwrite"]
+
+    def cached_shares(*flags):
+        run_json("loadtest", *any_target, *load, *flags)
+        requests = recorded_requests(tmp_path / "run.jsonl")
+        return [logged_by_prefill(served.pair, r["rid"])[1] / r["prompt_tokens"] for r in requests]
+
+    warm, cold = cached_shares("--warm-cache"), cached_shares()
+
+    assert len(cold) == 12
+    # A chat that gets a mark in place of a salt still shares the opening of its template.
+    assert max(cold) < 0.25 and cold.count(0) >= 8
+    assert min(warm[3:]) > 0.5
 
 
 @pytest.mark.parametrize("target", ["pair", "router"])
@@ -97,6 +170,18 @@ def test_the_slowest_requests_agree_with_both_servers_logs(served, tmp_path):
         assert all(slow["rid"] in text and slow["room"] in text for text in shown)
 
 
+def test_the_rid_in_a_report_is_in_both_servers_logs(served, any_target, tmp_path):
+    load = ["--requests", 6, "--input-len", 32, "--output-len", 3, "--output", tmp_path / "r.jsonl"]
+
+    (step,) = run_json("loadtest", *any_target, *load)["steps"]
+
+    shown = run("report", tmp_path / "r.jsonl").stdout
+    assert len(step["slowest"]) == 5
+    for slow in step["slowest"]:
+        assert slow["rid"] in shown
+        assert logged_by_prefill(served.pair, slow["rid"])[0] == slow["rid"]
+
+
 def test_behind_a_router_the_report_says_what_it_cannot_split(served, tmp_path):
     load = ["--requests", 2, "--input-len", 32, "--output-len", 3, "--output", tmp_path / "r.jsonl"]
 
@@ -129,7 +214,7 @@ def test_flush_cache_empties_prefill_and_spares_a_pipelined_decode(cluster, mode
     pair = cluster.pair(models("llama"), flags=["--pp-size", 2])
     router = cluster.router([pair.prefill], [pair.decode])
     load = ["--requests", 4, "--input-len", 64, "--output-len", 3, "--stall-timeout", 30]
-    load += ["--output", tmp_path / "run.jsonl", "--overwrite"]
+    load += ["--warm-cache", "--output", tmp_path / "run.jsonl", "--overwrite"]
 
     def cached_tokens(*arguments):
         return run_json("loadtest", *arguments, *load)["steps"][0]["cached_tokens"]

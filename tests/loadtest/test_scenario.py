@@ -26,7 +26,14 @@ def test_flags_override_the_file_and_paths_are_relative_to_it(tmp_path):
         ("rate = [1, 2]", {"concurrency": "1,2"}, "not both"),
         ("seed = 1", {"trace": "t.jsonl", "rate": "3"}, "--rate has no effect with --trace"),
         ("seed = 1", {"shared_prefix": 600}, "cannot be longer"),
+        ("seed = 1", {"concurrency": "1," * 1000 + "1"}, "1,001 steps is more than the limit"),
+        ("rate = 1e-320", {}, "expected float >="),
+        ("rate = 1" + "0" * 400, {}, "rate = 1000"),
+        ("rate = " + "[" * 450 + "]" * 450, {}, r"s\.toml"),
+        ('prompts = "a\\u0000"', {}, "expected a file's name"),
+        ('prompts = ""', {}, "expected a file's name"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_names_the_bad_setting(tmp_path, text, flags, message):
     (tmp_path / "s.toml").write_text(text)

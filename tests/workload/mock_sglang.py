@@ -1,7 +1,9 @@
 """A stand-in for SGLang's HTTP API on loopback, into which tests inject faults."""
 
 import asyncio
+import itertools
 import json
+import operator
 import socket
 import threading
 import time
@@ -20,6 +22,18 @@ def honest_choices(prompt, count):
         [((seed + 31 * position + rank) % VOCAB, -0.5 - rank) for rank in range(5)]
         for position in range(count)
     ]
+
+
+def _shared_length(first, second):
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
+def _text_in(part):
+    """The text of a tool, a message or a part of a message."""
+    if "function" in part:
+        return part["function"].get("description", "")
+    content = part.get("content") or part.get("text", "")
+    return content if isinstance(content, str) else "".join(map(_text_in, content))
 
 
 class MockServer:
@@ -42,6 +56,10 @@ class MockServer:
         self.hold_until_in_flight = 0
         self.workers = None  # The servers behind it, if it stands in for a router.
         self.chat_events = []
+        self.cache = None  # A dict here turns the prefix cache on.
+        self.cached = []  # What each request found in it, in characters or token ids.
+        self.drops = self.refuses = ()  # Fields of a request, if it stands in for a gateway.
+        self.held_rids = lambda rid: False
         self._published = 0.0
 
     def __enter__(self):
@@ -78,10 +96,16 @@ class MockServer:
         app.router.add_post("/flush_cache", self._flush)
         app.router.add_post("/generate", self._generate)
         app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/completions", self._generate)
+        app.router.add_get("/health", self._model_info)
+        app.router.add_get("/model_info", self._model_info)
         app.router.add_get("/workers", self._workers)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=1024).start()
+
+    async def _model_info(self, request):
+        return web.json_response({"model_path": "mock/model", "is_generation": True})
 
     async def _workers(self, request):
         if self.workers is None:
@@ -90,7 +114,9 @@ class MockServer:
         return web.json_response({"workers": listed})
 
     async def _chat(self, request):
-        """Streams `chat_events`, whatever was asked."""
+        """Streams `chat_events` if there are any, whatever was asked."""
+        if not self.chat_events:
+            return await self._generate(request)
         self.bodies.append(await request.json())
         events = "".join(f"data: {json.dumps(event)}\n\n" for event in self.chat_events)
         return web.Response(text=events + "data: [DONE]\n\n", content_type="text/event-stream")
@@ -148,12 +174,21 @@ class MockServer:
 
     async def _flush(self, request):
         self.flushes += 1
+        if self.cache:
+            self.cache.clear()
         if self.info.get("refuses_flush"):
             raise web.HTTPBadRequest(text="busy")
         return web.Response(text="flushed")
 
     async def _generate(self, request):
-        body = await request.json()
+        body = {
+            key: value for key, value in (await request.json()).items() if key not in self.drops
+        }
+        if unknown := [key for key in self.refuses if key in body]:
+            return web.json_response({"message": f"unknown fields: {unknown}"}, status=400)
+        if "rid" in body and self.held_rids(body["rid"]):
+            message = f"Duplicate request ID detected: {body['rid']}"
+            return web.json_response({"message": message}, status=400)
         fault = self.fault(len(self.bodies))
         self.bodies.append(body)
         if fault in ("freeze_process", "freeze_scheduler"):
@@ -182,8 +217,37 @@ class MockServer:
         finally:
             self.queues[queue] -= 1
 
+    def _look_up(self, body, prompt):
+        """The longest prefix that the prompt shares with an earlier one of its salt and key."""
+        if self.cache is None:
+            return 0
+        earlier = self.cache.setdefault((body.get("cache_salt"), body.get("extra_key")), [])
+        shared = [_shared_length(prompt[:-1], other) for other in earlier]
+        earlier.append(prompt)
+        self.cached.append(max(shared, default=0))
+        return self.cached[-1]
+
+    def _openai_answer(self, body):
+        """One token. The tools come before the messages, as in some templates."""
+        parts = [*(body.get("tools") or ()), *body.get("messages", ())]
+        prompt = body.get("prompt") or "".join(map(_text_in, parts))
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": 1}
+        cached = self._look_up(body, prompt)
+        if self.info.get("enable_cache_report"):
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        choice = {"text": "a"} if "prompt" in body else {"delta": {"content": "a"}}
+        event = {"id": body.get("rid", "0" * 32), "usage": usage}
+        event["choices"] = [choice | {"finish_reason": "length"}]
+        if not body.get("stream"):
+            return web.json_response(event)
+        text = f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n"
+        return web.Response(text=text, content_type="text/event-stream")
+
     async def _answer(self, request, body, fault):
+        if request.path != "/generate":
+            return self._openai_answer(body)
         prompt = body.get("text") or body["input_ids"]
+        cached = self._look_up(body, prompt)
         count = 1 if self.mode == "prefill" else body["sampling_params"]["max_new_tokens"]
         choices = self.model(prompt, count)
         finish = {"type": "length", "length": count}
@@ -191,7 +255,7 @@ class MockServer:
             finish = {"type": "abort", "message": "transfer failed", "status_code": 500}
         if not body.get("stream"):
             # Labelled as a router may label it.
-            reply = self._reply(body, prompt, choices, finish)
+            reply = self._reply(body, prompt, cached, choices, finish)
             return web.Response(body=json.dumps(reply).encode())
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -202,7 +266,8 @@ class MockServer:
             return response
         for made in range(1, count + 1):
             await asyncio.sleep(self.token_seconds)
-            reply = self._reply(body, prompt, choices[:made], finish if made == count else None)
+            ending = finish if made == count else None
+            reply = self._reply(body, prompt, cached, choices[:made], ending)
             event = f"data: {json.dumps(reply)}\n\n".encode()
             await response.write(event[:20])
             await response.write(event[20:])
@@ -215,14 +280,14 @@ class MockServer:
         await response.write(b"data: [DONE]\n\n")
         return response
 
-    def _reply(self, body, prompt, choices, finish):
+    def _reply(self, body, prompt, cached, choices, finish):
         tokens = [top[0][0] for top in choices]
         meta = {
-            "id": "0" * 32,
+            "id": body.get("rid", "0" * 32),
             "finish_reason": finish,
             "prompt_tokens": len(prompt),
             "completion_tokens": len(tokens),
-            "cached_tokens": 0,
+            "cached_tokens": cached,
             "num_retractions": self.info.get("retractions", 0),
         }
         if body.get("return_logprob"):

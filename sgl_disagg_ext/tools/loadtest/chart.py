@@ -64,7 +64,7 @@ def lay_out(
 
 
 def _round_ticks(highest: float) -> list[tuple[float, str]]:
-    highest = highest if highest > 0 else 1.0
+    highest = highest if highest > 1e-9 else 1.0
     magnitude = 10.0 ** math.floor(math.log10(highest / 5))
     gap = next(size * magnitude for size in (1, 2, 5, 10, 20) if size * magnitude * 5 >= highest)
     return [(n * gap, format_number(n * gap)) for n in range(math.ceil(highest / gap) + 1)]

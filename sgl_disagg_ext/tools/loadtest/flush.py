@@ -1,23 +1,20 @@
-"""Empties the servers' prefix caches, but not that of a decode known to be pipelined.
+"""Empties the servers' prefix caches, but never that of a decode that may be pipelined.
 
 SGLang deadlocks a decode server with more than one pipeline stage when it is told to flush.
 """
 
-from typing import TypeVar
-
-import aiohttp
 import msgspec
 from rich.console import Console
 
+from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.http import fetch
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
-from sgl_disagg_ext.tools.workload.target import base_url
+from sgl_disagg_ext.tools.workload.workers import ask, servers_behind
 
 _FLUSH_SECONDS = 30
-_ASK_SECONDS = 30
-
-_Answer = TypeVar("_Answer")
+# A plain server calls itself "null", and a router calls it "regular".
+_NOT_DECODE = ("prefill", "null", "regular")
 
 
 class _Flags(msgspec.Struct):
@@ -27,32 +24,21 @@ class _Flags(msgspec.Struct):
     disaggregation_decode_enable_radix_cache: bool = False
 
 
-class _Worker(msgspec.Struct):
-    url: str
-    worker_type: str = ""
-
-
-class _Workers(msgspec.Struct):
-    workers: list[_Worker]
-
-
 async def choose_flushed(client: Client, console: Console) -> list[str]:
     """The URLs to flush. A router passes a flush on to all of its servers."""
     given = [server.url for server in client.servers]
     try:
         roles = {server.url: server.disaggregation_mode for server in client.servers}
-        if None in roles.values():
-            roles = await _servers_behind(client.session, given[0])
-        decodes = [url for url, role in roles.items() if role == "decode"]
-        flags = {url: await _ask(client.session, f"{url}/server_info", _Flags) for url in decodes}
+        if client.has_gateway and not client.target.sides:
+            roles = await servers_behind(client.session, given[0])
+        decodes = [url for url, role in roles.items() if role not in _NOT_DECODE]
+        flags = {url: await ask(client.session, f"{url}/server_info", _Flags) for url in decodes}
     except RequestFailed as error:
-        console.print(
+        raise DisaggError(
             "--flush-cache deadlocks a decode server with --pp-size above 1, and cannot tell "
-            f"whether there is one: {str(error)!r}. If there is, name the servers with --prefill "
-            "and --decode.",
-            soft_wrap=True,
-        )
-        return given
+            f"whether there is one: {error}. Name the servers with --prefill and --decode, or "
+            "leave it out: each step starts cold without it"
+        ) from None
     pipelined = [url for url in decodes if flags[url].pp_size > 1]
     for url in pipelined:
         outcome = "It has no prefix cache, so the results do not change."
@@ -74,17 +60,3 @@ async def flush_caches(client: Client, urls: list[str], console: Console) -> boo
             console.print(f"--flush-cache failed on {url}: {str(error)!r}", soft_wrap=True)
             return False
     return True
-
-
-async def _servers_behind(session: aiohttp.ClientSession, router: str) -> dict[str, str | None]:
-    """The role of each server, by its URL."""
-    listed = await _ask(session, f"{router}/workers", _Workers)
-    # With --dp-aware, the router lists a server once for each rank, as URL@RANK.
-    return {base_url(worker.url.partition("@")[0]): worker.worker_type for worker in listed.workers}
-
-
-async def _ask(session: aiohttp.ClientSession, url: str, kind: type[_Answer]) -> _Answer:
-    try:
-        return msgspec.json.decode(await fetch(session, url, _ASK_SECONDS), type=kind)
-    except (RequestFailed, msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestFailed(f"{url}: {error}") from None

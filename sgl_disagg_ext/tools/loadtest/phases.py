@@ -2,21 +2,22 @@
 
 import msgspec
 
+from sgl_disagg_ext.tools.workload.bounds import Interval
 from sgl_disagg_ext.tools.workload.driver import Attempt
 from sgl_disagg_ext.tools.workload.reply import MetaInfo, Reply
 
 
-class Phases(msgspec.Struct, omit_defaults=True):
+class Phases(msgspec.Struct, omit_defaults=True, gc=False):
     """Seconds, in the order in which they pass. A phase that no server reported is None."""
 
-    queue: float | None = None
+    queue: Interval | None = None
     """From the receipt to the first batch. SGLang's own `queue_time` is only the end of this."""
-    prefill: float | None = None
-    transfer: float | None = None
-    wait_for_kv: float | None = None
+    prefill: Interval | None = None
+    transfer: Interval | None = None
+    wait_for_kv: Interval | None = None
     """The three phases above as one, when only decode's reply was seen."""
-    decode_queue: float | None = None
-    first_step: float | None = None
+    decode_queue: Interval | None = None
+    first_step: Interval | None = None
     """From decode's first batch with the request until its first output."""
 
 

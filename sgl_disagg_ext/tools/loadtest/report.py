@@ -6,6 +6,7 @@ from importlib.resources import files
 import jinja2
 
 from sgl_disagg_ext.tools.loadtest import chart, figures
+from sgl_disagg_ext.tools.loadtest.comparison import compare_runs, differing_settings
 from sgl_disagg_ext.tools.loadtest.plots import step_charts, sweep_charts
 from sgl_disagg_ext.tools.loadtest.results import Run
 from sgl_disagg_ext.tools.loadtest.slowest_table import slowest_table
@@ -17,26 +18,20 @@ _HEADLINE = (figures.TTFT_P50, figures.TPOT_P50, figures.THROUGHPUT, figures.GOO
 def render_report(runs: Sequence[Run]) -> str:
     """One run, or two side by side with the first as the baseline."""
     summaries = [summarize(run) for run in runs]
-    sections, levels = [], {}
-    for name, positions in figures.align_steps(summaries).items():
-        steps = levels[name] = figures.pick_steps(summaries, positions)
-        requests = [
-            [] if position is None else run.steps[position].requests
-            for run, position in zip(runs, positions, strict=True)
-        ]
-        sections.append(
-            {
-                "name": name,
-                "headline": [figures.compare(figure, steps) for figure in _HEADLINE],
-                "rows": [figures.compare(figure, steps) for figure in figures.FIGURES],
-                "charts": step_charts(requests),
-                "slowest": {
-                    index: slowest_table(step.slowest)
-                    for index, step in enumerate(steps)
-                    if step and step.slowest
-                },
-            }
-        )
+    levels = compare_runs(runs)
+    sections = [
+        {
+            "level": level,
+            "headline": [row for head in _HEADLINE for row in level.rows if row.figure is head],
+            "charts": step_charts([step.requests if step else [] for step in level.results]),
+            "slowest": {
+                index: slowest_table(step.slowest)
+                for index, step in enumerate(level.steps)
+                if step and step.slowest
+            },
+        }
+        for level in levels
+    ]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -46,8 +41,8 @@ def render_report(runs: Sequence[Run]) -> str:
     return environment.from_string(source).render(
         runs=summaries,
         sections=sections,
-        sweep=sweep_charts(levels),
-        differing=figures.differing_settings(summaries),
+        sweep=sweep_charts({level.name: level.steps for level in levels}),
+        differing=differing_settings(runs),
         metrics={step.transfer.metric for run in summaries for step in run.steps if step.transfer},
         frame=chart,
     )

@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from sgl_disagg_ext.tools.loadtest.phases import Phases
-from sgl_disagg_ext.tools.loadtest.scenario import Scenario
+from sgl_disagg_ext.tools.loadtest.scenario import MAX_STEPS, Scenario
 from sgl_disagg_ext.tools.loadtest.transfer import Transfer
+from sgl_disagg_ext.tools.workload.bounds import Count, Seconds
 from sgl_disagg_ext.tools.workload.client import ServerInfo
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 from sgl_disagg_ext.tools.workload.driver import Ending, Status
@@ -16,13 +17,14 @@ from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH
 from sgl_disagg_ext.tools.workload.store import Format, read_records
 from sgl_disagg_ext.tools.workload.textfile import InputError
 
-# Version 2 only added fields, so a file of version 1 is read with their defaults.
-RESULTS_FORMAT = Format("sgl-disagg-loadtest", 2)
+# Versions 2 and 3 only added fields, so an older file is read with their defaults.
+RESULTS_FORMAT = Format("sgl-disagg-loadtest", 3)
+_FIRST_VERSION_TO_START_COLD = 3
 
 
 class PlannedStep(msgspec.Struct):
     name: str
-    requests: int
+    requests: Count
 
 
 class RunHeader(msgspec.Struct):
@@ -32,27 +34,33 @@ class RunHeader(msgspec.Struct):
     target: str
     servers: list[ServerInfo]
     scenario: Scenario
-    steps: Annotated[list[PlannedStep], msgspec.Meta(min_length=1)]
+    steps: Annotated[list[PlannedStep], msgspec.Meta(min_length=1, max_length=MAX_STEPS)]
     version: int = RESULTS_FORMAT.version
+    unlabelled: list[str] = []
+    """The endpoints on which a gateway passed on neither the requests' ids nor their salts."""
 
 
-class RequestRecord(msgspec.Struct, tag="request", omit_defaults=True):
+class RequestRecord(msgspec.Struct, tag="request", omit_defaults=True, gc=False):
     """Times are seconds after the start of the step."""
 
-    step: int
-    index: int
+    step: Count
+    index: Count
     status: Status
-    sent: float
-    ended: float
-    due: float | None = None
-    first_token: float | None = None
-    last_token: float | None = None
-    longest_pause: float = 0.0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    retractions: int = 0
+    sent: Seconds
+    ended: Seconds
+    due: Seconds | None = None
+    first_token: Seconds | None = None
+    last_token: Seconds | None = None
+    longest_pause: Seconds = 0.0
+    prompt_tokens: Count = 0
+    cached_tokens: Count = 0
+    cache_reported: bool = False
+    """Whether the reply stated its cached tokens, even if there were none."""
+    output_tokens: Count = 0
+    retractions: Count = 0
     rid: str | None = None
+    own_rid: bool = False
+    """Whether the client chose the rid, so that both servers have it."""
     cause: str | None = None
     endpoint: str = GENERATE_PATH
     room: str | None = None
@@ -60,6 +68,12 @@ class RequestRecord(msgspec.Struct, tag="request", omit_defaults=True):
     prefill_url: str | None = None
     decode_url: str | None = None
     phases: Phases | None = None
+
+    def __post_init__(self) -> None:
+        events = (self.sent, self.first_token, self.last_token, self.ended)
+        times = [time for time in events if time is not None]
+        if times != sorted(times):
+            raise ValueError("sent, first_token, last_token and ended are out of order")
 
     @property
     def ttft_ms(self) -> float | None:
@@ -73,10 +87,10 @@ class RequestRecord(msgspec.Struct, tag="request", omit_defaults=True):
 
 
 class StepEnd(msgspec.Struct, tag="step_end"):
-    step: int
+    step: Count
     ending: Ending | Literal["skipped"]
-    seconds: float
-    unsent: int
+    seconds: Seconds
+    unsent: Count
     transfer: Transfer | None = None
     diagnosis: Diagnosis | None = None
 
@@ -107,10 +121,16 @@ def assemble_run(header: RunHeader, records: list[RequestRecord | StepEnd]) -> R
 
 def read_run(path: Path) -> Run:
     header, records = read_records(path, RESULTS_FORMAT, RunHeader, RequestRecord | StepEnd)
+    if header.version < _FIRST_VERSION_TO_START_COLD:
+        header.scenario = msgspec.structs.replace(header.scenario, warm_cache=True)
     seen = set()
     for record in records:
         key = record.step, getattr(record, "index", None)
-        if key in seen or not 0 <= record.step < len(header.steps):
+        if key in seen or record.step >= len(header.steps):
             raise InputError(path, "holds a repeated record, or one of another run")
         seen.add(key)
-    return assemble_run(header, records)
+    run = assemble_run(header, records)
+    for step in run.steps:
+        if len(step.requests) + (step.end.unsent if step.end else 0) > step.plan.requests:
+            raise InputError(path, "a step holds more requests than the first line plans for it")
+    return run

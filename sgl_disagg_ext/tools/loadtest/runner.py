@@ -1,15 +1,14 @@
 """Runs a scenario's steps and writes each result as it comes."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 from rich.console import Console
 
 from sgl_disagg_ext import __version__
-from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.loadtest.flush import choose_flushed, flush_caches
 from sgl_disagg_ext.tools.loadtest.phases import split_ttft
 from sgl_disagg_ext.tools.loadtest.results import (
@@ -22,8 +21,9 @@ from sgl_disagg_ext.tools.loadtest.results import (
     assemble_run,
 )
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
-from sgl_disagg_ext.tools.loadtest.steps import Step, plan_steps, warmup_requests
+from sgl_disagg_ext.tools.loadtest.steps import Step, plan_steps
 from sgl_disagg_ext.tools.loadtest.transfer import scrape, transfer_between
+from sgl_disagg_ext.tools.loadtest.warmup import choose_labels, warm_up
 from sgl_disagg_ext.tools.workload.client import Client, connect
 from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Limits, interrupt_event
 from sgl_disagg_ext.tools.workload.progress import show_progress
@@ -34,7 +34,8 @@ from sgl_disagg_ext.tools.workload.target import Target
 
 async def run_loadtest(
     target: Target, scenario: Scenario, label: str, path: Path, overwrite: bool, console: Console
-) -> Run:
+) -> tuple[Run, Path]:
+    """The run and its file. A run that ends early does not replace an older file at `path`."""
     steps = plan_steps(scenario)
     records: list[RequestRecord | StepEnd] = []
     async with connect(target) as client:
@@ -43,7 +44,8 @@ async def run_loadtest(
         flushed = []
         if scenario.flush_cache:
             flushed = await choose_flushed(client, console)
-        await _warm_up(client, scenario, steps[0].has_chat, console)
+        labels = await choose_labels(client, scenario, steps[0], console)
+        await warm_up(client, scenario, labels, steps[0], console)
         header = RunHeader(
             label=label,
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -52,6 +54,7 @@ async def run_loadtest(
             servers=client.servers,
             scenario=scenario,
             steps=[PlannedStep(step.name, len(step.requests)) for step in steps],
+            unlabelled=list(labels.dropped_on),
         )
         writer = RecordWriter(path, RESULTS_FORMAT, header, overwrite)
 
@@ -59,30 +62,20 @@ async def run_loadtest(
             writer.write(record)
             records.append(record)
 
-        with contextlib.closing(writer), interrupt_event() as interrupt:
+        with writer, interrupt_event() as interrupt:
             going = True
             for number, step in enumerate(steps):
                 end = StepEnd(number, "skipped", 0.0, len(step.requests))
                 if going and await flush_caches(client, flushed, console):
-                    end = await _run_step(client, scenario, number, step, keep, interrupt, console)
+                    labelled = replace(step, requests=labels.requests(step))
+                    end = await _run_step(
+                        client, scenario, number, labelled, keep, interrupt, console
+                    )
                 keep(end)
                 going = end.ending == "completed" and end.diagnosis is None
-    return assemble_run(header, records)
-
-
-async def _warm_up(client: Client, scenario: Scenario, chat: bool, console: Console) -> None:
-    """The first request also pays for the handshake between the sides, and for compilation."""
-    if not scenario.warmup:
-        return
-    attempts: list[Attempt] = []
-    limits = Limits(scenario.warmup, scenario.request_timeout, scenario.stall_timeout)
-    with show_progress(console, "warm-up", scenario.warmup) as on_tick:
-        driver = Driver(client, warmup_requests(scenario, chat), limits, attempts.append, on_tick)
-        outcome = await driver.run(asyncio.Event())
-    if cause := next((attempt.cause for attempt in attempts if attempt.cause), None):
-        if found := outcome.diagnosis:
-            cause += f". Stuck side: {found.side}: {found.reason}"
-        raise DisaggError(f"the warm-up failed, so no load was sent: {cause}")
+            if going:
+                writer.finish()
+    return assemble_run(header, records), writer.path
 
 
 async def _run_step(
@@ -122,9 +115,11 @@ def _record(step: int, attempt: Attempt, due: float | None) -> RequestRecord:
         longest_pause=attempt.longest_pause,
         prompt_tokens=meta.prompt_tokens,
         cached_tokens=meta.cached_tokens or 0,
+        cache_reported=meta.cached_tokens is not None,
         output_tokens=meta.completion_tokens if attempt.status == "done" else attempt.tokens,
         retractions=meta.num_retractions or 0,
         rid=route.rid or meta.id,
+        own_rid=route.rid is not None,
         cause=attempt.cause,
         endpoint=attempt.endpoint,
         room=None if route.room is None else str(route.room),

@@ -1,17 +1,25 @@
 """What a load test sends and when, from a TOML file and flags."""
 
 import difflib
+import os
+import reprlib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.workload.synthetic import MAX_LENGTH, SAFE_VOCAB_SIZE
-from sgl_disagg_ext.tools.workload.textfile import MAX_RECORDS, InputError, read_text
+from sgl_disagg_ext.tools.workload.textfile import InputError, read_text
+from sgl_disagg_ext.tools.workload.trace_units import TimeUnit
 
 MAX_CONCURRENCY = 16_384
+MAX_REQUESTS = 1_000_000
+MAX_STEPS = 1000
+_MAX_FILE_BYTES = 2**16
+# The TOML parser's time and memory grow with the square of a dotted key's length.
+_MAX_LINE_CHARACTERS = 1000
 
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Length = Annotated[int, Meta(ge=1, le=MAX_LENGTH)]
@@ -24,9 +32,9 @@ class Scenario(msgspec.Struct, frozen=True):
     prompts: str | None = None
     prompt_field: str | None = None
     trace: str | None = None
-    requests: Annotated[int, Meta(ge=1, le=MAX_RECORDS)] | None = None
+    requests: Annotated[int, Meta(ge=1, le=MAX_REQUESTS)] | None = None
     concurrency: list[Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]] = []
-    rate: list[_Positive] = []
+    rate: list[Annotated[float, Meta(ge=1e-6, le=1e9)]] = []
     input_len: _Length = 512
     output_len: _Length = 128
     length_spread: Annotated[float, Meta(ge=0, le=1)] = 0.0
@@ -44,8 +52,9 @@ class Scenario(msgspec.Struct, frozen=True):
     slo_tpot_ms: _Positive = 100.0
     request_timeout: _Positive = 600.0
     stall_timeout: _Positive = 60.0
-    time_unit: Literal["ms", "s"] | None = None
+    time_unit: TimeUnit | None = None
     block_tokens: _Length | None = None
+    warm_cache: bool = False
 
 
 # The settings that mean something for only some sources of prompts.
@@ -76,15 +85,20 @@ def load_scenario(path: Path | None, flags: dict[str, Any]) -> Scenario:
         try:
             settings[name] = _checked(name, value, from_flag=True)
         except msgspec.ValidationError as error:
-            raise DisaggError(f"{_flag(name)} {value}: {_problem(error)}") from None
+            raise DisaggError(f"{_flag(name)} {value!s:.60}: {_problem(error)}") from None
     scenario = Scenario(**settings)
     _check_combination(scenario, given)
     return scenario
 
 
 def _read_file(path: Path) -> dict[str, Any]:
+    text = read_text(path, _MAX_FILE_BYTES)
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(line) > _MAX_LINE_CHARACTERS and not _is_comment(line):
+            problem = f"longer than the limit of {_MAX_LINE_CHARACTERS:,} characters a line"
+            raise InputError(path, problem, number)
     try:
-        document = msgspec.toml.decode(read_text(path, 2**20))
+        document = msgspec.toml.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(path, f"not valid TOML: {error}") from None
     if not document:
@@ -99,10 +113,17 @@ def _read_file(path: Path) -> dict[str, Any]:
         try:
             settings[name] = _checked(name, value, from_flag=False)
         except msgspec.ValidationError as error:
-            raise InputError(path, f"{key} = {value!r}: {_problem(error)}") from None
+            raise InputError(path, f"{key} = {reprlib.repr(value)}: {_problem(error)}") from None
         if name in ("prompts", "trace"):
-            settings[name] = str(path.parent / Path(value).expanduser())
+            if not isinstance(value, str) or not value.strip() or "\0" in value:
+                raise InputError(path, f"{key} = {reprlib.repr(value)}: expected a file's name")
+            settings[name] = str(path.parent / os.path.expanduser(value))
     return settings
+
+
+def _is_comment(line: str) -> bool:
+    """Three quotes could end a string that began above, and settings could follow them."""
+    return line.lstrip().startswith("#") and '"""' not in line and "'''" not in line
 
 
 def _checked(name: str, value: Any, from_flag: bool) -> Any:
@@ -118,6 +139,8 @@ def _check_combination(scenario: Scenario, given: dict[str, Any]) -> None:
         raise DisaggError("give --prompts or --trace, not both")
     if len(scenario.concurrency) > 1 and len(scenario.rate) > 1:
         raise DisaggError("sweep --concurrency or --rate, not both")
+    if (steps := max(len(scenario.concurrency), len(scenario.rate))) > MAX_STEPS:
+        raise DisaggError(f"a sweep of {steps:,} steps is more than the limit of {MAX_STEPS:,}")
     source = "trace" if scenario.trace else "prompts" if scenario.prompts else "synthetic"
     for name in given:
         if source not in _SOURCES_OF.get(name, (source,)):

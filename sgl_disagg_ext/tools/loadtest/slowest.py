@@ -29,9 +29,16 @@ _NO_TIMES_IN_STREAM = (
     "timings."
 )
 _PLAIN_SERVER = "There is no transfer and no room, because one server did all the work."
+_HOW_TO_FIND = (
+    "Search both servers' logs for the rid. SGLang logs it beside the room under "
+    "--enable-request-time-stats-logging, and mooncake_ext logs it for a slow or failed transfer."
+)
+_ONLY_DECODES_RID = (
+    "The rid is decode's own. Under --enable-request-time-stats-logging, decode logs it beside the "
+    "room, and prefill logs that room."
+)
 _NO_ROOM = (
-    "The room is not reported: a router chooses it and does not tell the client. The rid is "
-    "decode's, and decode logs it beside the room under --enable-request-time-stats-logging. "
+    "The room is not reported: a router chooses it and does not tell the client. "
     "For the room and the whole split, pass --prefill and --decode without the router's URL."
 )
 
@@ -105,4 +112,8 @@ def _notes(request: RequestRecord, header: RunHeader) -> list[str]:
     prefilled_itself = phases.prefill is not None and request.room is None
     if prefilled_itself or any(server.disaggregation_mode == "null" for server in header.servers):
         return [*notes, _PLAIN_SERVER]
-    return notes if request.room else [*notes, _NO_ROOM]
+    if request.room:
+        return notes
+    if request.rid:
+        notes.append(_HOW_TO_FIND if request.own_rid else _ONLY_DECODES_RID)
+    return [*notes, _NO_ROOM]

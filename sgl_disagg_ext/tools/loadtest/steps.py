@@ -2,132 +2,214 @@
 
 import itertools
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sgl_disagg_ext.tools.loadtest.scenario import MAX_CONCURRENCY, Scenario
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.loadtest.scenario import MAX_CONCURRENCY, MAX_REQUESTS, Scenario
 from sgl_disagg_ext.tools.workload.client import generate_body
 from sgl_disagg_ext.tools.workload.driver import Request
-from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
+from sgl_disagg_ext.tools.workload.openai_request import (
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    GENERATE_PATH,
+    OpenAiRequest,
+    endpoint_of,
+)
 from sgl_disagg_ext.tools.workload.prompts import Content, Prompt, read_prompts
-from sgl_disagg_ext.tools.workload.synthetic import random_tokens, spread_lengths
+from sgl_disagg_ext.tools.workload.synthetic import MAX_LENGTH, random_tokens, spread_lengths
 from sgl_disagg_ext.tools.workload.trace import read_trace, scaled_length, trace_tokens
-from sgl_disagg_ext.tools.workload.trace_units import trace_units
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONCURRENCY = 16
 DEFAULT_REQUESTS = 200
+# The client holds the prompt of every request that is in flight.
+MAX_TOKENS_IN_FLIGHT = 2**27
+_CHARACTERS_PER_TOKEN = 4
 
 # Each use of the seed draws from a stream of its own.
 _PREFIX, _PROMPT, _INPUT_LENGTH, _OUTPUT_LENGTH, _ARRIVAL, _WARMUP = range(2, 8)
 
 
 @dataclass(frozen=True)
+class Requests:
+    """Each is made when it is asked for, so that a long run starts at once."""
+
+    count: int
+    make: Callable[[int], Request]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Request:
+        return self.make(index)
+
+    def __iter__(self) -> Iterator[Request]:
+        return map(self.make, range(self.count))
+
+
+@dataclass(frozen=True)
 class Step:
     name: str
-    concurrency: int
-    requests: list[Request]
-    has_text: bool
-    has_chat: bool = False
+    requests: Requests
+    sharing: int = 1
+    """This many requests in a row may share prefixes. The next ones start cold again."""
+    mean_tokens: float = 1.0
+    concurrency: int = MAX_CONCURRENCY
+    has_text: bool = False
+    openai_endpoints: tuple[str, ...] = ()
 
 
 def plan_steps(scenario: Scenario) -> list[Step]:
     """Reads every input file, so a bad line is found before anything is sent."""
-    replayed = _trace_requests(scenario, Path(scenario.trace)) if scenario.trace else []
-    prompts = (
-        read_prompts(Path(scenario.prompts), scenario.prompt_field) if scenario.prompts else []
+    load = _trace_load(scenario, Path(scenario.trace)) if scenario.trace else None
+    prompts = _read_prompts(scenario)
+    if prompts:
+        load = _file_load(scenario, prompts)
+    rates = [] if scenario.trace else scenario.rate
+    levels = list(itertools.product(rates or [0.0], scenario.concurrency or [0]))
+    count = len(load.requests) if load else scenario.requests or DEFAULT_REQUESTS
+    if count * len(levels) > MAX_REQUESTS:
+        raise DisaggError(
+            f"{len(levels)} steps of {count:,} requests are more than a run's limit of "
+            f"{MAX_REQUESTS:,} requests; lower --requests, or split the sweep"
+        )
+    steps = []
+    for number, (rate, concurrency) in enumerate(levels):
+        step = load or _made_up_load(scenario, count, number)
+        steps.append(_capped(_paced(step, rate, scenario.seed) if rate else step, concurrency))
+    return steps
+
+
+def warmup_step(scenario: Scenario, endpoint: str, count: int) -> Step:
+    """Short prompts that share nothing with the measured ones, except a chat's template."""
+
+    def content(number: int) -> Content | OpenAiRequest:
+        tokens = random_tokens(16, scenario.vocab_size, scenario.seed, _WARMUP, number)
+        text = str(tokens[:4])
+        by_endpoint: dict[str, Content | OpenAiRequest] = {
+            GENERATE_PATH: tokens,
+            CHAT_PATH: OpenAiRequest({"messages": [{"role": "user", "content": text}]}),
+            COMPLETIONS_PATH: OpenAiRequest({"prompt": text}),
+        }
+        return by_endpoint[endpoint]
+
+    return Step("warm-up", Requests(count, lambda n: _request(scenario, partial(content, n), 4)))
+
+
+def _read_prompts(scenario: Scenario) -> list[Prompt]:
+    return read_prompts(Path(scenario.prompts), scenario.prompt_field) if scenario.prompts else []
+
+
+def _trace_load(scenario: Scenario, path: Path) -> Step:
+    entries, block_tokens = read_trace(
+        path, scenario.requests, scenario.time_unit, scenario.block_tokens
     )
-    has_text = any(prompt.needs_tokenizer for prompt in prompts)
-    openai = [prompt.content for prompt in prompts if isinstance(prompt.content, OpenAiRequest)]
-    has_chat = any(request.is_chat for request in openai)
+    scale, vocab_size, seed = scenario.input_scale, scenario.vocab_size, scenario.seed
+    lengths = [scaled_length(entry.input_length, scale) for entry in entries]
+    if longest := scenario.max_input_len:
+        lengths = [min(length, longest) for length in lengths]
+    if max(lengths) > MAX_LENGTH:
+        raise DisaggError(
+            f"--input-scale {scale:g} makes a prompt of {max(lengths):,} tokens, and the limit is "
+            f"{MAX_LENGTH:,}; lower it, or pass --max-input-len"
+        )
+
+    def request(index: int) -> Request:
+        entry, length = entries[index], lengths[index]
+        tokens = partial(trace_tokens, entry, index, length, scale, vocab_size, seed, block_tokens)
+        output_length = scaled_length(entry.output_length, scenario.output_scale)
+        return _request(scenario, tokens, output_length, entry.timestamp * scenario.time_scale)
+
+    count = len(entries)
+    sharing = count if any(entry.hash_ids for entry in entries) else 1
+    return Step("trace", Requests(count, request), sharing, sum(lengths) / count)
+
+
+def _file_load(scenario: Scenario, prompts: list[Prompt]) -> Step:
+    count = scenario.requests or len(prompts)
+    contents = [prompt.content for prompt in prompts]
+    openai = [content for content in contents if isinstance(content, OpenAiRequest)]
     if limited := sum(request.limits_output for request in openai):
         logger.warning(
             "%d of %d prompts set their own max_tokens, which --output-len does not change.",
             limited,
             len(prompts),
         )
-    rates = [] if replayed else scenario.rate
-    steps = []
-    levels = itertools.product(rates or [0.0], scenario.concurrency or [0])
-    for number, (rate, concurrency) in enumerate(levels):
-        if replayed:
-            name, requests = "trace", replayed
-        else:
-            name = f"{rate:g} req/s" if rate else ""
-            requests = _paced_requests(scenario, prompts, rate, number)
-        if concurrency or not name:
-            concurrency = concurrency or DEFAULT_CONCURRENCY
-            name = f"{name}, at most {concurrency}" if name else f"concurrency {concurrency}"
-        steps.append(Step(name, concurrency or MAX_CONCURRENCY, requests, has_text, has_chat))
-    return steps
-
-
-def warmup_requests(scenario: Scenario, chat: bool = False) -> list[Request]:
-    """Short prompts that share nothing with the measured ones, except a chat's template."""
-
-    def content(number: int) -> Content | OpenAiRequest:
-        tokens = random_tokens(16, scenario.vocab_size, scenario.seed, _WARMUP, number)
-        if chat:
-            return OpenAiRequest({"messages": [{"role": "user", "content": str(tokens[:4])}]})
-        return tokens
-
-    return [_request(scenario, partial(content, n), 4, None) for n in range(scenario.warmup)]
-
-
-def _trace_requests(scenario: Scenario, path: Path) -> list[Request]:
-    trace = read_trace(path)
-    requests = []
-    scale, vocab_size, seed = scenario.input_scale, scenario.vocab_size, scenario.seed
-    block_tokens, ticks_per_second = trace_units(
-        path, trace, scenario.block_tokens, scenario.time_unit
+    sent = contents[:count]
+    return Step(
+        "",
+        _with_output_lengths(scenario, count, lambda index: contents[index % len(contents)]),
+        sharing=len(contents),
+        mean_tokens=sum(map(_estimate_tokens, sent)) / len(sent),
+        has_text=any(prompt.needs_tokenizer for prompt in prompts),
+        openai_endpoints=tuple(sorted({endpoint_of(request.body) for request in openai})),
     )
-    for number, entry in enumerate(trace[: scenario.requests]):
-        length = scaled_length(entry.input_length, scale)
-        length = min(length, scenario.max_input_len or length)
-        tokens = partial(trace_tokens, entry, number, length, scale, vocab_size, seed, block_tokens)
-        output_length = scaled_length(entry.output_length, scenario.output_scale)
-        due = (entry.timestamp - trace[0].timestamp) / ticks_per_second * scenario.time_scale
-        requests.append(_request(scenario, tokens, output_length, due))
-    return requests
 
 
-def _paced_requests(
-    scenario: Scenario, prompts: list[Prompt], rate: float, step: int
-) -> list[Request]:
-    count = scenario.requests or len(prompts) or DEFAULT_REQUESTS
-    seed, spread = scenario.seed, scenario.length_spread
-    input_lengths = spread_lengths(scenario.input_len, spread, count, seed, _INPUT_LENGTH)
-    output_lengths = spread_lengths(scenario.output_len, spread, count, seed, _OUTPUT_LENGTH)
-    gaps = np.random.default_rng([seed, _ARRIVAL]).exponential(size=count)
-    arrivals = (np.cumsum(gaps) - gaps[0]).tolist()
+def _estimate_tokens(content: Content | OpenAiRequest) -> float:
+    return len(content) if isinstance(content, list) else len(str(content)) / _CHARACTERS_PER_TOKEN
 
-    def content(index: int) -> Content | OpenAiRequest:
-        if prompts:
-            return prompts[index % len(prompts)].content
-        length, vocab_size = input_lengths[index], scenario.vocab_size
-        # New tokens in each step, or the later steps of a sweep would measure the prefix cache.
+
+def _made_up_load(scenario: Scenario, count: int, step: int) -> Step:
+    seed, vocab_size = scenario.seed, scenario.vocab_size
+    lengths = spread_lengths(scenario.input_len, scenario.length_spread, count, seed, _INPUT_LENGTH)
+
+    def content(index: int) -> Content:
+        length = lengths[index]
+        # New tokens in each step keep a sweep's steps apart even under --warm-cache.
         prefix = random_tokens(min(length, scenario.shared_prefix), vocab_size, seed, _PREFIX, step)
         return prefix + random_tokens(length - len(prefix), vocab_size, seed, _PROMPT, step, index)
 
-    return [
-        _request(
-            scenario, partial(content, index), length, arrivals[index] / rate if rate else None
+    requests = _with_output_lengths(scenario, count, content)
+    return Step("", requests, count if scenario.shared_prefix else 1, scenario.input_len)
+
+
+def _with_output_lengths(
+    scenario: Scenario, count: int, content: Callable[[int], Content | OpenAiRequest]
+) -> Requests:
+    spread = scenario.length_spread
+    lengths = spread_lengths(scenario.output_len, spread, count, scenario.seed, _OUTPUT_LENGTH)
+    return Requests(count, lambda at: _request(scenario, partial(content, at), lengths[at]))
+
+
+def _paced(step: Step, rate: float, seed: int) -> Step:
+    """The same requests, with Poisson arrivals."""
+    gaps = np.random.default_rng([seed, _ARRIVAL]).exponential(size=len(step.requests))
+    arrivals = (np.cumsum(gaps) - gaps[0]) / rate
+
+    def request(index: int) -> Request:
+        return Request(step.requests[index].body, float(arrivals[index]))
+
+    return replace(step, name=f"{rate:g} req/s", requests=Requests(len(arrivals), request))
+
+
+def _capped(step: Step, concurrency: int) -> Step:
+    """A step has a name already if its requests have arrival times. It then needs no cap."""
+    most = max(1, int(MAX_TOKENS_IN_FLIGHT / step.mean_tokens))
+    if step.name and not concurrency:
+        return replace(step, concurrency=min(most, MAX_CONCURRENCY))
+    concurrency = concurrency or DEFAULT_CONCURRENCY
+    if (in_flight := min(concurrency, len(step.requests))) > most:
+        raise DisaggError(
+            f"{in_flight:,} prompts of {step.mean_tokens:,.0f} tokens are more than the limit of "
+            f"{MAX_TOKENS_IN_FLIGHT:,} tokens in flight; lower --concurrency to {most:,}"
         )
-        for index, length in enumerate(output_lengths)
-    ]
+    name = f"{step.name}, at most {concurrency}" if step.name else f"concurrency {concurrency}"
+    return replace(step, name=name, concurrency=concurrency)
 
 
 def _request(
     scenario: Scenario,
     content: Callable[[], Content | OpenAiRequest],
     output_length: int,
-    due: float | None,
+    due: float | None = None,
 ) -> Request:
     def body() -> dict[str, Any]:
         prompt = content()

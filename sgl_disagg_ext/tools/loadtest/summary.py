@@ -15,6 +15,9 @@ from sgl_disagg_ext.tools.workload.client import ServerInfo
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH
 
+# A shorter time is taken as none, since dividing by it could overflow.
+_INSTANT = 1e-9
+
 
 class Counts(msgspec.Struct):
     """`planned` is the sum of the rest."""
@@ -83,11 +86,12 @@ class RunSummary(msgspec.Struct):
     steps: list[StepSummary]
     servers: list[ServerInfo]
     scenario: Scenario
+    notes: list[str] = []
 
 
 def summarize(run: Run) -> RunSummary:
     header = run.header
-    steps = [_summarize_step(step, header) for step in run.steps]
+    steps = [summarize_step(step, header) for step in run.steps]
     columns = zip(*(msgspec.structs.astuple(step.counts) for step in steps), strict=True)
     counts = Counts(*map(sum, columns))
     return RunSummary(
@@ -99,14 +103,26 @@ def summarize(run: Run) -> RunSummary:
         steps=steps,
         servers=header.servers,
         scenario=header.scenario,
+        notes=_notes(header),
     )
 
 
-def _summarize_step(step: StepResults, header: RunHeader) -> StepSummary:
+def _notes(header: RunHeader) -> list[str]:
+    if header.scenario.warm_cache:
+        note = "It did not start cold, so its figures depend on what the servers had cached."
+        return [] if header.scenario.flush_cache else [note]
+    return [
+        f"The gateway passes on no cache salt at {endpoint}. Prompts that may have been cached "
+        "were given a first line of eight digits, so that they start cold."
+        for endpoint in header.unlabelled
+    ]
+
+
+def summarize_step(step: StepResults, header: RunHeader) -> StepSummary:
     requests, end = step.requests, step.end
     done = [request for request in requests if request.status == "done"]
     seconds = end.seconds if end else max((request.ended for request in requests), default=0.0)
-    per_second = 1 / seconds if seconds > 0 else 0.0
+    per_second = 1 / seconds if seconds > _INSTANT else 0.0
     within_slo = sum(_meets_slo(request, header.scenario) for request in done)
     input_tokens = sum(request.prompt_tokens for request in done)
     output_tokens = sum(request.output_tokens for request in done)
@@ -140,10 +156,11 @@ def _summarize_step(step: StepResults, header: RunHeader) -> StepSummary:
 
 def _unreported(requests: list[RequestRecord]) -> list[str]:
     """OpenAI streams state no retractions, and cached tokens only under --enable-cache-report."""
-    cached = [request.cached_tokens for request in requests if request.endpoint != GENERATE_PATH]
-    if not cached:
+    streams = [request for request in requests if request.endpoint != GENERATE_PATH]
+    if not streams:
         return []
-    return ["retractions"] if any(cached) else ["retractions", "cached_tokens"]
+    stated = any(request.cache_reported or request.cached_tokens for request in streams)
+    return ["retractions"] if stated else ["retractions", "cached_tokens"]
 
 
 def _count(step: StepResults) -> Counts:
@@ -180,6 +197,6 @@ def _summarize_transfer(transfer: Transfer, ttft: Spread | None) -> TransferSumm
         metric=transfer.metric,
         bytes=transfer.bytes,
         mean_ms=mean_ms,
-        bytes_per_second=transfer.bytes / transfer.seconds if transfer.seconds else None,
-        share_of_ttft=mean_ms / ttft.mean if ttft and ttft.mean else None,
+        bytes_per_second=transfer.bytes / transfer.seconds if transfer.seconds > _INSTANT else None,
+        share_of_ttft=mean_ms / ttft.mean if ttft and ttft.mean > _INSTANT else None,
     )

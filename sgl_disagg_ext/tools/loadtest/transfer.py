@@ -7,6 +7,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from sgl_disagg_ext.tools.workload import probe
+from sgl_disagg_ext.tools.workload.bounds import MAX_COUNT, MAX_SECONDS, Count, Seconds
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.http import fetch
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
@@ -25,10 +26,10 @@ _SOURCES = (
 class Transfer(msgspec.Struct):
     metric: str
     role: str
-    count: int
+    count: Count
     """One for each request on each rank."""
-    seconds: float
-    bytes: int
+    seconds: Seconds
+    bytes: Count
 
 
 async def scrape(client: Client) -> Scrape:
@@ -61,10 +62,11 @@ def transfer_between(before: Scrape, after: Scrape) -> Transfer | None:
                 _increase(name, servers, before, after)
                 for name in (f"{timer}_count", f"{timer}_sum", size)
             )
-            if count and seconds is not None and moved is not None:
-                return Transfer(
-                    timer, role, round(count), seconds * to_seconds, round(moved * to_bytes)
-                )
+            if not count or seconds is None or moved is None:
+                continue
+            seconds, moved = seconds * to_seconds, moved * to_bytes
+            if seconds <= MAX_SECONDS and max(count, moved) <= MAX_COUNT:
+                return Transfer(timer, role, round(count), seconds, round(moved))
     return None
 
 

@@ -17,12 +17,15 @@ from sgl_disagg_ext.tools.workload.prompts import Content
 from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed
 from sgl_disagg_ext.tools.workload.route import Route
 from sgl_disagg_ext.tools.workload.target import Target
+from sgl_disagg_ext.tools.workload.workers import ask
 
 _CONNECT_SECONDS = 30
 # Hanging up on prefill aborts its request, so its reply gets time to follow decode's.
 _PREFILL_REPLY_SECONDS = 5
 # When both sides fail, prefill's message is usually the cause and decode's the effect.
 _PREFILL_CAUSE_SECONDS = 0.25
+# How SGLang refuses a rid that it already holds.
+_RID_IN_USE = "Duplicate request ID"
 
 
 class ServerInfo(msgspec.Struct, omit_defaults=True):
@@ -63,6 +66,8 @@ class Client:
         self._sent = 0
         # The names that a router lists. It finds no server for any other, though SGLang would.
         self.models: list[str] = []
+        # Whether requests go to something other than SGLang's own servers.
+        self.has_gateway = False
 
     def require_tokenizer(self) -> None:
         for server in self.servers:
@@ -75,15 +80,13 @@ class Client:
     async def generate(
         self, body: dict[str, Any], on_reply: Callable[[Reply], None], route: Route | None = None
     ) -> Reply:
-        """`route` is filled in if the request goes straight to a pair."""
+        """Of `route`, only the body's own rid is filled in if the request goes to a router."""
+        route = route or Route()
         if self.target.url:
-            body = self._under_a_listed_name(body)
-            # A router's retry would repeat a rid of ours, and SGLang refuses one that it holds.
-            return await post_generate(self.session, self.target.url, body, on_reply)
+            return await self._through_router(self.target.url, body, on_reply, route)
         prefill_url, decode_url = self._next_pair()
         # Left to themselves, the two servers would each make up a rid of their own.
         body = {"rid": secrets.token_hex(16)} | body | self._bootstrap_fields(prefill_url)
-        route = route or Route()
         route.rid, route.room = body["rid"], body["bootstrap_room"]
         route.prefill_url, route.decode_url = prefill_url, decode_url
 
@@ -100,6 +103,21 @@ class Client:
             prefill.cancel()
             decode.cancel()
             await asyncio.gather(prefill, decode, return_exceptions=True)
+
+    async def _through_router(
+        self, url: str, body: dict[str, Any], on_reply: Callable[[Reply], None], route: Route
+    ) -> Reply:
+        body, route.rid = self._under_a_listed_name(body), body.get("rid")
+        try:
+            return await post_generate(self.session, url, body, on_reply)
+        except RequestFailed as error:
+            if route.rid is None or _RID_IN_USE not in str(error):
+                raise
+        # The router's own retry came while a server still held the first try. Without a rid of
+        # ours, it would have been served.
+        route.rid = None
+        unnamed = {name: value for name, value in body.items() if name != "rid"}
+        return await post_generate(self.session, url, unnamed, on_reply)
 
     def _under_a_listed_name(self, body: dict[str, Any]) -> dict[str, Any]:
         """What follows a colon names a LoRA adapter, and is kept."""
@@ -157,20 +175,19 @@ async def connect(target: Target) -> AsyncIterator[Client]:
     """A client for `target`, once every server has answered in the role it was given."""
     async with open_session(target.api_key) as session:
         servers = [await _describe(session, url, role) for role, url in target.sides]
-        if target.url:
-            front = await _describe(session, target.url, None)
-            servers = servers or [front]
         client = Client(target, session, servers)
         if target.url:
+            front = await _describe(session, target.url, None)
+            client.servers = servers or [front]
+            client.has_gateway = front.disaggregation_mode != "null"
             client.models = await _list_models(session, target.url)
         yield client
 
 
 async def _list_models(session: aiohttp.ClientSession, url: str) -> list[str]:
     try:
-        listing = await fetch(session, f"{url}/v1/models", _CONNECT_SECONDS)
-        return [model.id for model in msgspec.json.decode(listing, type=_Models).data]
-    except (HttpError, RequestFailed, msgspec.DecodeError, UnicodeDecodeError):
+        return [model.id for model in (await ask(session, f"{url}/v1/models", _Models)).data]
+    except RequestFailed:
         return []
 
 
@@ -178,7 +195,7 @@ async def _describe(session: aiohttp.ClientSession, url: str, role: str | None) 
     try:
         payload = await fetch(session, f"{url}/server_info", _CONNECT_SECONDS)
         info = msgspec.json.decode(payload, type=ServerInfo)
-    except (HttpError, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (HttpError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         if isinstance(error, HttpError) and error.status in (401, 403):
             raise DisaggError(f"{url} refused the request ({error}); check --api-key") from None
         if role:

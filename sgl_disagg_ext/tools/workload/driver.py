@@ -5,10 +5,12 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
+
+import msgspec
 
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis, Tally, diagnose_stall, find_dead_side
@@ -29,6 +31,12 @@ class Request:
     """Built when it is sent: the prompts of a whole trace do not fit in memory."""
     due: float | None = None
     """Seconds after the start, or None for as soon as there is room."""
+
+
+class _Requests(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Request]: ...
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ class Driver:
     def __init__(
         self,
         client: Client,
-        requests: Sequence[Request],
+        requests: _Requests,
         limits: Limits,
         on_end: Callable[[Attempt], None],
         on_tick: Callable[[Tally], None] = lambda tally: None,
@@ -158,6 +166,9 @@ class Driver:
             if interrupt.is_set():
                 return
             body = request.body()
+            if "input_ids" in body:
+                # The body is held until the request ends, and as a list it takes far more memory.
+                body = body | {"input_ids": msgspec.Raw(msgspec.json.encode(body["input_ids"]))}
             attempt = Attempt(index, self._now(), endpoint=endpoint_of(body))
             task = asyncio.create_task(self._send(attempt, body))
             task.add_done_callback(self._note_crash)

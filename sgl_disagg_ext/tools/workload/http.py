@@ -44,7 +44,7 @@ def open_session(api_key: str | None) -> aiohttp.ClientSession:
 async def fetch(
     session: aiohttp.ClientSession, url: str, seconds: float, method: str = "GET"
 ) -> bytes:
-    async with _exchange(session, method, url, None, seconds) as response:
+    async with _exchange(session, method, url, seconds) as response:
         return await _read_body(response)
 
 
@@ -62,7 +62,12 @@ async def post_generate(
     path = endpoint_of(body)
     parse = parse_reply if path == GENERATE_PATH else OpenAiReplyReader().read
     encoded = msgspec.json.encode(body)
-    async with _exchange(session, "POST", url + path, encoded, None) as response:
+    headers = {"Content-Type": "application/json"}
+    if "rid" in body:
+        headers["X-Request-Id"] = body["rid"]  # Routers log this, and the servers log the field.
+    async with _exchange(
+        session, "POST", url + path, None, data=encoded, headers=headers
+    ) as response:
         async for payload in _payloads(response, body.get("stream", False)):
             last = parse(payload)
             on_reply(last)
@@ -73,16 +78,15 @@ async def post_generate(
 
 @contextlib.asynccontextmanager
 async def _exchange(
-    session: aiohttp.ClientSession, method: str, url: str, body: bytes | None, seconds: float | None
+    session: aiohttp.ClientSession, method: str, url: str, seconds: float | None, **content: Any
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     try:
         async with session.request(
             method,
             url,
-            data=body,
-            headers={"Content-Type": "application/json"} if body else None,
             timeout=aiohttp.ClientTimeout(total=seconds),
             allow_redirects=False,
+            **content,
         ) as response:
             if response.status != 200:
                 raise HttpError(response.status, await _read_body(response))

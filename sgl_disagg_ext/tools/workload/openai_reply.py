@@ -2,6 +2,7 @@
 
 import msgspec
 
+from sgl_disagg_ext.tools.workload.bounds import Count
 from sgl_disagg_ext.tools.workload.reply import (
     FinishReason,
     Logprob,
@@ -68,12 +69,12 @@ class _Choice(msgspec.Struct):
 
 
 class _PromptDetails(msgspec.Struct):
-    cached_tokens: int | None = None
+    cached_tokens: Count | None = None
 
 
 class _Usage(msgspec.Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: Count = 0
+    completion_tokens: Count = 0
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -102,7 +103,7 @@ class OpenAiReplyReader:
         try:
             event = _decoder.decode(payload)
             reply = self._add(event)
-        except (msgspec.DecodeError, ValueError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise RequestFailed(f"not an OpenAI reply ({error}): {payload[:200]!r}") from None
         if event.error is not None:
             raise RequestFailed(f"server error: {error_message(payload)}")

@@ -5,6 +5,7 @@ import re
 import msgspec
 
 from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.tools.workload.bounds import Count, Interval, Seconds
 
 # A token's id, or its text where it came from an OpenAI endpoint, which gives no ids.
 Token = int | str
@@ -38,21 +39,21 @@ class FinishReason(msgspec.Struct):
 class MetaInfo(msgspec.Struct):
     id: str | None = None
     finish_reason: FinishReason | None = None
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: Count = 0
+    completion_tokens: Count = 0
     """The running total, whether or not the server streams increments."""
-    cached_tokens: int | None = None
-    num_retractions: int | None = None
+    cached_tokens: Count | None = None
+    num_retractions: Count | None = None
     output_token_logprobs: list[Logprob] | None = None
     output_top_logprobs: list[list[Logprob] | None] | None = None
     # The rest come only under --enable-metrics. `queue_time` and `first_token_latency` are seconds,
     # and the others are wall-clock times. The last three are only in a request's final reply.
-    queue_time: float | None = None
-    forward_entry_time: float | None = None
-    prefill_finished_time: float | None = None
-    request_received_ts: float | None = None
-    request_finished_ts: float | None = None
-    first_token_latency: float | None = None
+    queue_time: Interval | None = None
+    forward_entry_time: Seconds | None = None
+    prefill_finished_time: Seconds | None = None
+    request_received_ts: Seconds | None = None
+    request_finished_ts: Seconds | None = None
+    first_token_latency: Interval | None = None
 
 
 class Reply(msgspec.Struct):
@@ -69,7 +70,7 @@ def parse_reply(payload: bytes) -> Reply:
     """One stream event or one whole reply. Errors and aborts both arrive under HTTP 200."""
     try:
         reply = _decoder.decode(payload)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RequestFailed(f"not an SGLang reply ({error}): {payload[:200]!r}") from None
     if reply.error is not None:
         raise RequestFailed(f"server error: {error_message(payload)}")
@@ -90,7 +91,7 @@ def error_message(payload: bytes) -> str:
     """SGLang, its router and FastAPI each wrap an error's text in their own way."""
     try:
         found = msgspec.json.decode(payload)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return payload.decode(errors="replace")
     for key in ("error", "message", "detail"):
         if isinstance(found, dict) and key in found:

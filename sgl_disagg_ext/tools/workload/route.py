@@ -1,4 +1,4 @@
-"""Where a request went, when the client and not a router sent it to a pair."""
+"""Where a request went, as far as the client and not a router chose it."""
 
 from dataclasses import dataclass
 

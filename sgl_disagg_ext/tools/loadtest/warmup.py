@@ -1,0 +1,59 @@
+"""The unmeasured requests that go before the load."""
+
+import asyncio
+
+from rich.console import Console
+
+from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.loadtest.labels import Labels
+from sgl_disagg_ext.tools.loadtest.scenario import Scenario
+from sgl_disagg_ext.tools.loadtest.steps import Step, warmup_step
+from sgl_disagg_ext.tools.workload.client import Client
+from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Limits, Outcome
+from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH
+from sgl_disagg_ext.tools.workload.progress import show_progress
+
+_REFUSALS = ("HTTP 400", "HTTP 422")
+
+
+async def choose_labels(client: Client, scenario: Scenario, load: Step, console: Console) -> Labels:
+    """A gateway may drop or refuse the fields that OpenAI's API lacks, so each endpoint is tried.
+
+    Labels arrive if the reply has the id that they gave the request.
+    """
+    cold, dropped_on = not scenario.warm_cache, []
+    for endpoint in load.openai_endpoints if client.has_gateway else ():
+        trial = warmup_step(scenario, endpoint, 1)
+        (attempt,), outcome = await _send(client, scenario, Labels(cold), trial, console)
+        if not (attempt.cause or "").startswith(_REFUSALS):
+            _require_success([attempt], outcome)
+        if attempt.reply is None or attempt.reply.meta_info.id != attempt.route.rid:
+            dropped_on.append(endpoint)
+    return Labels(cold, scenario.flush_cache, tuple(dropped_on))
+
+
+async def warm_up(
+    client: Client, scenario: Scenario, labels: Labels, load: Step, console: Console
+) -> None:
+    """The first request also pays for the handshake between the sides, and for compilation."""
+    if scenario.warmup:
+        endpoint = next(iter(load.openai_endpoints), GENERATE_PATH)
+        step = warmup_step(scenario, endpoint, scenario.warmup)
+        _require_success(*await _send(client, scenario, labels, step, console))
+
+
+async def _send(
+    client: Client, scenario: Scenario, labels: Labels, step: Step, console: Console
+) -> tuple[list[Attempt], Outcome]:
+    attempts: list[Attempt] = []
+    limits = Limits(step.concurrency, scenario.request_timeout, scenario.stall_timeout)
+    with show_progress(console, step.name, len(step.requests)) as on_tick:
+        driver = Driver(client, labels.requests(step), limits, attempts.append, on_tick)
+        return attempts, await driver.run(asyncio.Event())
+
+
+def _require_success(attempts: list[Attempt], outcome: Outcome) -> None:
+    if cause := next((attempt.cause for attempt in attempts if attempt.cause), None):
+        if found := outcome.diagnosis:
+            cause += f". Stuck side: {found.side}: {found.reason}"
+        raise DisaggError(f"the warm-up failed, so no load was sent: {cause}")
