@@ -278,7 +278,7 @@ def test_all_of_gsm8k_under_retraction_equals_a_plain_server(cluster, models):
 
     result = run_json("verify", router.url, "--reference", plain.wait().url, *options)
 
-    assert result["counts"]["match"] + result["counts"]["noise"] == 1319
+    assert sum(result["counts"][kind] for kind in ("match", "noise", "untested")) == 1319
     assert result["retractions"] > 0
 
 

@@ -1,6 +1,7 @@
 """What the servers find in their prefix caches, whatever is sent and whatever it goes through."""
 
 import contextlib
+import hashlib
 import json
 import os
 
@@ -150,6 +151,14 @@ def test_the_cached_share_of_a_second_run_is_the_firsts_unless_it_asks_for_a_war
         assert (cached_tokens("a.jsonl"), cached_tokens("b.jsonl")) == (0, 0)
         assert cached_tokens("warm.jsonl", "--warm-cache") == 4 * 511
     assert "differ (0.0% and 99.8%)" in run("report", "b.jsonl", "warm.jsonl").stdout
+
+
+def test_a_chat_keeps_its_labels_where_the_replys_id_is_a_hash_as_kimi_k3s_is():
+    with MockServer("router") as gateway:
+        gateway.openai_id = lambda rid: "chatcmpl-0" + hashlib.sha256(rid.encode()).hexdigest()[:16]
+        (step,) = run_json("loadtest", gateway.url, "--prompts", write(FILES["chat"][:1]))["steps"]
+    assert gateway.bodies[-1]["messages"] == FILES["chat"][0]["messages"]
+    assert step["slowest"][0]["rid"] == gateway.bodies[-1]["rid"]
 
 
 def test_records_with_their_own_salts_stay_apart():

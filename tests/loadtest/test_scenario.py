@@ -31,11 +31,12 @@ def test_flags_override_the_file_and_paths_are_relative_to_it(tmp_path):
         ("rate = 1" + "0" * 400, {}, "rate = 1000"),
         ("rate = " + "[" * 450 + "]" * 450, {}, r"s\.toml"),
         ('prompts = "a\\u0000"', {}, "expected a file's name"),
+        ("seed = 1\nrate =\xa04", {}, r"line 2.*'rate =\\xa04'"),
         ('prompts = ""', {}, "expected a file's name"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_names_the_bad_setting(tmp_path, text, flags, message):
-    (tmp_path / "s.toml").write_text(text)
+    (tmp_path / "s.toml").write_text(text, encoding="utf-8")
     with pytest.raises(DisaggError, match=message):
         load_scenario(tmp_path / "s.toml", flags)

@@ -59,6 +59,7 @@ class MockServer:
         self.cache = None  # A dict here turns the prefix cache on.
         self.cached = []  # What each request found in it, in characters or token ids.
         self.drops = self.refuses = ()  # Fields of a request, if it stands in for a gateway.
+        self.openai_id = lambda rid: rid
         self.held_rids = lambda rid: False
         self._published = 0.0
 
@@ -236,7 +237,7 @@ class MockServer:
         if self.info.get("enable_cache_report"):
             usage["prompt_tokens_details"] = {"cached_tokens": cached}
         choice = {"text": "a"} if "prompt" in body else {"delta": {"content": "a"}}
-        event = {"id": body.get("rid", "0" * 32), "usage": usage}
+        event = {"id": self.openai_id(body.get("rid", "0" * 32)), "usage": usage}
         event["choices"] = [choice | {"finish_reason": "length"}]
         if not body.get("stream"):
             return web.json_response(event)

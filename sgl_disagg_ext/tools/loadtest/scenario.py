@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import reprlib
 from pathlib import Path
 from typing import Annotated, Any
@@ -100,7 +101,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:
         document = msgspec.toml.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(path, f"not valid TOML: {error}") from None
+        raise InputError(path, f"not valid TOML: {error}{_faulty_line(text, error)}") from None
     if not document:
         raise InputError(path, "holds no settings")
     settings = {}
@@ -124,6 +125,12 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _is_comment(line: str) -> bool:
     """Three quotes could end a string that began above, and settings could follow them."""
     return line.lstrip().startswith("#") and '"""' not in line and "'''" not in line
+
+
+def _faulty_line(text: str, error: Exception) -> str:
+    """With escapes, which show a no-break space or a curly quote for what it is."""
+    found = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+    return ": " + ascii(text.split("\n")[int(found[1]) - 1][:100]) if found else ""
 
 
 def _checked(name: str, value: Any, from_flag: bool) -> Any:

@@ -1,6 +1,7 @@
 """The unmeasured requests that go before the load."""
 
 import asyncio
+import hashlib
 
 from rich.console import Console
 
@@ -27,9 +28,17 @@ async def choose_labels(client: Client, scenario: Scenario, load: Step, console:
         (attempt,), outcome = await _send(client, scenario, Labels(cold), trial, console)
         if not (attempt.cause or "").startswith(_REFUSALS):
             _require_success([attempt], outcome)
-        if attempt.reply is None or attempt.reply.meta_info.id != attempt.route.rid:
+        if not _has_our_id(attempt):
             dropped_on.append(endpoint)
     return Labels(cold, scenario.flush_cache, tuple(dropped_on))
+
+
+def _has_our_id(attempt: Attempt) -> bool:
+    rid, replied = attempt.route.rid, attempt.reply.meta_info.id if attempt.reply else None
+    if not rid or not replied:
+        return False
+    # The id of a chat with Kimi K3 has only a hash of the rid.
+    return replied.endswith((rid, hashlib.sha256(rid.encode()).hexdigest()[:16]))
 
 
 async def warm_up(
