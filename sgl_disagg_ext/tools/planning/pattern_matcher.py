@@ -40,7 +40,7 @@ def main() -> None:
             resource.setrlimit(kind, (limit, limit))
     lists, names, roots = json.load(sys.stdin)
     try:
-        json.dump([matches(*each, names, roots) for each in lists], sys.stdout)
+        json.dump([matches(globs, written, names, roots) for globs, written in lists], sys.stdout)
     except (re.error, RecursionError, OverflowError, ValueError) as error:
         json.dump(str(error), sys.stdout)
 
