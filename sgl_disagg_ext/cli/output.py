@@ -1,14 +1,16 @@
 """How every command prints: results on stdout, progress and errors on stderr."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
-import msgspec
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from sgl_disagg_ext.tools.json_text import encode_json
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
@@ -32,7 +34,8 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    """In ASCII, so that it is valid in every locale."""
+    print(json.dumps(json.loads(encode_json(value)), indent=2))
 
 
 def print_error(message: str) -> None:
