@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sgl_disagg_ext.cli.output import JsonFlag, print_json, print_table, printable, stderr, stdout
+from sgl_disagg_ext.cli.output import (
+    JsonFlag,
+    print_error,
+    print_json,
+    print_table,
+    printable,
+    stderr,
+    stdout,
+)
 from sgl_disagg_ext.cli.report import print_causes, print_diagnosis
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.workload import options
@@ -18,6 +26,7 @@ if TYPE_CHECKING:
 _MEANINGS = {
     "match": "the same tokens and log-probabilities",
     "noise": "parted at a near tie",
+    "untested": "says nothing of the transfer",
     "corrupt": "differs by more than rounding explains",
     "failed": "an error instead of an answer",
     "timed_out": "no answer in time",
@@ -38,7 +47,7 @@ def verify(
         str | None, option("Reference", "If it differs from --api-key.")
     ] = None,
     reference_concurrency: Annotated[
-        int | None, option("Reference", "If it differs from --concurrency.", min=1)
+        int | None, option("Reference", "If it differs from --concurrency.", min=1, max=16_384)
     ] = None,
     tolerance: Annotated[
         float | None,
@@ -67,13 +76,19 @@ def verify(
         bool, option("Workload", "Generate the full length.", "--ignore-eos")
     ] = False,
     input_len: Annotated[
-        int, option("Workload", "Without --prompts: the longest made-up prompt.", min=1, max=2**20)
-    ] = 256,
+        int | None,
+        option("Workload", "The longest made-up prompt.", min=1, max=2**20, show_default="256"),
+    ] = None,
     vocab_size: Annotated[
-        int, option("Workload", "Made-up token ids stay below this.", min=2, max=10**9)
-    ] = 256,
-    seed: Annotated[int, option("Workload", "For made-up prompts.", min=0)] = 0,
-    concurrency: Annotated[int, option("Load", "Requests in flight.", min=1)] = 16,
+        int | None,
+        option(
+            "Workload", "Made-up token ids stay below this.", min=2, max=10**9, show_default="256"
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, option("Workload", "For made-up prompts.", min=0, max=2**64, show_default="0")
+    ] = None,
+    concurrency: Annotated[int, option("Load", "Requests in flight.", min=1, max=16_384)] = 16,
     request_timeout: Annotated[
         float, option("Load", "Seconds that one request may take.", min=0.001)
     ] = 1800,
@@ -93,7 +108,12 @@ def verify(
     import asyncio
 
     from sgl_disagg_ext.tools.verify import inputs
-    from sgl_disagg_ext.tools.verify.runner import LiveReference, Reference, Verification
+    from sgl_disagg_ext.tools.verify.runner import (
+        Interrupted,
+        LiveReference,
+        Reference,
+        Verification,
+    )
     from sgl_disagg_ext.tools.workload.driver import Limits
     from sgl_disagg_ext.tools.workload.store import check_distinct, check_writable
     from sgl_disagg_ext.tools.workload.target import make_target
@@ -102,6 +122,10 @@ def verify(
         raise DisaggError("--tolerance and the timeouts must be finite numbers")
     if (template or prompt_field) and not prompts:
         raise DisaggError("--template and --prompt-field need --prompts")
+    if prompts and input_len:
+        raise DisaggError(
+            "--input-len is for made-up prompts, and cannot change those of --prompts"
+        )
     only_saving = save and not (url or prefill or decode)
     target = None if only_saving else make_target(url, prefill, decode, api_key, bootstrap_host)
     saved = inputs.saved_reference(reference)
@@ -116,29 +140,41 @@ def verify(
         ignore_eos=ignore_eos,
         stop=tuple(map(inputs.unescape, stop or ())),
     )
-    chosen = inputs.file_prompts(prompts, prompt_field, template)[:limit] if prompts else None
+    chosen = inputs.file_prompts(prompts, prompt_field, template, limit) if prompts else None
+    shape = {"input_len": input_len, "vocab_size": vocab_size, "seed": seed}
+    given = {name: value for name, value in shape.items() if value is not None}
 
     source: Reference | LiveReference
     if saved:
         entries = saved.select(chosen, limit)
+        if given and not prompts:
+            made_up = inputs.synthetic_prompts(saved.header.prompts, **given)
+            inputs.check_synthetic(saved.path, entries, made_up)
         chosen = [entry.prompt for entry in entries]
         source = Reference(saved.header.server, [entry.output for entry in entries])
     else:
-        count = limit or inputs.DEFAULT_SYNTHETIC_PROMPTS
-        chosen = chosen or inputs.synthetic_prompts(count, input_len, vocab_size, seed)
+        count = len(chosen) if chosen else limit or inputs.default_count(target)
+        # The answers to real prompts may end long before --max-new-tokens.
+        if ignore_eos or not chosen:
+            inputs.check_answer_tokens(count, sampling)
+        chosen = chosen or inputs.synthetic_prompts(count, **given)
         server = make_target(reference, api_key=reference_api_key or api_key)
         source = LiveReference(server, reference_concurrency or concurrency, save, overwrite)
     limits = Limits(concurrency, request_timeout, stall_timeout)
     verification = Verification(chosen, sampling, limits, stderr)
 
-    if target:
-        _conclude(asyncio.run(verification.check(target, source, tolerance)), json)
-    elif isinstance(source, LiveReference):
-        asyncio.run(verification.ask(source))
-        if json:
-            print_json({"ok": True, "saved": str(save), "prompts": len(chosen)})
-        else:
-            stdout.print(printable(f"Saved {len(chosen)} answers to {save}."), soft_wrap=True)
+    try:
+        if target:
+            _conclude(asyncio.run(verification.check(target, source, tolerance)), json)
+        elif isinstance(source, LiveReference):
+            asyncio.run(verification.ask(source))
+            if json:
+                print_json({"ok": True, "saved": str(save), "prompts": len(chosen)})
+            else:
+                stdout.print(printable(f"Saved {len(chosen)} answers to {save}."), soft_wrap=True)
+    except Interrupted as error:
+        print_error(str(error))
+        raise typer.Exit(130) from None
 
 
 def _conclude(result: "Findings", json: bool) -> None:
@@ -171,14 +207,25 @@ def _print_findings(result: "Findings") -> None:
         f"(tolerance {result.tolerance:g}).",
         soft_wrap=True,
     )
-    if result.ok:
-        stdout.print("PASS: no corruption, and every prompt was answered.", style="bold green")
-    else:
-        counts = result.counts
+    verdict, style = _verdict(result)
+    stdout.print(printable(verdict), style=f"bold {style}", soft_wrap=True)
+
+
+def _verdict(result: "Findings") -> tuple[str, str]:
+    """The last line, and its colour."""
+    counts = result.counts
+    if result.untested:
+        return f"NOT TESTED: {result.untested}.", "red"
+    if not result.ok:
         unanswered = counts["failed"] + counts["timed_out"] + counts["unsent"]
-        stdout.print(
-            f"FAIL: {counts['corrupt']} corrupt, {unanswered} unanswered.", style="bold red"
+        return f"FAIL: {counts['corrupt']} corrupt, {unanswered} unanswered.", "red"
+    if result.plain_target:
+        return (
+            "The answers agree. The target is a plain server, so no transfer was tested.",
+            "yellow",
         )
+    tested = counts["match"] + counts["noise"]
+    return f"PASS: no corruption in the {tested} prompts tested, and all were answered.", "green"
 
 
 def _print_divergence(finding: "Finding") -> None:

@@ -5,6 +5,7 @@ from sgl_disagg_ext.tools.verify.compare import compare, default_tolerance
 
 CLEAR = {1: -0.1, 2: -2.5, 3: -9.0}
 TIED = {1: -0.70, 2: -0.72, 3: -5.0}
+FLAT = {1: -5.00, 2: -5.01, 3: -5.02}
 
 
 def answer(*positions):
@@ -23,6 +24,7 @@ def answer(*positions):
         pytest.param(TIED, {9: -0.70, 8: -0.72, 7: -5.0}, "corrupt", id="unrelated tokens"),
         pytest.param(CLEAR, {1: -1.0, 2: -2.5, 3: -9.0}, "corrupt", id="same token, far off"),
         pytest.param(CLEAR, {1: -0.1, 7: -2.5, 3: -9.0}, "corrupt", id="runner-up replaced"),
+        pytest.param(FLAT, {7: -5.0, 8: -5.01, 9: -5.02}, "untested", id="no sign of a tie"),
         pytest.param(CLEAR, {1: None}, "corrupt", id="NaN"),
     ],
 )
@@ -34,8 +36,15 @@ def test_verdict(expected, actual, verdict):
 
 def test_nothing_after_a_tie_is_compared():
     flipped = {2: -0.70, 1: -0.71, 3: -5.0}
-    result = compare(answer(TIED, CLEAR, CLEAR), answer(flipped, {9: -4.0}), tolerance=0.1)
-    assert (result.verdict, result.tokens_compared) == ("noise", 1)
+    result = compare(answer(CLEAR, TIED, CLEAR), answer(CLEAR, flipped, {9: -4.0}), tolerance=0.1)
+    assert (result.verdict, result.tokens_compared) == ("noise", 2)
+
+
+def test_the_first_token_alone_can_fail_but_not_pass():
+    flipped = {2: -0.70, 1: -0.71, 3: -5.0}
+    assert compare(answer(CLEAR), answer(CLEAR), 0.1).verdict == "untested"
+    assert compare(answer(TIED, CLEAR), answer(flipped, CLEAR), 0.1).verdict == "untested"
+    assert compare(answer(CLEAR), answer(flipped), 0.1).verdict == "corrupt"
 
 
 def test_an_answer_that_stops_short_is_corrupt():

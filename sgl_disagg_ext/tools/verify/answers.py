@@ -13,6 +13,8 @@ from sgl_disagg_ext.tools.workload.textfile import InputError
 
 # Version 2 added OpenAI requests and their tokens, so a file of version 1 is read as it is.
 ANSWERS_FORMAT = Format("sgl-disagg-reference", 2)
+# The answers of one server are held in memory, and must fit in a file that can be opened again.
+MAX_ANSWER_TOKENS = 4_000_000
 
 
 class Choice(msgspec.Struct, array_like=True, gc=False):
@@ -87,7 +89,14 @@ def read_answers(path: Path) -> SavedAnswers:
     header, entries = read_records(path, ANSWERS_FORMAT, AnswersHeader, SavedAnswer)
     if not entries or header.prompts < 1:
         raise InputError(path, "holds no answers")
+    seen = set()
     for entry in entries:
+        if entry.index in seen:
+            raise InputError(path, f"holds answer {entry.index} twice; save it again")
+        if not 0 <= entry.index < header.prompts:
+            problem = f"holds answer {entry.index}, but was saved with {header.prompts} prompts"
+            raise InputError(path, f"{problem}; save it again")
+        seen.add(entry.index)
         if not is_usable_reference(entry.output):
             raise InputError(path, f"the answer to {entry.prompt.origin} has no log-probabilities")
     return SavedAnswers(path, header, sorted(entries, key=lambda entry: entry.index))

@@ -27,6 +27,8 @@ class Collected:
     answers: dict[int, Answer] = field(default_factory=dict)
     failures: dict[int, tuple[Status, str]] = field(default_factory=dict)
     retractions: dict[int, int] = field(default_factory=dict)
+    pairings: dict[int, tuple[str | None, str | None]] = field(default_factory=dict)
+    """The prefill and the decode server, unless a router chose them."""
     ending: Ending = "completed"
     diagnosis: Diagnosis | None = None
 
@@ -57,6 +59,7 @@ async def collect(
             return
         collected.answers[index] = answer
         collected.retractions[index] = attempt.reply.meta_info.num_retractions or 0
+        collected.pairings[index] = attempt.route.prefill_url, attempt.route.decode_url
 
     requests = [Request(partial(_body, prompt, sampling)) for prompt in prompts]
     with show_progress(console, title, len(prompts)) as on_tick:

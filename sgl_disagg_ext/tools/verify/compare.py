@@ -1,7 +1,8 @@
 """Tells rounding noise from corruption. No I/O.
 
 Up to and including the first token that differs, both servers saw the same context, so their
-log-probabilities must agree. Past it they cannot be compared.
+log-probabilities must agree. Past it they cannot be compared. Prefill makes the first token, so
+only a later one shows whether the KV arrived intact.
 """
 
 from collections.abc import Iterable
@@ -18,7 +19,7 @@ HALF_PRECISION_TOLERANCE = 0.3
 # rounding grows.
 _RUNNER_UP_REACH = 3.0
 
-Verdict = Literal["match", "noise", "corrupt"]
+Verdict = Literal["match", "noise", "untested", "corrupt"]
 
 
 class Divergence(msgspec.Struct):
@@ -65,7 +66,11 @@ def compare(reference: Answer, target: Answer, tolerance: float) -> Comparison:
                 reason = f"another token, and no tie: the two are at least {margin:.3g} apart"
                 return diverged("corrupt", position, reason)
             if difference <= tolerance:
-                return diverged("noise", position, f"a near tie: the two are {margin:.3g} apart")
+                if actual.token not in dict(expected.top) or expected.token not in dict(actual.top):
+                    reason = "another token, among too many equally likely ones to judge"
+                    return diverged("untested", position, reason)
+                reason = f"a near tie: the two are {margin:.3g} apart"
+                return diverged("noise" if position else "untested", position, reason)
         if difference > tolerance:
             token = "the same token" if expected.token == actual.token else "another token"
             reason = f"{token}, with log-probabilities off by {difference:.3g}"
@@ -73,7 +78,7 @@ def compare(reference: Answer, target: Answer, tolerance: float) -> Comparison:
     if len(reference.choices) != len(target.choices):
         reason = f"{len(target.choices)} tokens where the reference has {len(reference.choices)}"
         return diverged("corrupt", shared, reason)
-    return Comparison("match", shared, largest, None)
+    return Comparison("match" if shared > 1 else "untested", shared, largest, None)
 
 
 def _at(answer: Answer, position: int) -> tuple[Token | None, float | None]:

@@ -1,7 +1,7 @@
 """The result of a verification: a verdict for every prompt, and their totals."""
 
 from collections import Counter
-from itertools import zip_longest
+from itertools import product, zip_longest
 
 import msgspec
 
@@ -10,10 +10,12 @@ from sgl_disagg_ext.tools.verify.collect import Collected
 from sgl_disagg_ext.tools.verify.compare import Divergence, compare
 from sgl_disagg_ext.tools.verify.scoring import final_number
 from sgl_disagg_ext.tools.workload.causes import count_causes
+from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
 from sgl_disagg_ext.tools.workload.prompts import Prompt
+from sgl_disagg_ext.tools.workload.target import Target
 
-VERDICTS = ("match", "noise", "corrupt", "failed", "timed_out", "unsent")
+VERDICTS = ("match", "noise", "untested", "corrupt", "failed", "timed_out", "unsent")
 _CONTEXT_CHARACTERS = 60
 _CONTEXT_TOKENS = 6
 
@@ -40,6 +42,10 @@ class Score(msgspec.Struct):
 
 class Findings(msgspec.Struct):
     ok: bool
+    untested: str | None
+    """Why too little was tested for a pass."""
+    plain_target: bool
+    """Whether the target is a plain server, which transfers nothing."""
     ending: str
     prompts: int
     counts: dict[str, int]
@@ -51,16 +57,20 @@ class Findings(msgspec.Struct):
     score: Score | None
     causes: dict[str, int]
     first_divergence: Finding | None
-    """The first corrupt answer, or else the first near tie."""
+    """The first corrupt answer, or else the first other that parts from the reference."""
     findings: list[Finding]
     diagnosis: Diagnosis | None
 
 
 def judge(
-    prompts: list[Prompt], references: list[Answer], target: Collected, tolerance: float
+    prompts: list[Prompt],
+    references: list[Answer],
+    target: Collected,
+    client: Client,
+    tolerance: float,
 ) -> Findings:
     counts = Counter(dict.fromkeys(VERDICTS, 0))
-    findings = []
+    findings, tested = [], []
     tokens, largest = 0, 0.0
     for index, (prompt, reference) in enumerate(zip(prompts, references, strict=True)):
         if index in target.failures:
@@ -75,6 +85,10 @@ def judge(
         counts[comparison.verdict] += 1
         tokens += comparison.tokens_compared
         largest = max(largest, comparison.largest_difference)
+        if comparison.verdict != "untested":
+            tested.append(target.pairings[index])
+        elif not comparison.divergence:
+            findings.append(Finding(index, prompt.origin, "untested"))
         if where := comparison.divergence:
             expected, actual = _excerpts(reference, answer, where.position)
             findings.append(
@@ -90,8 +104,12 @@ def judge(
                 )
             )
     divergent = [finding for finding in findings if finding.divergence]
+    is_faultless = counts["match"] + counts["noise"] + counts["untested"] == len(prompts)
+    untested = _what_is_untested(tested, len(prompts), client.target) if is_faultless else None
     return Findings(
-        ok=counts["match"] + counts["noise"] == len(prompts),
+        ok=is_faultless and not untested,
+        untested=untested,
+        plain_target=bool(client.target.url) and not client.has_gateway,
         ending=target.ending,
         prompts=len(prompts),
         counts=dict(counts),
@@ -105,6 +123,20 @@ def judge(
         findings=findings,
         diagnosis=target.diagnosis,
     )
+
+
+def _what_is_untested(
+    tested: list[tuple[str | None, str | None]], prompts: int, target: Target
+) -> str | None:
+    """`tested` has the pairing of each prompt that was. Sound servers leave a few untested."""
+    if 2 * len(tested) <= prompts:
+        return (
+            f"only {len(tested)} of {prompts} answers could be judged past the first token, which "
+            "prefill makes. Ask for longer answers, as with --ignore-eos, or lower --tolerance"
+        )
+    if not target.url and (missed := {*product(target.prefill, target.decode)} - {*tested}):
+        return f"no transfer was judged from {' to '.join(min(missed))}. Use more prompts"
+    return None
 
 
 def _score(prompts: list[Prompt], references: list[Answer], target: Collected) -> Score | None:

@@ -6,12 +6,23 @@ from typing import Any
 import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools.verify.answers import Sampling, SavedAnswers, read_answers
+from sgl_disagg_ext.tools.json_text import as_unicode
+from sgl_disagg_ext.tools.verify.answers import (
+    MAX_ANSWER_TOKENS,
+    Sampling,
+    SavedAnswer,
+    SavedAnswers,
+    read_answers,
+)
 from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.prompts import Prompt, read_prompts
-from sgl_disagg_ext.tools.workload.synthetic import random_tokens
+from sgl_disagg_ext.tools.workload.synthetic import SAFE_VOCAB_SIZE, random_tokens
+from sgl_disagg_ext.tools.workload.target import Target
+from sgl_disagg_ext.tools.workload.textfile import MAX_INPUT_BYTES, InputError
 
-DEFAULT_SYNTHETIC_PROMPTS = 32
+MAX_SYNTHETIC_TOKENS = 25_000_000
+
+_DEFAULT_PROMPTS, _PROMPTS_PER_PAIRING = 32, 4
 
 
 def saved_reference(reference: str) -> SavedAnswers | None:
@@ -20,13 +31,19 @@ def saved_reference(reference: str) -> SavedAnswers | None:
     return None if "://" in reference or is_host_and_port else read_answers(Path(reference))
 
 
-def file_prompts(path: Path, field: str | None, template: str | None) -> list[Prompt]:
-    prompts = read_prompts(path, field)
+def file_prompts(
+    path: Path, field: str | None, template: str | None, limit: int | None
+) -> list[Prompt]:
+    prompts = read_prompts(path, field)[:limit]
+    if as_unicode(path.name) != path.name:
+        prompts = [
+            msgspec.structs.replace(each, origin=as_unicode(each.origin)) for each in prompts
+        ]
     if template is None:
         return prompts
     if "{prompt}" not in template:
         raise DisaggError("--template must hold {prompt}, where each prompt goes")
-    wrapped = []
+    pieces, wrapped, size = unescape(template).split("{prompt}"), [], 0
     for prompt in prompts:
         if isinstance(prompt.content, OpenAiRequest):
             raise DisaggError(
@@ -34,23 +51,64 @@ def file_prompts(path: Path, field: str | None, template: str | None) -> list[Pr
             )
         if not isinstance(prompt.content, str):
             raise DisaggError(f"--template needs text, and {prompt.origin} has token ids")
-        content = unescape(template).replace("{prompt}", prompt.content)
-        wrapped.append(msgspec.structs.replace(prompt, content=content))
+        size += len(template) + len(prompt.content) * (len(pieces) - 1)
+        if size > MAX_INPUT_BYTES:
+            raise DisaggError(
+                f"with --template, the prompts are larger than the limit of "
+                f"{MAX_INPUT_BYTES >> 20} MiB; use fewer, with --limit"
+            )
+        wrapped.append(msgspec.structs.replace(prompt, content=prompt.content.join(pieces)))
     return wrapped
 
 
-def synthetic_prompts(count: int, longest: int, vocab_size: int, seed: int) -> list[Prompt]:
-    """Lengths run evenly up to `longest`, so that prompts end at many offsets within a page."""
-    lengths = [max(1, longest * number // count) for number in range(1, count + 1)]
+def default_count(target: Target | None) -> int:
+    """Enough made-up prompts to test each pairing of servers."""
+    pairings = len(target.prefill) * len(target.decode) if target and not target.url else 0
+    return max(_DEFAULT_PROMPTS, _PROMPTS_PER_PAIRING * pairings)
+
+
+def synthetic_prompts(
+    count: int, input_len: int = 256, vocab_size: int = SAFE_VOCAB_SIZE, seed: int = 0
+) -> list[Prompt]:
+    """Lengths run evenly up to `input_len`, so that prompts end at many offsets within a page."""
+    if (tokens := input_len * (count + 1) // 2) > MAX_SYNTHETIC_TOKENS:
+        raise DisaggError(
+            f"{count:,} made-up prompts have {tokens:,} tokens, more than the limit of "
+            f"{MAX_SYNTHETIC_TOKENS:,}; lower --limit or --input-len"
+        )
+    lengths = [max(1, input_len * number // count) for number in range(1, count + 1)]
     return [
         Prompt(random_tokens(length, vocab_size, seed, index), f"synthetic:{index + 1}")
         for index, length in enumerate(lengths)
     ]
 
 
+def check_synthetic(path: Path, entries: list[SavedAnswer], prompts: list[Prompt]) -> None:
+    """Flags that describe made-up prompts cannot change those that were saved."""
+    if any(entry.prompt != prompts[entry.index] for entry in entries):
+        raise InputError(
+            path,
+            "was saved with other prompts than --input-len, --vocab-size and --seed describe; "
+            "leave those out, or save it again",
+        )
+
+
+def check_answer_tokens(prompts: int, sampling: Sampling) -> None:
+    if (tokens := prompts * sampling.max_new_tokens) > MAX_ANSWER_TOKENS:
+        raise DisaggError(
+            f"{prompts:,} answers would have {tokens:,} tokens, more than the limit of "
+            f"{MAX_ANSWER_TOKENS:,}; lower --limit or --max-new-tokens"
+        )
+
+
 def choose_sampling(saved: SavedAnswers | None, **flags: Any) -> Sampling:
     """Saved answers fix the settings: under others, the outputs would rightly differ."""
     given = {name: value for name, value in flags.items() if value}
+    if given.get("max_new_tokens") == 1:
+        raise DisaggError(
+            "--max-new-tokens 1 tests no transfer, since prefill makes the first token; "
+            "ask for 2 or more"
+        )
     if saved is None:
         return Sampling(**given)
     for name, value in given.items():
@@ -62,4 +120,4 @@ def choose_sampling(saved: SavedAnswers | None, **flags: Any) -> Sampling:
 
 def unescape(text: str) -> str:
     """Shells pass `\\n` as two characters."""
-    return text.replace("\\n", "\n")
+    return as_unicode(text).replace("\\n", "\n")

@@ -11,6 +11,7 @@ from sgl_disagg_ext import __version__
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.verify.answers import (
     ANSWERS_FORMAT,
+    MAX_ANSWER_TOKENS,
     Answer,
     AnswersHeader,
     Sampling,
@@ -27,6 +28,10 @@ from sgl_disagg_ext.tools.workload.prompts import Prompt
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
 from sgl_disagg_ext.tools.workload.store import RecordWriter
 from sgl_disagg_ext.tools.workload.target import Target
+
+
+class Interrupted(DisaggError):
+    """Ctrl-C came before the reference had answered every prompt."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class Verification:
         # The target is reached first, so a mistyped URL does not cost a whole reference run.
         async with connect(target) as client:
             self._check_tokenizer(client)
+            if isinstance(source, LiveReference):
+                _check_independent(client, source.target)
             reference = source if isinstance(source, Reference) else await self.ask(source)
             with interrupt_event() as interrupt:
                 answers = await collect(
@@ -73,13 +80,19 @@ class Verification:
             self.console.print(f"Note: the servers name different models: {models}", soft_wrap=True)
         if tolerance is None:
             tolerance = default_tolerance(server.dtype for server in servers)
-        return judge(self.prompts, reference.answers, answers, tolerance)
+        return judge(self.prompts, reference.answers, answers, client, tolerance)
 
     async def ask(self, source: LiveReference) -> Reference:
         """The reference server's answer to every prompt, saved as they come if so asked."""
-        writer = None
+        writer, tokens = None, 0
 
         def on_answer(index: int, answer: Answer) -> None:
+            nonlocal tokens
+            if (tokens := tokens + len(answer.choices)) > MAX_ANSWER_TOKENS:
+                raise DisaggError(
+                    f"the reference's answers have more than the limit of {MAX_ANSWER_TOKENS:,} "
+                    "tokens; lower --limit or --max-new-tokens"
+                )
             if not is_usable_reference(answer):
                 raise RequestFailed("a log-probability is NaN or infinite")
             if writer:
@@ -105,12 +118,14 @@ class Verification:
                 self.console,
                 on_answer,
             )
+            if writer and len(got.answers) == len(self.prompts):
+                writer.finish()
         if len(got.answers) < len(self.prompts):
             causes = count_causes(cause for _, cause in got.failures.values())
             lines = [f"{count} × {cause}" for cause, count in list(causes.items())[:5]]
             if got.failures:
                 lines.append(f"The first is {self.prompts[min(got.failures)].origin}.")
-            raise DisaggError(
+            raise (Interrupted if got.ending == "interrupted" else DisaggError)(
                 f"the reference answered {len(got.answers)} of {len(self.prompts)} prompts, "
                 "so nothing was compared:\n" + "\n".join(lines)
             )
@@ -119,3 +134,13 @@ class Verification:
     def _check_tokenizer(self, client: Client) -> None:
         if self.sampling.stop or any(prompt.needs_tokenizer for prompt in self.prompts):
             client.require_tokenizer()
+
+
+def _check_independent(target: Client, reference: Target) -> None:
+    """A plain server may be compared with itself, to measure its rounding."""
+    is_same_router = target.has_gateway and reference.url == target.target.url
+    if is_same_router or reference.url in (*target.target.prefill, *target.target.decode):
+        raise DisaggError(
+            f"--reference {reference.url} is part of the target, so a fault would be in both "
+            "answers; name a plain server"
+        )
