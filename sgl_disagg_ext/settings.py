@@ -63,8 +63,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def from_env(cls, environ: Mapping[str, str] = os.environ, gpu_bytes: int = 0) -> "Settings":
         """`gpu_bytes` is the memory of the rank's GPU, if that sends over RDMA or NVLink."""
         values: dict[str, Any] = {"staging_mb": default_staging_mb(gpu_bytes)}
-        for variable, raw in environ.items():
-            if not variable.startswith(PREFIX) or not raw.strip():
+        for variable in environ:
+            if not variable.startswith(PREFIX) or not (raw := environ[variable]).strip():
                 continue
             field = variable.removeprefix(PREFIX).lower()
             if field in cls.__struct_fields__:
@@ -130,10 +130,14 @@ def replaces_mooncake(environ: Mapping[str, str] = os.environ) -> bool:
     return Settings.from_env({variable: environ.get(variable, "")}).replace_mooncake
 
 
-def asks_for_mapped_wire(environ: Mapping[str, str] = os.environ) -> bool:
+def transport_setting(environ: Mapping[str, str] = os.environ) -> Settings:
     """This reads no other setting, so a mistake in one of those does not get in the way."""
     variable = f"{PREFIX}TRANSPORT"
-    return Settings.from_env({variable: environ.get(variable, "")}).is_mapped
+    return Settings.from_env({variable: environ.get(variable, "")})
+
+
+def asks_for_mapped_wire(environ: Mapping[str, str] = os.environ) -> bool:
+    return transport_setting(environ).is_mapped
 
 
 _EXPECTED = {

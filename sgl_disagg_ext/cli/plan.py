@@ -3,8 +3,7 @@
 import math
 import os
 import re
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated
 
@@ -135,7 +134,7 @@ def plan(
         list[str] | None,
         typer.Argument(
             help="After --, SGLang's flags for both servers, or each server's launch line with "
-            "-- between them."
+            "-- between them. Or the scripts, manifests or recipe that hold them."
         ),
     ] = None,
     link_gbps: Annotated[
@@ -143,6 +142,9 @@ def plan(
     ] = None,
     prefill_speed: Annotated[
         float | None, option("Timing", "How fast prefill computes.", metavar="TOKENS/S")
+    ] = None,
+    gpus_per_node: Annotated[
+        int | None, option("Servers", "Default: as in the lines, or by the GPU.", min=1, max=MAX_TP)
     ] = None,
     context: typer.Context = None,  # type: ignore[assignment]
 ) -> None:
@@ -186,9 +188,11 @@ def plan(
         max_total_tokens=max_total_tokens,
         link_gbps=link_gbps,
         prefill_speed=prefill_speed,
+        gpus_per_node=gpus_per_node,
     )
     lines = read_lines([] if model is None else [model, *(line or ())], os.environ)
-    wishes = with_lines(wishes, lines, _chosen_options(context))
+    chosen = _chosen_options(context)
+    wishes = with_lines(wishes, lines, chosen)
     if not os.path.exists(lines.model):
         revision = revision or lines.shared("revision")
     with stderr.status("Reading the model's config") as progress:
@@ -199,7 +203,7 @@ def plan(
         print_json(result)
     else:
         _print_plan(result)
-        _print_commands(result, lines)
+        _print_commands(result, lines, {name: context.params[name] for name in chosen})
 
 
 def _chosen_options(context: typer.Context | None) -> set[str]:
@@ -249,23 +253,44 @@ def _print_plan(result: "DeploymentPlan") -> None:
         stdout.print(f"Not known: {printable(unknown)}\n")
 
 
-def _print_commands(result: "DeploymentPlan", lines: "Lines") -> None:
+def _print_commands(result: "DeploymentPlan", lines: "Lines", chosen: Mapping[str, object]) -> None:
+    from sgl_disagg_ext.tools.check.switching import BACKEND_FLAG, switch
+    from sgl_disagg_ext.tools.planning.launching import as_typed
+
     commands = {}
     for role, launch in (("prefill", result.prefill.launch), ("decode", result.decode.launch)):
         if not lines.is_whole(role):
-            borrowed = f", from {lines.named[0]}'s flags" if len(lines.named) == 1 else ""
+            borrowed = f", from the {lines.named[0]} line" if len(lines.named) == 1 else ""
             commands[role.title() + borrowed * (role not in lines.named)] = launch.command
             continue
-        variables = " ".join(f"{name}={value}" for name, value in launch.environment.items())
-        setting = f", and set {variables}" if variables else ""
-        commands[f"{role.title()}: end your line with these{setting}"] = shlex.join(
-            launch.pool_flags
+        backend, variables = switch(lines.of[role])
+        variables = {**launch.environment, **variables}
+        assignments = " ".join(f"{name}={value}" for name, value in variables.items())
+        setting = f", and set {assignments}" if variables else ""
+        backend = backend or lines.of[role].flags.disaggregation_transfer_backend or "mooncake"
+        commands[f"{role.title()}: end your line with these{setting}"] = as_typed(
+            [BACKEND_FLAG, backend, *_overriding_flags(role, chosen), *launch.pool_flags]
         )
     if not any(map(lines.is_whole, lines.named)):
         commands["Router"] = result.router_command
     for name, command in commands.items():
-        stdout.print(f"# {name}", style="bold")
+        stdout.print(f"# {name}", style="bold", soft_wrap=True)
         stdout.print(printable(command), soft_wrap=True)
+
+
+def _overriding_flags(role: str, chosen: Mapping[str, object]) -> list[str]:
+    """The options that prevail over a line, and are not among the flags that pin its pools."""
+    flags = {
+        f"{role}_tp": "--tp-size",
+        f"{role}_attn_dp": "--attn-dp-size",
+        "model_path": "--model-path",
+        "revision": "--revision",
+        "dtype": "--dtype",
+        "mamba_ssm_dtype": "--mamba-ssm-dtype",
+    }
+    values = {flag: chosen[name] for name, flag in flags.items() if name in chosen}
+    words = [word for flag, v in values.items() for word in (flag, str(getattr(v, "value", v)))]
+    return words + ["--disable-hybrid-swa-memory"] * ("disable_hybrid_swa_memory" in chosen)
 
 
 def _print_transfer(transfer: "Transfer", tokens: int) -> None:

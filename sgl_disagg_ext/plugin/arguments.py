@@ -11,9 +11,16 @@ from typing import Any
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import health, loopback, server_key, unsupported
+from sgl_disagg_ext.plugin.launch_rules import launch_rules
 from sgl_disagg_ext.plugin.release import TESTED_SGLANG, release, sglang_version
 from sgl_disagg_ext.proofs import new_nonce
-from sgl_disagg_ext.settings import BUILT_IN_NAMES, REPLACED, Settings, replaces_mooncake
+from sgl_disagg_ext.settings import (
+    BUILT_IN_NAMES,
+    REPLACED,
+    Settings,
+    replaces_mooncake,
+    transport_setting,
+)
 from sgl_disagg_ext.wire.mooncake.library import force_tcp, load_mooncake
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
 
@@ -118,13 +125,13 @@ def _install_hooks() -> None:
 def _check_launch(server_args: Any, config: Any) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution
 
-    unsupported.refuse_unsupported(config)
-    unsupported.refuse_idle_extra_buffer(config)
+    for rule in launch_rules(config, os.environ, load_mooncake):
+        rule()
     for name in unsupported.IGNORED_VARIABLES:
         if os.environ.pop(name, None) is not None:
             logger.warning(unsupported.IGNORED_NOTE, name)
     decided: dict[str, Any] = {}
-    devices = _usable_ib_devices(Settings.from_env(), config.disaggregation_ib_device)
+    devices = _usable_ib_devices(transport_setting(), config.disaggregation_ib_device)
     if config.disaggregation_ib_device is not None:
         decided["disaggregation_ib_device"] = devices
     os.environ[health.SERVER_ID] = health.new_server_id()
@@ -138,13 +145,12 @@ def _check_launch(server_args: Any, config: Any) -> None:
 
 
 def _usable_ib_devices(settings: Settings, named: str | None) -> Any:
-    """None where the wire needs no adapter. This also checks that Mooncake loads, if it is used."""
+    """None where the wire needs no adapter."""
     from sglang.srt.arg_groups.validation_hook import validate_ib_devices
 
     if settings.is_mapped:
         return None
     request = TransportRequest.resolve(settings, named, False)
-    load_mooncake()
     if named is None or request.protocol == TCP:
         return None
     try:
@@ -176,4 +182,6 @@ def _when_resolved(server_args: Any, previous: Step) -> None:
         from sglang.srt.arg_groups.model_override_base import model_config_of
 
         unsupported.refuse_unsupported(config)
+        for name in unsupported.VARIABLES:
+            unsupported.refuse_variable(name, os.environ)
         unsupported.refuse_unsupported_model(model_config_of(server_args).hf_config.to_dict())

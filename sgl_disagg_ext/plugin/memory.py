@@ -13,7 +13,6 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.runtime_context import get_device, get_disagg, get_exec
 
-from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.geometry import Shard
 from sgl_disagg_ext.plugin.facts import ModelFacts
@@ -103,7 +102,6 @@ def copier_for(pool: Any, gpu_id: int) -> Copier:
 def wire_for(host: str, kv_args: Any, settings: Settings, copier: Copier, cuda: bool) -> Wire:
     devices = None
     if not settings.is_mapped:
-        _check_efa_allocator()
         devices = get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id)
     site = Site(host=host, copier=copier, settings=settings, cuda=cuda, ib_devices=devices)
     # Mooncake holds the GIL while it starts, so only a watchdog outside Python can end a hang.
@@ -113,14 +111,3 @@ def wire_for(host: str, kv_args: Any, settings: Settings, copier: Copier, cuda: 
         return start_wire(site)
     finally:
         faulthandler.cancel_dump_traceback_later()
-
-
-def _check_efa_allocator() -> None:
-    """EFA cannot move CUDA virtual memory. SGLang checks this in its own manager only."""
-    # This imports prometheus_client, so it has to wait until a scheduler runs.
-    from sglang.srt.disaggregation.mooncake import utils
-
-    try:
-        utils._validate_efa_allocator_compatibility(*utils.check_mooncake_custom_mem_pool_enabled())
-    except ValueError as error:
-        raise ConfigError(str(error)) from None

@@ -10,6 +10,7 @@ from sglang.srt.utils.network import get_local_ip_auto
 from sgl_disagg_ext.addresses import bare_host, connectable, join_address, split_address
 from sgl_disagg_ext.layout.geometry import Position
 from sgl_disagg_ext.plugin import server_key
+from sgl_disagg_ext.plugin.launch_rules import peer_timeout
 from sgl_disagg_ext.plugin.release import release
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.topology import Serving
@@ -89,11 +90,10 @@ def own_serving() -> Serving:
 
 
 def own_limits() -> dict[str, Any]:
-    """The lower bounds are those that SGLang's own backend puts on its heartbeat settings."""
-    interval = max(envs.SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL.get(), 2.0)
-    misses = max(envs.SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE.get(), 1)
+    interval = envs.SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL.get()
+    failures = envs.SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE.get()
     return {
-        "peer_timeout": interval * misses,
+        "peer_timeout": peer_timeout(interval, failures),
         "bootstrap_timeout": envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get(),
         "waiting_timeout": envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get(),
         "checksum": get_disagg().disaggregation_enable_kv_checksum,

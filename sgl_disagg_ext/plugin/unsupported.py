@@ -1,6 +1,5 @@
 """What start-up refuses. `sgl-disagg check` applies the same rules, so none imports SGLang."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -54,12 +53,12 @@ FLAGS_OF_ONE_SIDE: dict[str, tuple[tuple[str, str, Callable[[Any], bool]], ...]]
 _ON, _OFF = ("true", "1", "yes", "y", "on"), ("false", "0", "no", "n", "off")
 
 # A variable, what it turns on, and whether a text in lower case does so.
-VARIABLES: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
-    ("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE", "freeing pages early", _OFF.__contains__),
-    ("SGLANG_MOONCAKE_TRANSFER_ENGINE", "the TENT engine", lambda name: name not in ("", "te")),
-    ("SGLANG_RUST_SERVER", "the Rust server", _ON.__contains__),
-    ("SGLANG_USE_HND_KVCACHE", "the HND cache layout", _ON.__contains__),
-)
+VARIABLES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE": ("freeing pages early", _OFF.__contains__),
+    "SGLANG_MOONCAKE_TRANSFER_ENGINE": ("the TENT engine", lambda name: name not in ("", "te")),
+    "SGLANG_RUST_SERVER": ("the Rust server", _ON.__contains__),
+    "SGLANG_USE_HND_KVCACHE": ("the HND cache layout", _ON.__contains__),
+}
 
 # Models whose pool class has no entry in `POOLS`: a name, and a test of the text config.
 MODELS: tuple[tuple[str, Callable[[Mapping[str, Any]], bool]], ...] = (
@@ -90,15 +89,12 @@ def refusal(feature: str) -> ConfigError:
     )
 
 
-def unsupported_features(config: Any, environ: Mapping[str, str]) -> Iterator[str]:
+def unsupported_features(config: Any) -> Iterator[str]:
     """A flag that is None, or that this release of SGLang lacks, is off."""
     of_this_side = FLAGS_OF_ONE_SIDE.get(getattr(config, "disaggregation_mode", ""), ())
     for name, feature, is_on in FLAGS + of_this_side:
         if (value := getattr(config, name, None)) is not None and is_on(value):
             yield f"{feature} (--{name.replace('_', '-')}{'' if value is True else f' {value}'})"
-    for name, feature, is_on in VARIABLES:
-        if name in environ and is_on(environ[name].lower()):
-            yield f"{feature} ({name}={environ[name]})"
 
 
 def has_context_parallelism(config: Any) -> bool:
@@ -107,8 +103,14 @@ def has_context_parallelism(config: Any) -> bool:
 
 
 def refuse_unsupported(config: Any) -> None:
-    if found := list(unsupported_features(config, os.environ)):
+    if found := list(unsupported_features(config)):
         raise refusal(", ".join(found))
+
+
+def refuse_variable(name: str, environ: Mapping[str, str]) -> None:
+    feature, is_on = VARIABLES[name]
+    if name in environ and is_on(environ[name].lower()):
+        raise refusal(f"{feature} ({name}={environ[name]})")
 
 
 def refuse_unsupported_model(model: Mapping[str, Any]) -> None:

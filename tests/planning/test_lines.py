@@ -1,17 +1,16 @@
-import json
 import shlex
 
 import pytest
 
-from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools.check import launch_line
-from sgl_disagg_ext.tools.planning.flags import COUNTED, UNCOUNTED
+from sgl_disagg_ext.errors import ConfigError, DisaggError
+from sgl_disagg_ext.tools.deployments.command import Allowance, Command
+from sgl_disagg_ext.tools.deployments.flags import FLAGS, NEIGHBOURS
+from sgl_disagg_ext.tools.deployments.line import read_line
 from sgl_disagg_ext.tools.planning.lines import read_lines, with_lines
 from sgl_disagg_ext.tools.planning.wishes import Server, Wishes
-from tests.cli.test_check import CHECKPOINTS
+from tests.check.recipes import CHECKPOINTS, published_recipes
 from tests.planning.configs import DEEPSEEK, DEEPSEEK_DSA, LLAMA, QWEN, Checkpoint, plan_for
 from tests.planning.programs import report_of
-from tests.workload.commands import public_data
 
 
 def wishes_of(text, environ=None):
@@ -111,7 +110,7 @@ def test_one_sides_choice_of_dsa_rows_is_pinned_on_both():
         ("sglang serve --tp 2", "no model to plan"),
         ("a/b c/d", "takes one model, and 'c/d'"),
         ("m --tp 0", "--tp.*'0' is not a whole number from 1 to 512"),
-        ("m --tp $TP", "--tp.*'[$]TP' is not a whole number"),
+        ("m --tp $TP", "--tp.*'[$]TP' is not filled in"),
         ("m --mem-fraction-static 85", "'85' is not above 0 and up to 1"),
         ("m --dtype int4", "'int4' is not one of"),
         ("m --tp 2 -- --tp 4", "Give one --disaggregation-mode prefill"),
@@ -132,20 +131,24 @@ def test_a_line_that_cannot_be_planned_names_the_cause(text, message):
 @pytest.mark.slow
 def test_each_of_sglangs_flags_is_read_as_itself_or_passed_over(zygotes, tmp_path):
     theirs = report_of("sglang_flags", zygotes, tmp_path)
-    parser = launch_line.parser(COUNTED | UNCOUNTED)
-    ours = {action.dest: action for action in parser._actions}
-    for action in ours.values():
-        action.type = None
 
-    assert {*COUNTED, *UNCOUNTED} <= {setting for setting, _ in theirs.values()}
+    dynamos = {"disagg_config", "disagg_config_key"}
+    assert FLAGS.keys() - {setting for setting, _ in theirs.values()} == dynamos
+    assert {f"--{name}" for name in NEIGHBOURS} <= theirs.keys()
     for spelling, (setting, is_switch) in theirs.items():
-        flags, _ = parser.parse_known_args([spelling] if is_switch else [spelling, "2"])
-        assert {name for name, value in vars(flags).items() if value} == {setting} & {*ours}
+        words = [spelling] if is_switch else [spelling, "2"]
+        line = read_line(Command("", words, {}), Allowance())
+        read = {name for name, value in vars(line.flags).items() if value} | line.untold.keys()
+        assert read == {setting} & FLAGS.keys()
+        # SGLang 1.0 keeps this switch of 0.5 only in order to refuse it, with or without a value.
+        if setting in FLAGS.keys() - {"enable_dp_attention"}:
+            assert is_switch == (FLAGS[setting].type is None)
 
 
 @pytest.mark.matrix
 def test_every_published_recipe_fits_gpus_as_large_as_a_gb300():
-    for recipe in map(json.loads, public_data("pd-recipes.jsonl").read_text().splitlines()):
+    refused = 0
+    for recipe in published_recipes():
         words = []
         for role in ("prefill", "decode"):
             words += ["--", *map("=".join, recipe[role]["env"].items())]
@@ -154,8 +157,14 @@ def test_every_published_recipe_fits_gpus_as_large_as_a_gb300():
                     words.append(f"--{flag}" if value is True else f"--{flag}={value}")
         checkpoint = Checkpoint(CHECKPOINTS[recipe["family"]])
 
-        plan = plan_for(checkpoint, gib=270, line=shlex.join(words), input_len=1024)
+        try:
+            plan = plan_for(checkpoint, gib=270, line=shlex.join(words), input_len=1024)
+        except ConfigError:
+            refused += 1
+            continue
 
         flags = recipe["decode"]["flags"]
         assert plan.decode.tp == int(flags.get("tp-size") or flags.get("tensor-parallel-size", 1))
         assert plan.decode.concurrency > 0
+    # Those that start-up refuses: see tests/plugin/inside_recipes.py.
+    assert refused == 11

@@ -1,6 +1,5 @@
 """What a launch is checked for, through SGLang's own flag parser and resolution."""
 
-import argparse
 import json
 import os
 import sys
@@ -15,7 +14,6 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from bench.rig.shapes import attention_config
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.tools.check import launch_line
 from sgl_disagg_ext.tools.check.verdict import judge
 
 load_plugins()
@@ -93,7 +91,7 @@ def test_every_refusal_has_a_case():
     rules = chain(unsupported.FLAGS, *unsupported.FLAGS_OF_ONE_SIDE.values())
     # SGLang's parser takes no layout unless a plugin has added one.
     assert {name for name, _, _ in rules} - tested == {"cp_kv_layout"}
-    assert list(REFUSED_VARIABLES) == [name for name, _, _ in unsupported.VARIABLES]
+    assert list(REFUSED_VARIABLES) == list(unsupported.VARIABLES)
 
 
 @pytest.mark.parametrize("flags", REFUSED_FLAGS)
@@ -163,17 +161,6 @@ def test_a_model_whose_pool_we_lack_is_refused_before_its_weights_load(launch):
         launch()
 
 
-def test_check_reads_each_of_sglangs_flags_as_sglang_does():
-    ServerArgs.add_cli_args(theirs := argparse.ArgumentParser())
-    ours = {action.dest: action for action in launch_line.parser()._actions}
-
-    for spelling, action in theirs._option_string_actions.items():
-        words = [spelling] if action.nargs == 0 else [spelling, "2"]
-        flags, _ = launch_line.parser().parse_known_args(words)
-        assert {name for name, value in vars(flags).items() if value} == {action.dest} & {*ours}
-        assert action.dest not in ours or (action.nargs == 0) == (ours[action.dest].nargs == 0)
-
-
 def test_the_store_is_the_default_and_an_explicit_backup_wins(launch):
     flag = "--disaggregation-decode-retraction-backup cpu_tensor"
 
@@ -233,12 +220,16 @@ def test_every_form_of_the_ib_device_reaches_the_engine(tmp_path, monkeypatch, f
         {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
     ],
 )
-def test_efa_refuses_virtual_memory(allocator):
-    with (
-        mock.patch.dict(os.environ, MOONCAKE_PROTOCOL="efa", **allocator),
-        pytest.raises(ConfigError, match="incompatible with MOONCAKE_PROTOCOL=efa"),
-    ):
-        memory.wire_for("", None, Settings(), None, True)
+def test_efa_refuses_virtual_memory_as_sglangs_own_backend_does(allocator):
+    from sglang.srt.disaggregation.mooncake import utils
+
+    environ = {"MOONCAKE_PROTOCOL": "efa", **allocator}
+    with mock.patch.dict(os.environ, environ), pytest.raises(ValueError, match="efa"):
+        utils._validate_efa_allocator_compatibility(*utils.check_mooncake_custom_mem_pool_enabled())
+
+    (refusal,) = judge(["--disaggregation-mode", "prefill"], environ).refusals
+
+    assert refusal.problem.startswith("EFA cannot")
 
 
 @pytest.mark.parametrize(("protocol", "planned"), [("efa", False), ("rdma", True)])

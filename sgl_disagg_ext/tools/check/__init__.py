@@ -1,1 +1,1 @@
-"""`sgl-disagg check`: what start-up would say of a launch line, without SGLang or a GPU."""
+"""`sgl-disagg check`: what start-up would say of a deployment, without SGLang or a GPU."""

@@ -1,11 +1,14 @@
 """The commands that start a planned pair. Their flags pin every pool to the planned size."""
 
 import shlex
+import sys
+from collections.abc import Iterable
+from itertools import groupby
 
 from msgspec import Struct
 
 from sgl_disagg_ext import BACKEND_NAME
-from sgl_disagg_ext.addresses import bare_host, join_address
+from sgl_disagg_ext.addresses import bare_host, is_ipv6, is_loopback, join_address
 from sgl_disagg_ext.settings import MAPPED, default_staging_mb
 from sgl_disagg_ext.tools.planning.costs import DEFAULT_CHUNK_TOKENS
 from sgl_disagg_ext.tools.planning.pools import Pools
@@ -13,12 +16,18 @@ from sgl_disagg_ext.tools.planning.source import Source
 from sgl_disagg_ext.tools.planning.storage import Storage
 from sgl_disagg_ext.tools.planning.wishes import GIB, Server, Wishes
 
-GPUS_PER_NODE = 8
+# GPUs with this many GiB may be GB200 or GB300.
+_BLACKWELL_GIB = 170
 _PORTS = {"prefill": 30000, "decode": 30001}
 _BOOTSTRAP_PORT = 8998
 _ROUTER_PORT = 8000
+_DIST_PORT = 20000
 
 Flags = dict[str, object]
+
+
+class _Unquoted(str):
+    """A word in which the shell fills in a variable, and stops if that is not set."""
 
 
 class Launch(Struct, frozen=True):
@@ -46,19 +55,53 @@ def server_launch(
     pinning = _pinning_flags(server, wishes, storage, pools)
     sizing = _parallelism_flags(server) | _speculation_flags(server) | _tuning_flags(server, wishes)
     sizing |= pinning
-    beside_prefill = is_decode and wishes.prefill.host == server.host
     place: Flags = {
         "--model-path": wishes.model_path or source.model_path,
         "--revision": source.revision,
-        "--host": bare_host(server.host),
+        **_node_flags(server, wishes),
         "--port": _PORTS[server.role],
-        "--base-gpu-id": beside_prefill and fits_one_node(wishes) and wishes.prefill.gpus,
+        "--base-gpu-id": is_decode and share_a_node(wishes) and wishes.prefill.gpus,
         "--disaggregation-mode": server.role,
         "--disaggregation-transfer-backend": BACKEND_NAME,
     }
     assignments = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
-    command = shlex.join(["sglang", "serve", *_words(place | sizing)])
+    command = as_typed(["sglang", "serve", *_words(place | sizing)])
     return Launch(environment, _words(sizing), " ".join([*assignments, command]), _words(pinning))
+
+
+def _node_flags(server: Server, wishes: Wishes) -> Flags:
+    if (nodes := nodes_of(server, wishes)) == 1:
+        return {"--host": _address(server, wishes)}
+    return {
+        # The same command runs on each node, and only the first has the server's address.
+        "--host": "::" if is_ipv6(server.host) else "0.0.0.0",
+        "--nnodes": nodes,
+        "--node-rank": _Unquoted('"${NODE_RANK:?}"'),
+        "--dist-init-addr": _address(server, wishes, _DIST_PORT),
+    }
+
+
+def _address(server: Server, wishes: Wishes, port: int | None = None, scheme: str = "") -> str:
+    if variable := host_variable(server, wishes):
+        return _Unquoted(f'"{scheme}${{{variable}:?}}{f":{port}" if port else ""}"')
+    return scheme + (join_address(server.host, port) if port else bare_host(server.host))
+
+
+def host_variable(server: Server, wishes: Wishes) -> str | None:
+    """It stands for the server's host, if the one that was given cannot be right."""
+    is_own = wishes.prefill.host != wishes.decode.host and not is_loopback(server.host)
+    return None if is_own or share_a_node(wishes) else f"{server.role.upper()}_HOST"
+
+
+def gpus_per_node(server: Server, wishes: Wishes) -> int:
+    """Where a node may have 4 or 8, commands for 4 run on both."""
+    return wishes.gpus_per_node or (4 if server.gpu_memory_gib >= _BLACKWELL_GIB else 8)
+
+
+def nodes_of(server: Server, wishes: Wishes) -> int:
+    """SGLang gives each node the same number of ranks."""
+    most = gpus_per_node(server, wishes)
+    return server.gpus // max(size for size in range(1, most + 1) if server.gpus % size == 0)
 
 
 def _parallelism_flags(server: Server) -> Flags:
@@ -146,21 +189,49 @@ def _pinning_flags(server: Server, wishes: Wishes, storage: Storage, pools: Pool
 
 def router_command(wishes: Wishes) -> str:
     prefill, decode = (
-        f"http://{join_address(server.host, _PORTS[server.role])}"
+        _address(server, wishes, _PORTS[server.role], "http://")
         for server in (wishes.prefill, wishes.decode)
     )
     router = ["smg", "launch", "--pd-disaggregation"]
     workers = ["--prefill", prefill, str(_BOOTSTRAP_PORT), "--decode", decode]
-    return shlex.join([*router, *workers, "--host", "127.0.0.1", "--port", str(_ROUTER_PORT)])
+    return as_typed([*router, *workers, "--host", "127.0.0.1", "--port", str(_ROUTER_PORT)])
 
 
-def fits_one_node(wishes: Wishes) -> bool:
-    return wishes.prefill.gpus + wishes.decode.gpus <= GPUS_PER_NODE
+def share_a_node(wishes: Wishes) -> bool:
+    hosts = {
+        "" if is_loopback(each.host) else each.host for each in (wishes.prefill, wishes.decode)
+    }
+    gpus = wishes.prefill.gpus + wishes.decode.gpus
+    return len(hosts) == 1 and gpus <= gpus_per_node(wishes.decode, wishes)
+
+
+def as_typed(words: Iterable[str]) -> str:
+    """A command for any POSIX shell, which a terminal can show and copy unchanged."""
+    return " ".join(word if isinstance(word, _Unquoted) else _quoted(word) for word in words)
+
+
+def _quoted(word: str) -> str:
+    pieces = []
+    for is_shown, characters in groupby(word, _can_be_shown):
+        text = "".join(characters)
+        if is_shown:
+            pieces.append(shlex.quote(text))
+        else:
+            octal = "".join(f"\\{byte:03o}" for byte in text.encode(errors="surrogateescape"))
+            pieces.append(f"\"$(printf '{octal}')\"")
+    return "".join(pieces) or "''"
+
+
+def _can_be_shown(character: str) -> bool:
+    is_encodable = character.isascii() or sys.getfilesystemencoding() == "utf-8"
+    return character == "\n" or (character.isprintable() and is_encodable)
 
 
 def _words(flags: Flags) -> list[str]:
     """A flag whose value is None, False or 0 is left out."""
     chosen = (
-        [name] if value is True else [name, str(value)] for name, value in flags.items() if value
+        [name] if value is True else [name, value if isinstance(value, str) else str(value)]
+        for name, value in flags.items()
+        if value
     )
     return [word for words in chosen for word in words]

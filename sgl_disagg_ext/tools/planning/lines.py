@@ -5,27 +5,33 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import groupby
 from typing import Any
 
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import unsupported
+from sgl_disagg_ext.plugin.launch_rules import launch_rules
 from sgl_disagg_ext.settings import Settings, asks_for_mapped_wire
-from sgl_disagg_ext.tools.check import launch_line
-from sgl_disagg_ext.tools.planning.flags import COUNTED, UNCOUNTED, UNCOUNTED_VARIABLES
+from sgl_disagg_ext.tools.deployments.command import unreadable
+from sgl_disagg_ext.tools.deployments.flags import (
+    COUNTED,
+    RULED,
+    UNCOUNTED,
+    UNCOUNTED_VARIABLES,
+    flag_of,
+)
+from sgl_disagg_ext.tools.deployments.inputs import is_deployment_file, read_deployments
+from sgl_disagg_ext.tools.deployments.line import Line
+from sgl_disagg_ext.tools.deployments.recipes import ROLES
 from sgl_disagg_ext.tools.planning.wishes import Server, Speculation, Tuning, Wishes
 
-_ROLES = ("prefill", "decode")
-_NOT_A_MODEL = re.compile(r"-.*|\w+=.*|(.*/)?(python[\d.]*|sglang|env|exec|.*\.(py|sh))", re.DOTALL)
+_NOT_A_MODEL = re.compile(
+    r"-.*|\w+=.*|.*\s--\w.*"
+    r"|(.*/)?(python[\d.]*|sglang|env|exec|(ba|z)?sh|docker|podman|srun|ssh|kubectl|.*\.py)",
+    re.DOTALL,
+)
 _LIMITS = ("max_running_requests", "max_total_tokens", "max_mamba_cache_size")
 _STAGING = "SGL_DISAGG_STAGING_MB"
 _REPLAY_LEN, _NGRAM_TOKENS = 16, 12
-
-
-@dataclass(frozen=True)
-class Line:
-    flags: argparse.Namespace
-    environ: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -47,62 +53,79 @@ class Lines:
         values = {getattr(line.flags, name) for line in self.of.values()} - {None}
         if len(values) > 1:
             first, second = sorted(values)
-            raise ConfigError(f"The two lines differ in {_flag(name)}: {first} and {second}.")
+            raise ConfigError(f"The two lines differ in {flag_of(name)}: {first} and {second}.")
         return values.pop() if values else None
 
 
 def read_lines(words: Sequence[str], environ: Mapping[str, str]) -> Lines:
-    """`words` are a model, up to two launch lines with -- between them, or both."""
-    model = words[0] if words and not _NOT_A_MODEL.fullmatch(words[0]) else None
-    if model is not None and len(words) == 1:
-        return Lines(model, {})
-    rest = words[model is not None :]
-    each = [list(line) for is_gap, line in groupby(rest, "--".__eq__) if not is_gap]
-    lines = [_read_line(line, environ) for line in each]
-    by_role = _by_role(lines) if lines else {}
-    modes = [line.flags.disaggregation_mode for line in lines]
-    found = Lines("", by_role, tuple(role for role in _ROLES if role in modes))
+    """`words` are a model, a deployment as `check` takes it, or both."""
+    has_model = words and not (_NOT_A_MODEL.fullmatch(words[0]) or is_deployment_file(words[0]))
+    model, rest = (words[0], words[1:]) if has_model else (None, words)
+    lines = _read_servers(rest, environ) if rest else []
+    modes = [line.role for line in lines]
+    found = Lines("", _by_role(lines), tuple(role for role in ROLES if role in modes))
     in_line = found.shared("model_path")
-    # Before a --model-path, a bare word is a launcher such as srun, unless it looks like a model.
+    # Before a --model-path, a bare word is a launcher such as nohup, unless it looks like a model.
     if model is None or (in_line and "/" not in model and not os.path.exists(model)):
         model = in_line
     if model is None:
+        untold = [line.untold["model_path"] for line in lines if "model_path" in line.untold]
         raise ConfigError(
-            "There is no model to plan",
+            ": ".join(["There is no model to plan", *untold[:1]]),
             fix="Run: sgl-disagg plan MODEL, or sgl-disagg plan -- --model-path MODEL FLAGS",
         )
     return replace(found, model=model)
 
 
-def _read_line(words: Sequence[str], environ: Mapping[str, str]) -> Line:
-    if not any(word.startswith("--") or "=" in word for word in words):
+def _read_servers(words: Sequence[str], environ: Mapping[str, str]) -> list[Line]:
+    if not any("--" in word or "=" in word or is_deployment_file(word) for word in words):
         raise ConfigError(
             f"plan takes one model, and {words[0]!r:.60} is neither an option nor a launch line."
         )
-    flags, assigned = launch_line.read(words, COUNTED | UNCOUNTED)
-    return Line(flags, {**environ, **assigned})
+    lines, *others = read_deployments(words, environ)
+    if others:
+        raise ConfigError(
+            f"plan takes one deployment, and these are {len(others) + 1}",
+            fix=f"Name one, such as {lines[0].command.origin or others[0][0].command.origin}",
+        )
+    planned = RULED | COUNTED | UNCOUNTED
+    for line in lines:
+        for name in planned.keys() & line.untold.keys():
+            raise unreadable(line.command.origin, line.untold[name])
+        for unread in line.command.unread:
+            fix = "Give its file too, write it into the line, or take it out."
+            raise unreadable(line.command.origin, f"plan cannot see {unread}", fix)
+    # A server's leader and its workers have a line each.
+    alike = {tuple(getattr(line.flags, name) for name in planned): line for line in lines}
+    return list(alike.values())
 
 
 def _by_role(lines: Sequence[Line]) -> dict[str, Line]:
-    """A single line stands for both sides, less the flags and the limits that are for its own."""
-    modes = [line.flags.disaggregation_mode for line in lines]
-    if len(lines) > 1 and sorted(map(str, modes)) != sorted(_ROLES):
+    modes = [line.role for line in lines]
+    if len(lines) > 1 and sorted(map(str, modes)) != sorted(ROLES):
         raise ConfigError(
             "plan takes one launch line, or two with -- between them",
             fix="Give one --disaggregation-mode prefill, and the other decode.",
         )
-    found = {}
-    for role in _ROLES:
-        line = lines[modes.index(role) if role in modes else 0]
-        flags = argparse.Namespace(**vars(line.flags) | {"disaggregation_mode": role})
-        if role not in modes:
-            vars(flags).update({name: None for name, _, _ in unsupported.FLAGS_OF_ONE_SIDE[role]})
-        if role not in modes and modes[0] in _ROLES:
-            vars(flags).update(dict.fromkeys(_LIMITS))
-        if refused := list(unsupported.unsupported_features(flags, line.environ)):
-            raise unsupported.refusal(", ".join(refused))
-        found[role] = replace(line, flags=flags)
+    found = {
+        role: lines[modes.index(role)] if role in modes else _lent(lines[0], role)
+        for role in (ROLES if lines else ())
+    }
+    for line in found.values():
+        for rule in launch_rules(line.flags, line.environ):
+            rule()
     return found
+
+
+def _lent(line: Line, role: str) -> Line:
+    """A single line stands for both sides, less the flags and the limits that are for its own."""
+    values = vars(line.flags) | {"disaggregation_mode": role}
+    values |= {name: None for name, _, _ in unsupported.FLAGS_OF_ONE_SIDE[role]}
+    if line.role:
+        values |= dict.fromkeys(_LIMITS)
+    if role == "decode" and not line.flags.disaggregation_decode_enable_radix_cache:
+        values["mamba_radix_cache_strategy"] = None
+    return replace(line, flags=argparse.Namespace(**values))
 
 
 def with_lines(wishes: Wishes, lines: Lines, chosen: Collection[str]) -> Wishes:
@@ -110,13 +133,14 @@ def with_lines(wishes: Wishes, lines: Lines, chosen: Collection[str]) -> Wishes:
     if not lines.of:
         return wishes
     prefill, decode = (
-        _server(server, lines.of[server.role], chosen) for server in (wishes.prefill, wishes.decode)
+        server_of(server, lines.of[server.role], chosen)
+        for server in (wishes.prefill, wishes.decode)
     )
     uncounted = {
         name: None
         for line in lines.of.values()
         for name in (
-            *(_flag(name) for name in UNCOUNTED if getattr(line.flags, name)),
+            *(flag_of(name) for name in UNCOUNTED if getattr(line.flags, name)),
             *(name for name in UNCOUNTED_VARIABLES if name in line.environ),
         )
     }
@@ -127,14 +151,21 @@ def with_lines(wishes: Wishes, lines: Lines, chosen: Collection[str]) -> Wishes:
         model_path=wishes.model_path or lines.shared("model_path"),
         config_overrides=lines.shared("json_model_override_args"),
         uncounted=tuple(uncounted),
+        is_placed=all(map(lines.is_whole, ROLES)),
+        gpus_per_node=wishes.gpus_per_node or _gpus_per_node(lines),
     )
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def _gpus_per_node(lines: Lines) -> int | None:
+    """A recipe states it, and a server that spans nodes shows it."""
+    sizes = [line.command.gpus_per_node or 0 for line in lines.of.values()]
+    for line in lines.of.values():
+        if (nodes := line.flags.nnodes or 1) > 1:
+            sizes.append(server_of(Server("prefill"), line).gpus // nodes)
+    return max(sizes) or None
 
 
-def _server(server: Server, line: Line, chosen: Collection[str]) -> Server:
+def server_of(server: Server, line: Line, chosen: Collection[str] = ()) -> Server:
     flags, role = line.flags, server.role
     # Before SGLang 1.0, attention DP was --dp-size with --enable-dp-attention.
     attn_dp = flags.attn_dp_size or (flags.dp_size if flags.enable_dp_attention else None)

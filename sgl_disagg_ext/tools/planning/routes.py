@@ -48,8 +48,11 @@ def plan_transfer(prefill: Layout, decode: Layout, tokens: int, window: int) -> 
 def plan_between_stages(
     prefill: Sequence[Layout], decode: Sequence[Layout], tokens: int, window: int
 ) -> Transfer:
+    try:
+        check_pairing(prefill, decode)
+    except LayoutError as error:
+        raise ModelError(f"The two servers would refuse each other: {error}.") from None
     sources, targets = _shards(prefill), _shards(decode)
-    _check_pairing(sources, targets)
     rows = {s.name: rows_sent(s, tokens, window, decode[0].page_size) for s in decode[0].streams}
     layers: Counter[tuple[str, str]] = Counter()
     for stream in (stream for stage in prefill for stream in stage.streams):
@@ -77,13 +80,16 @@ def _shards(stages: Sequence[Layout]) -> list[Shard]:
     ]
 
 
-def _check_pairing(sources: Sequence[Shard], targets: Sequence[Shard]) -> None:
-    stages = [shard for shard in sources if shard.position.tp_rank == 0]
-    try:
-        for target in (shard for shard in targets if shard.position.tp_rank == 0):
-            check_sources(stages, target)
-    except LayoutError as error:
-        raise ModelError(f"The two servers would refuse each other: {error}.") from None
+def check_pairing(prefill: Sequence[Layout], decode: Sequence[Layout]) -> None:
+    sources, targets = (
+        [
+            Shard(layout, Position(pp_rank=at, pp_size=len(stages)))
+            for at, layout in enumerate(stages)
+        ]
+        for stages in (prefill, decode)
+    )
+    for target in targets:
+        check_sources(sources, target)
 
 
 def _shares(source: Shard, target: Shard, layers: Counter[tuple[str, str]]) -> Iterator[Share]:

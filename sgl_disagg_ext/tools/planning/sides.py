@@ -81,7 +81,7 @@ class Side:
 
 
 def work_out(source: Source, shared: Wishes, server: Server) -> Side:
-    whole = _overridden(source.config, shared.config_overrides)
+    whole = overridden(source.config, shared.config_overrides)
     model, config = read_model(whole), text_config(whole)
     server = _with_defaults(server, model, shared)
     wishes = shared.of_server(server)
@@ -124,7 +124,7 @@ def work_out(source: Source, shared: Wishes, server: Server) -> Side:
     )
 
 
-def _overridden(config: Config, overrides: str | None) -> Config:
+def overridden(config: Config, overrides: str | None) -> Config:
     if overrides is None:
         return config
     values = dict(config.values)

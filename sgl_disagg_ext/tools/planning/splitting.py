@@ -8,16 +8,20 @@ from sgl_disagg_ext.tools.planning.model import Compressed, Heads, Latent, Model
 from sgl_disagg_ext.tools.planning.wishes import MAX_TP, Server
 
 
+class SplitError(ModelError):
+    """The model cannot be split as a server's flags ask."""
+
+
 def check_split(model: Model, server: Server) -> None:
     asked = f"--{server.role}-tp {server.tp}"
     if server.tp % server.attn_dp:
-        raise ModelError(f"--{server.role}-attn-dp {server.attn_dp} must divide {asked}.")
+        raise SplitError(f"--{server.role}-attn-dp {server.attn_dp} must divide {asked}.")
     if problem := next(_impossible_parallelism(model, server), None):
-        raise ModelError(f"{model.architecture} cannot run on {server.role} as asked: {problem}.")
+        raise SplitError(f"{model.architecture} cannot run on {server.role} as asked: {problem}.")
     if (obstacle := next(_obstacles(model, server), None)) is None:
         return
     possible = [str(other.tp) for other in possible_sizes(model, server)]
-    raise ModelError(
+    raise SplitError(
         f"{model.architecture} cannot run with {asked}: {obstacle}. "
         f"Sizes that it can have: {', '.join(possible) or 'none at this attention DP size'}."
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sgl_disagg_ext.tools.planning.config import Config
-from sgl_disagg_ext.tools.planning.launching import GPUS_PER_NODE, fits_one_node
+from sgl_disagg_ext.tools.planning.launching import gpus_per_node, host_variable, nodes_of
 from sgl_disagg_ext.tools.planning.model import Compressed, Heads, Latent, Model
 from sgl_disagg_ext.tools.planning.pools import Pools
 from sgl_disagg_ext.tools.planning.quantization import Quantization
@@ -148,14 +148,20 @@ def _config_traps(model: Model, config: Config, wishes: Wishes) -> Iterator[str]
 
 
 def _placement_traps(wishes: Wishes) -> Iterator[str]:
-    if wishes.prefill.host == wishes.decode.host and not fits_one_node(wishes):
+    if wishes.is_placed:
+        return
+    servers = wishes.prefill, wishes.decode
+    if variables := [name for server in servers if (name := host_variable(server, wishes))]:
         yield (
-            f"The two servers take {wishes.prefill.gpus + wishes.decode.gpus} GPUs, more than a "
-            f"node of {GPUS_PER_NODE} has. Name their hosts with --prefill-host and --decode-host."
+            f"The two servers take {sum(server.gpus for server in servers)} GPUs, and do not share "
+            f"a node of {gpus_per_node(wishes.decode, wishes)} (--gpus-per-node). Name their first "
+            f"nodes with --prefill-host and --decode-host, or set {' and '.join(variables)} for "
+            "the commands."
         )
-    for server in (wishes.prefill, wishes.decode):
-        if server.gpus > GPUS_PER_NODE:
+    for server in servers:
+        if (nodes := nodes_of(server, wishes)) > 1:
             yield (
-                f"On nodes of {GPUS_PER_NODE} GPUs, run {server.role}'s command on each of its "
-                "nodes, adding --nnodes, --node-rank and --dist-init-addr."
+                f"At {gpus_per_node(server, wishes)} GPUs a node (--gpus-per-node), {server.role} "
+                f"has --nnodes {nodes}. Run its command on each, with NODE_RANK set from 0 to "
+                f"{nodes - 1}."
             )

@@ -130,6 +130,10 @@ class Wishes:
     # Each GPU's link, and the tokens that prefill computes in a second. They time the transfer.
     link_gbps: float | None = None
     prefill_speed: float | None = None
+    # Without it, the GPUs' memory decides.
+    gpus_per_node: int | None = None
+    # Whether the operator's own launch lines say where each server runs.
+    is_placed: bool = False
 
     def of_server(self, server: Server) -> "Wishes":
         """The same wishes, with the server's own flags in place of the shared ones."""

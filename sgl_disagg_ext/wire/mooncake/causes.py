@@ -38,6 +38,13 @@ def asks_for_nvlink(environ: Mapping[str, str]) -> bool:
     return any(variable in environ for variable in _NVLINK_REQUESTS)
 
 
+def asked_protocol(protocol: str, environ: Mapping[str, str]) -> str:
+    """A variable that asks for NVLink takes the place of RDMA, whatever its value."""
+    if protocol == "rdma" and asks_for_nvlink(environ):
+        return CUDA_IPC if "MC_INTRANODE_NVLINK" in environ else MNNVL
+    return protocol
+
+
 def moves_virtual_memory(environ: Mapping[str, str]) -> bool:
     """EFA and CUDA IPC cannot, and SGLang makes such pools when it sizes them after capture."""
     efa = environ.get("MOONCAKE_PROTOCOL", "").lower() == "efa"
@@ -68,7 +75,10 @@ def why_tcp(mooncake: ModuleType, protocol: str, environ: Mapping[str, str]) -> 
 
 
 def needs_custom_pool() -> ConfigError:
-    fix = "Set SGLANG_MOONCAKE_CUSTOM_MEM_POOL=NVLINK on both servers."
+    fix = (
+        "Set SGLANG_MOONCAKE_CUSTOM_MEM_POOL=NVLINK on both servers. On hosts without MNNVL, "
+        "unset MC_FORCE_MNNVL."
+    )
     return ConfigError("MNNVL can only write to memory from SGLang's custom pool", fix=fix)
 
 
@@ -90,12 +100,23 @@ def gpu_obstacle(protocol: str, environ: Mapping[str, str], root: str = "/") -> 
                 "GPUDirect RDMA needs the kernel module nvidia-peermem, which is not loaded",
                 fix="Run `modprobe nvidia-peermem`, or set WITH_NVIDIA_PEERMEM=0 to use DMA-BUF.",
             )
-    if protocol == CUDA_IPC:
+    return allocator_obstacle(protocol, environ)
+
+
+def allocator_obstacle(protocol: str, environ: Mapping[str, str]) -> ConfigError | None:
+    """What keeps the transport from a GPU's memory on any host."""
+    if protocol in (CUDA_IPC, "efa"):
         for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
             if "expandable_segments:true" in environ.get(variable, "").replace(" ", "").lower():
+                name = "CUDA IPC" if protocol == CUDA_IPC else "EFA"
                 fix = f"Take them out of {variable}."
-                return ConfigError("CUDA IPC cannot share expandable segments", fix=fix)
+                return ConfigError(f"{name} cannot share expandable segments", fix=fix)
+    if protocol not in (MNNVL, "efa"):
+        return None
     pool = environ.get("SGLANG_MOONCAKE_CUSTOM_MEM_POOL", "").lower()
+    if protocol == "efa" and pool in ("nvlink", "true", "barex"):
+        fix = "Unset SGLANG_MOONCAKE_CUSTOM_MEM_POOL."
+        return ConfigError("EFA cannot move memory from SGLang's custom pool", fix=fix)
     if protocol == MNNVL and pool not in ("nvlink", "true") and "MC_USE_NVLINK_IPC" not in environ:
         return needs_custom_pool()
     return None

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from types import ModuleType
 
 from sgl_disagg_ext.errors import ConfigError
@@ -50,9 +50,9 @@ def check_environment(environ: Mapping[str, str]) -> None:
         raise ConfigError("MC_TCP_PROTO=1 reports writes before they have landed", fix="Unset it.")
 
 
-def force_tcp() -> None:
+def force_tcp(environ: MutableMapping[str, str] = os.environ) -> None:
     """Makes this process and its children use TCP, as SGLang's `mooncake_tcp` does."""
-    os.environ["MC_FORCE_TCP"] = "1"
+    environ["MC_FORCE_TCP"] = "1"
 
 
 def prepare_environment(tcp: bool, ipv6: bool, cuda: bool) -> None:

@@ -1,17 +1,31 @@
-"""The flags of SGLang that change a plan, beside those that `check` reads."""
+"""The flags of SGLang that start-up's rules or a plan depend on."""
 
-import argparse
 import math
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from itertools import chain
+from typing import Any, NamedTuple
 
-from sgl_disagg_ext.tools.check.launch_line import Flag
+from sgl_disagg_ext.plugin import unsupported
 from sgl_disagg_ext.tools.planning.wishes import MAX_TP
+
+
+class Flag(NamedTuple):
+    """One with no type is a switch."""
+
+    type: Callable[[str], Any] | None = None
+    # SGLang's aliases, and the spellings of its earlier releases.
+    other_spellings: tuple[str, ...] = ()
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
 
 # SGLang takes 8k for 8,000, and 8Ki for 8,192.
 _SCALES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
-_SCALED = re.compile(rf"(\d+(?:\.\d+)?)({'|'.join(_SCALES)})")
+_SCALED = re.compile(rf"(\d{{1,20}}(?:\.\d{{1,20}})?)({'|'.join(_SCALES)})")
 _DTYPES = {"half": "float16", "float": "float32", "bf16": "bfloat16"}
 _PLAIN_DTYPES = ("bfloat16", "float16", "float32")
 
@@ -24,9 +38,7 @@ def _whole(least: int, most: int) -> Callable[[str], int]:
         except ValueError:
             number = least - 1
         if not least <= number <= most:
-            raise argparse.ArgumentTypeError(
-                f"{text!r:.40} is not a whole number from {least} to {most:,}"
-            )
+            raise ValueError(f"{text!r:.40} is not a whole number from {least} to {most:,}")
         return number
 
     return read
@@ -39,7 +51,7 @@ def _ratio(most: float) -> Callable[[str], float]:
         except ValueError:
             number = math.nan
         if not 1e-6 <= number <= most:
-            raise argparse.ArgumentTypeError(f"{text!r:.40} is not above 0 and up to {most:g}")
+            raise ValueError(f"{text!r:.40} is not above 0 and up to {most:g}")
         return number
 
     return read
@@ -51,20 +63,65 @@ def _kv_dtype(text: str) -> str | None:
 
 def _dtype(text: str) -> str | None:
     if (name := _kv_dtype(text)) not in (None, *_PLAIN_DTYPES):
-        raise argparse.ArgumentTypeError(f"{text!r:.40} is not one of {', '.join(_PLAIN_DTYPES)}")
+        raise ValueError(f"{text!r:.40} is not one of {', '.join(_PLAIN_DTYPES)}")
     return name
+
+
+def _mode(text: str) -> str:
+    # The last three are Dynamo's.
+    if text not in ("prefill", "decode", "null", "agg", "aggregated", "encode"):
+        raise ValueError(f"{text!r:.40} is neither prefill nor decode")
+    return text
 
 
 _RANKS, _COUNT, _NONE_OR_MORE = _whole(1, MAX_TP), _whole(1, 1 << 40), _whole(0, 1 << 24)
 
+# Those that start-up's rules read.
+RULED = {
+    **{
+        name: Flag()
+        for name, _, _ in chain(unsupported.FLAGS, *unsupported.FLAGS_OF_ONE_SIDE.values())
+    },
+    "attn_cp_size": Flag(_RANKS, ("--attention-context-parallel-size",)),
+    "cp_kv_layout": Flag(str),
+    "dcp_size": Flag(_RANKS, ("--decode-context-parallel-size",)),
+    "device": Flag(str),
+    "disaggregation_decode_allocation_policy": Flag(str),
+    "disaggregation_decode_enable_radix_cache": Flag(),
+    "disaggregation_decode_host_receive_threshold": Flag(float),
+    "disaggregation_mode": Flag(_mode),
+    "disaggregation_transfer_backend": Flag(str),
+    "dllm_algorithm": Flag(str),
+    "enable_prefill_cp": Flag(
+        None,
+        (
+            "--enable-prefill-context-parallel",
+            "--enable-dsa-prefill-context-parallel",
+            "--enable-nsa-prefill-context-parallel",
+        ),
+    ),
+    "mamba_radix_cache_strategy": Flag(str, ("--mamba-scheduler-strategy",)),
+    "speculative_algorithm": Flag(str),
+}
+
+# Those that say where something is.
+PLACES = {
+    "config": Flag(str),
+    "disagg_config": Flag(str),
+    "disagg_config_key": Flag(str),
+    "disaggregation_ib_device": Flag(str),
+    "model_path": Flag(str, ("--model",)),
+    "nnodes": Flag(_RANKS),
+    "revision": Flag(str),
+}
+
+# Those that change a plan.
 COUNTED = {
     "tp_size": Flag(_RANKS, ("--tensor-parallel-size", "--tp")),
     "pp_size": Flag(_RANKS, ("--pipeline-parallel-size", "--pp")),
     "dp_size": Flag(_RANKS, ("--data-parallel-size", "--dp")),
     "ep_size": Flag(_RANKS, ("--expert-parallel-size", "--ep")),
     "attn_dp_size": Flag(_RANKS, ("--attention-data-parallel-size",)),
-    "attn_cp_size": Flag(_RANKS, ("--attention-context-parallel-size",)),
-    "dcp_size": Flag(_RANKS, ("--decode-context-parallel-size",)),
     "enable_dp_attention": Flag(),
     "enable_dp_lm_head": Flag(),
     "ep_num_redundant_experts": Flag(_NONE_OR_MORE),
@@ -146,4 +203,19 @@ UNCOUNTED_VARIABLES = (
     "SGLANG_OPT_USE_ONLINE_COMPRESS",
     "SGLANG_PP_LAYER_PARTITION",
     "SGLANG_SWA_EVICTION_INTERVAL",
+)
+
+FLAGS = RULED | PLACES | COUNTED | UNCOUNTED
+
+# Real flags that are spelled nearly like one of those, and are no mistake for it.
+NEIGHBOURS = (
+    "disaggregation-decode-enable-offload-kvcache",
+    "dsv4-prefill-backend",
+    "enable-decoder-swa-bounded-replay",
+    "enable-dsa-fused-indexer",
+    "enable-fp32-lm-head",
+    "enable-lean-attention",
+    "max-running-requests-cap",
+    "mm-attention-backend",
+    "no-enable-decoder-swa-bounded-replay",
 )
