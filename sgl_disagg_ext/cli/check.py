@@ -51,7 +51,7 @@ def check(
 def _lines(verdict: "Verdict") -> Iterator[str]:
     kinds = {
         "Refused": verdict.refusals,
-        "Not known": verdict.doubts,
+        "Not known" if verdict.servers else "Error": verdict.doubts,
         "Change": verdict.changes,
         "Hazard": verdict.hazards,
     }

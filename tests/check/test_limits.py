@@ -37,6 +37,10 @@ OTHERS = {
         pod(f"{{name: A{n + 1}, value: $(A{n})$(A{n})}}" for n in range(60)),
         "once expanded",
     ),
+    "settings.sh": (
+        f"export SGL_DISAGG_NAT_HOSTS={'::1,' * 9999}\n" + f"{SERVER}\n" * 9,
+        "settings",
+    ),
     "long.sh": ("true\n" * 30_000, "characters of shell"),
     "pipes.sh": ("a|" * 10_000, "pipes and opening brackets"),
     "errors.sh": (")" * 128_000, "not valid shell"),

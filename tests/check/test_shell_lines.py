@@ -123,6 +123,7 @@ def test_a_script_from_windows_reads_like_a_clean_one(judge_file, encoding):
         (f"if [ -e x ]; then export {RUST}; fi; {SERVER}", "SGLANG_RUST_SERVER is not known"),
         (f"[ -e x ] && A=--use-ray; {SERVER} $A", "$A"),
         (f"SGLANG_RUST_SERVER=1\xa0 {SERVER}", "no-break space"),
+        ("bash start.sh --model ./m --disaggregation-mode decode", "inside start.sh"),
         (f"source common.sh; {SERVER}", "common.sh"),
         (f"docker run --env-file prod.env image {SERVER}", "prod.env"),
         (f"{SERVER} --config /etc/pod/flags.yaml", "flags.yaml"),

@@ -106,9 +106,9 @@ def test_each_side_is_judged_by_its_own_flags_and_variables(judge_file, kind, na
     assert (len(verdict.servers), verdict.doubts) == (2, [])
 
 
-@pytest.mark.parametrize("files", ["dynamo/*.yaml", "kubernetes/*.yaml", "docker/*.yaml"])
-def test_our_own_manifests_need_no_change_and_the_shells_variables_do_not_count(files):
-    verdict = judge([*map(str, DEPLOY.glob(files))], {"SGLANG_RUST_SERVER": "1"}, "./m")
+@pytest.mark.parametrize("name", ["dynamo/graph.yaml", "kubernetes", "docker/compose.yaml"])
+def test_our_own_manifests_need_no_change_and_the_shells_variables_do_not_count(name):
+    verdict = judge([str(DEPLOY / name)], {"SGLANG_RUST_SERVER": "1"}, "./m")
 
     assert (verdict.verdict, len(verdict.servers), verdict.changes) == ("accepted", 2, [])
 
@@ -165,6 +165,9 @@ def test_dynamos_config_file_is_read_under_its_key(tmp_path):
         ("- tp-size", f"--config a.yaml {FLAGS} decode", "does not map flags"),
         (FILES["recipe"].replace("e_hisparse", "e_hisprase"), "a.yaml", "nearly --enable-hisparse"),
         ("a: 1\nargs: {{ .Values.args }}", "a.yaml", "a.yaml:2: .* render it first"),
+        ("a:\n\tb: 1", "a.yaml", "a.yaml:2: .* not tabs"),
+        ("decode:\n\xa0\xa0use-ray: true", "a.yaml", "a.yaml:2: .* no-break space"),
+        ("backend: {decode_environment: [A=1]}", "a.yaml", "decode_environment does not map"),
         ("a: [1\nb: 2", "a.yaml", "a.yaml:2: not valid YAML"),
         ("a: !!python/name:os.system", "a.yaml", "not valid YAML"),
         ("kind: Kustomization\npatches: []", "a.yaml", "kubectl kustomize"),
@@ -172,6 +175,8 @@ def test_dynamos_config_file_is_read_under_its_key(tmp_path):
         (VARIANTS, "a.yaml:other", "no variant other"),
         ("", "a.yaml", "No SGLang server is started in a.yaml"),
         ("", "b.yaml", "b.yaml: cannot be read"),
+        ("", "a.yaml misspelled", "misspelled: cannot be read"),
+        ("", "m", "No SGLang server"),
     ],
 )
 def test_a_file_that_cannot_be_used_names_the_cause(tmp_path, text, words, cause):

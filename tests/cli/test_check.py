@@ -114,6 +114,12 @@ def test_sides_that_differ_on_a_model_that_plan_does_not_know_are_a_doubt(model)
     assert "may differ in --page-size" in text_of(doubts)
 
 
+def test_sides_are_not_refused_for_a_difference_that_an_unread_file_may_settle():
+    decode = line("decode", "--config /etc/pod/decode.yaml")
+
+    assert verdict_on(line("prefill", "--dtype float16"), decode)["verdict"] == "could not tell"
+
+
 def test_a_pods_line_is_judged_without_its_model():
     pod = "python3 -m sglang.launch_server --model-path /models/absent --disaggregation-mode decode"
 

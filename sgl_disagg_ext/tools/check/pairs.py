@@ -50,7 +50,9 @@ def among(servers: Sequence[Server]) -> Iterator[tuple[Server, Server]]:
     }
     for pair in product(prefills, decodes):
         paths = {server.line.flags.model_path for server in pair}
-        if len(paths) == 1 or not paths <= shared:
+        # What could not be read may be what makes the two agree. It is a doubt already.
+        is_whole = not any(server.line.command.unread for server in pair)
+        if is_whole and (len(paths) == 1 or not paths <= shared):
             yield pair
 
 
@@ -64,9 +66,8 @@ def _same_transport(prefill: Server, decode: Server) -> None:
 
 def _same_token(prefill: Server, decode: Server) -> None:
     ours, theirs = (s.line.command.variables.get("SGL_DISAGG_TOKEN", "") for s in (prefill, decode))
-    may_be_hidden = prefill.line.command.unread or decode.line.command.unread
     are_secrets = ours and theirs and PLACEHOLDER.search(ours + theirs)
-    if ours.strip() == theirs.strip() or are_secrets or may_be_hidden:
+    if ours.strip() == theirs.strip() or are_secrets:
         return
     if PLACEHOLDER.search(ours + theirs):
         raise Untold("Only one side may be given SGL_DISAGG_TOKEN", fix=_ALIKE)

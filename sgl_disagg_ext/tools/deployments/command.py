@@ -17,6 +17,7 @@ LIMITS = {
     "pipes and opening brackets": 4000,
     "steps of shell": 200_000,
     "characters once expanded": 8 << 20,
+    "characters of SGL_DISAGG_ settings": 128 << 10,
     "servers": 512,
     "flags": 25_000,
     "different flags": 1000,

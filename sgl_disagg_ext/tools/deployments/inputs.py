@@ -15,7 +15,7 @@ from sgl_disagg_ext.tools.deployments.yaml_file import load_documents
 from sgl_disagg_ext.tools.workload.textfile import read_text
 
 # The second part names one variant of a recipe.
-_FILE = re.compile(r"(-|[^=]*\.(?:ya?ml|sh|bash|sbatch|slurm|txt))(?::([\w.\[\]-]+))?", re.DOTALL)
+_FILE = re.compile(r"(-|[^=]*\.(?:ya?ml|sh|bash|sbatch|slurm))(?::([\w.\[\]-]+))?", re.DOTALL)
 _COMMENTS = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _OTHER_KINDS = re.compile(r"^(\[Service\]|FROM \S)", re.MULTILINE)
 _YAML_START = re.compile(r"""\s*(---|%YAML|["']?[\w-]+["']?:(\s|$)|\{\s*")""")
@@ -40,25 +40,35 @@ def read_deployments(words: Sequence[str], environ: Mapping[str, str]) -> list[D
     commands: list[Command] = []
     try:
         for group in _groups(words):
-            if all(is_deployment_file(word) or _is_readable(word) for word in group):
-                files += group
-            else:
+            if _is_line(group):
                 commands += servers_in(Command("", group, environ), allowance)
+            else:
+                files += (file for word in group for file in _files_at(word))
         found = [*_in_files(files, environ, commands, allowance), commands]
         deployments = [_lines_of(each, allowance) for each in found if each]
     except RecursionError:
         raise ConfigError("The scripts or aliases are nested too deeply.") from None
     if not deployments:
         raise ConfigError(
-            f"No SGLang server is started in {', '.join(files) or 'that line':.200}",
+            f"No SGLang server is started in {', '.join(files) or 'what was given':.200}",
             fix="Give launch lines, a shell script, a Kubernetes, Dynamo or Compose manifest, or "
             "a recipe that has prefill's and decode's flags.",
         )
     return deployments
 
 
-def _is_readable(word: str) -> bool:
-    return os.path.exists(word) and not os.path.isdir(word)
+def _is_line(words: Sequence[str]) -> bool:
+    others = [word for word in words if not (is_deployment_file(word) or os.path.exists(word))]
+    return mentions_server(others) or any(re.search(r"(^|\s)--\w|=", word) for word in others)
+
+
+def _files_at(word: str) -> list[str]:
+    """A folder stands for the YAML files in it."""
+    if not os.path.isdir(word):
+        return [word]
+    return sorted(
+        str(file) for suffix in ("yaml", "yml") for file in Path(word).glob(f"*.{suffix}")
+    )
 
 
 def _groups(words: Sequence[str]) -> list[list[str]]:
@@ -115,8 +125,12 @@ def _chosen(
     return chosen
 
 
+def _may_be_paired(line: Line) -> bool:
+    return bool(line.role or line.command.unread or "disaggregation_mode" in line.untold)
+
+
 def _lines_of(commands: Sequence[Command], allowance: Allowance) -> Deployment:
     """A plain server beside a pair does not concern us."""
     lines = [read_line(command, allowance) for command in commands]
-    paired = [line for line in lines if line.role or line.untold or not line.command.origin]
+    paired = [line for line in lines if _may_be_paired(line) or not line.command.origin]
     return paired or lines

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.settings import PREFIX
 from sgl_disagg_ext.tools.deployments.command import (
     MAX_FILE_BYTES,
     PLACEHOLDER,
@@ -113,6 +114,9 @@ def parser() -> argparse.ArgumentParser:
 
 def read_line(command: Command, allowance: Allowance) -> Line:
     allowance.spend("servers", 1, command.origin)
+    for name, value in command.variables.items():
+        what = f"of {PREFIX} settings" if name.startswith(PREFIX) else "once expanded"
+        allowance.spend(f"characters {what}", len(name) + len(value), command.origin)
     flags = _parse(command.words, command.origin, allowance)
     for file, key in ((flags.config, None), (flags.disagg_config, flags.disagg_config_key)):
         if file and not os.path.exists(file):

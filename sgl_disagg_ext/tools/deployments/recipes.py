@@ -63,18 +63,22 @@ def _servers(recipe: dict[Any, Any], origin: str) -> list[Command]:
     per_node = re.fullmatch(r"[1-9]\d?", str(gpus.get("gpus_per_node")))
     servers = []
     for role in ROLES:
+        own = f"{role}_environment"
+        for holder, key in ((sides, role), (backend, own), (recipe, "environment")):
+            if backend and not isinstance(holder.get(key) or {}, dict):
+                raise unreadable(origin, f"{key} does not map names to values")
         if not (flags := mapping_at(sides, role)):
             continue
         if not backend and not any(re.match("model.path|disagg", str(key)) for key in flags):
             continue
-        variables = mapping_at(backend, f"{role}_environment") | mapping_at(recipe, "environment")
+        variables = mapping_at(backend, own) | mapping_at(recipe, "environment")
         model = [f"--model-path={str(path).removeprefix('hf:')}"] if path else []
         servers.append(
             Command(
                 origin,
                 [*model, f"--disaggregation-mode={role}", *flag_words(flags, origin)],
                 {str(name): as_text(value) for name, value in variables.items()},
-                is_dynamo=mapping_at(recipe, "frontend").get("type") != "sglang",
+                is_dynamo="sglang" not in str(mapping_at(recipe, "frontend").get("type")).lower(),
                 gpus_per_node=int(per_node[0]) if per_node else None,
             )
         )

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from sgl_disagg_ext.tools.deployments.command import (
     PLACEHOLDER,
@@ -95,7 +96,10 @@ def _of_unknown_program(command: Command) -> Command:
     # Docker has a --device too, which names a path.
     flags = re.sub(r"(^|\0)--device[=\0][^\0]*/[^\0]*", "", text).split("\0")
     flags = [word for word in flags if word and not re.match(r"[A-Z][A-Z\d_]*=", word)]
-    return replace(_behind(command.words, command), words=flags)
+    launcher = takewhile(lambda word: not word.startswith("--"), flags)
+    scripts = [f"inside {word}" for word in launcher if word.endswith((".sh", ".yaml", ".yml"))]
+    found = _behind(command.words, command)
+    return replace(found, words=flags, unread=(*found.unread, *scripts))
 
 
 def _behind(launcher: Sequence[str], command: Command) -> Command:

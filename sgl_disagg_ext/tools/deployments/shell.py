@@ -44,7 +44,7 @@ def commands_in(
     if root.has_error:
         while broken := [child for child in node.children if child.has_error]:
             node = broken[0]
-        problem = "this is not valid shell; is a quote or a bracket left open?"
+        problem = "this is not valid shell; look for a quote or a bracket that is left open"
         raise unreadable(shell.origin(node.start_point[0]), problem)
     shell.run(root)
     return shell.commands
