@@ -51,3 +51,12 @@ def test_verify_in_an_ascii_locale(tmp_path):
     assert result["first_divergence"]["prompt_excerpt"] == TEXT * 2
     assert result["first_divergence"]["origin"] == f"{TEXT}.jsonl:1"
     assert wrong.bodies[0]["sampling_params"]["stop"] == [TEXT]
+
+
+def test_loadtest_and_report_in_an_ascii_locale(tmp_path):
+    results = tmp_path / f"{TEXT}.jsonl"
+    with MockServer() as server:
+        load = ("--requests", 2, "--output-len", 2, "--label", TEXT, "--output", results)
+        assert json_of("loadtest", server.url, *load)["results"] == str(results)
+
+    assert json_of("report", results)["runs"][0]["label"] == TEXT

@@ -18,6 +18,7 @@ from sgl_disagg_ext.tools.workload.store import Format, read_records
 from sgl_disagg_ext.tools.workload.textfile import InputError
 
 # Versions 2 and 3 only added fields, so an older file is read with their defaults.
+_LONGEST_LINE = 4 * 2**20
 RESULTS_FORMAT = Format("sgl-disagg-loadtest", 3)
 _FIRST_VERSION_TO_START_COLD = 3
 
@@ -120,7 +121,8 @@ def assemble_run(header: RunHeader, records: list[RequestRecord | StepEnd]) -> R
 
 
 def read_run(path: Path) -> Run:
-    header, records = read_records(path, RESULTS_FORMAT, RunHeader, RequestRecord | StepEnd)
+    kinds = RequestRecord | StepEnd
+    header, records = read_records(path, RESULTS_FORMAT, RunHeader, kinds, _LONGEST_LINE)
     if header.version < _FIRST_VERSION_TO_START_COLD:
         header.scenario = msgspec.structs.replace(header.scenario, warm_cache=True)
     seen = set()

@@ -35,10 +35,6 @@ def file_prompts(
     path: Path, field: str | None, template: str | None, limit: int | None
 ) -> list[Prompt]:
     prompts = read_prompts(path, field)[:limit]
-    if as_unicode(path.name) != path.name:
-        prompts = [
-            msgspec.structs.replace(each, origin=as_unicode(each.origin)) for each in prompts
-        ]
     if template is None:
         return prompts
     if "{prompt}" not in template:

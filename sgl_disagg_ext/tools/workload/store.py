@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.json_text import encode_json
 from sgl_disagg_ext.tools.workload.textfile import (
     MAX_LINES,
     InputError,
@@ -149,23 +150,27 @@ class RecordWriter(_Draft):
         self.write(msgspec.to_builtins(kind) | msgspec.to_builtins(header))
 
     def write(self, record: object) -> None:
-        self.append(msgspec.json.encode(record) + b"\n")
+        self.append(encode_json(record) + b"\n")
 
 
 def read_records(
-    path: Path, kind: Format, header_type: type[Header], record_type: Any
+    path: Path,
+    kind: Format,
+    header_type: type[Header],
+    record_type: Any,
+    longest: int = MAX_STORED_RECORD_SIZE,
 ) -> tuple[Header, list[Any]]:
     """The header and the records. A last line that a crash cut short is left out."""
     blocks = partial(read_blocks, path, MAX_STORED_BYTES, may_be_cut=True)
     if os.path.isfile(path):
         # Meets any limit before time and memory go into records. A pipe can be read only once.
-        for _ in line_batches(path, blocks(), MAX_STORED_RECORD_SIZE):
+        for _ in line_batches(path, blocks(), longest):
             pass
     # The mark after the text shows whether the last line has its newline.
     marked = itertools.chain(blocks(), [_END])
     decoder = msgspec.json.Decoder(header_type)
     decoded: list[Any] = []
-    for number, line in filled_lines(path, marked, MAX_LINES + 1, MAX_STORED_RECORD_SIZE):
+    for number, line in filled_lines(path, marked, MAX_LINES + 1, longest):
         text = line.removesuffix(_END).rstrip("\x1a")
         if not decoded:
             _check_format(path, kind, text)

@@ -62,7 +62,8 @@ def read_blocks(
 
 
 def _read_bytes(path: Path, limit: int, in_part: bool) -> Iterator[bytes]:
-    too_long = TooLong(path, f"larger than the limit of {limit / 2**20:g} MiB")
+    size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+    too_long = TooLong(path, f"larger than the limit of {size}")
     try:
         if not in_part and path.stat().st_size > limit:
             raise too_long
