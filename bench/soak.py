@@ -115,7 +115,7 @@ class Worker:
             "descriptors": process.num_fds(),
             "sockets": len(process.net_connections("tcp")),
             "rooms": len(machine.rooms) + len(getattr(machine, "lobby", ())),
-            "slots": machine.slots.in_use,
+            "slots": machine.local.slots.in_use,
         }
 
 
