@@ -91,12 +91,15 @@ def test_a_restarted_decode_keeps_its_bytes(host, remotes, path, trials):
 
 @PATHS
 def test_without_its_gate_it_does_not(host, remotes, path):
+    """The stale write races with prefill's noticing that the link is lost, and may lose a trial."""
     decode, frozen = remotes.start(DecodeOnTwoPorts, host, path), remotes.start(Prefill, host, path)
-    successor = restart_behind_a_frozen_write(remotes, host, path, frozen, decode)
 
-    successor.admit_everybody()
-
-    assert not keeps_its_bytes(frozen, successor)
+    for _ in range(10):
+        decode = restart_behind_a_frozen_write(remotes, host, path, frozen, decode)
+        decode.admit_everybody()
+        if not keeps_its_bytes(frozen, decode):
+            return
+    pytest.fail("no stale write landed, so the test above proves nothing")
 
 
 @pytest.mark.parametrize("number", [signal.SIGCONT, signal.SIGKILL], ids=["resumed", "killed"])
