@@ -7,8 +7,9 @@ from sgl_disagg_ext.errors import DisaggError
 
 LOOPBACK = "127.0.0.1"
 
-# Below the kernel's ephemeral range, so no outgoing connection takes one in the meantime.
-_CANDIDATES = range(20000, 30000)
+# Nothing else takes one of these in the meantime. Mooncake draws its ports from 15000 to 17000,
+# SGLang from 22000 to 29999, and the kernel from 32768 up.
+_CANDIDATES = range(17100, 22000)
 _handed_out: set[int] = set()
 
 
