@@ -17,5 +17,5 @@ def _impatient(original, queue, *arguments, **keywords):
 def register():
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    method = "pop_transferred" if os.environ.get("IMPATIENT_ALWAYS") else "__init__"
+    method = "resolve_deferred_releases" if os.environ.get("IMPATIENT_ALWAYS") else "__init__"
     HookRegistry.register(f"{_QUEUE}.{method}", _impatient, HookType.AROUND)

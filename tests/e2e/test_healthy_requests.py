@@ -1,5 +1,6 @@
 """Real servers fail no request that is only slow, and end one that reached a single server."""
 
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,7 @@ def test_a_pause_after_another_decode_was_stopped_fails_nothing(cluster, models,
     other = cluster.start(model, "decode")
     pair = cluster.pair(model, flags=ADMIN)
     assert_matches_transformers(Pair(pair.prefill, other.wait()), model, [prompt])
-    other.process.send_signal(signal.SIGTERM)
+    os.kill(other.process.pid, signal.SIGTERM)
     wait_for(lambda: "Lost decode" in pair.prefill.log(), timeout=60)
 
     command(pair.decode, "pause", mode="in_place")

@@ -13,6 +13,8 @@ RANKS = {"TP0", "TP1"}
 LENGTHS = (3, 40, 150)
 # Decode publishes its gauges every 40 steps.
 NEW_TOKENS = 60
+# This counts the peers that leave its blacklist, and ours has none.
+OF_THE_BUILT_IN_BACKEND = {"sglang:failed_session_recoveries_total"}
 
 
 def serve(pair, model):
@@ -91,7 +93,7 @@ def test_sglang_exports_all_that_it_does_on_its_built_in_backend(pair, cluster, 
     built_in = serve(cluster.pair(model, 2, 2, backend="mooncake_tcp"), model)
 
     for role in ROLES:
-        expected = sglang_names(getattr(built_in, role))
+        expected = sglang_names(getattr(built_in, role)) - OF_THE_BUILT_IN_BACKEND
         # One from the scheduler's process, and one from the HTTP server's.
         assert {"sglang:num_running_reqs", "sglang:prompt_tokens_total"} <= expected
         assert expected - sglang_names(getattr(pair, role)) == set(), role

@@ -54,7 +54,10 @@ class Server(Service):
 
     def is_ready(self):
         # /health would run a request, which takes a second and shows up in the metrics.
-        return "The server is fired up" in self.log()[self._log_start :]
+        log = self.log()[self._log_start :]
+        # SGLang only logs this, and a test's fault would then not be planted.
+        assert "Failed to apply hooks" not in log
+        return "The server is fired up" in log
 
     def wait(self, timeout=START_TIMEOUT):
         wait_until_ready([self], timeout)
