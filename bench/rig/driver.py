@@ -160,7 +160,7 @@ class Servers:
         env: Mapping[str, str] | None = None,
     ) -> None:
         self._rig, self._rooms = rig, itertools.count(1)
-        self.needed = 0
+        self.needed, self.hosts = 0, list(rig.hosts.values())
         self.prefill, self.decode = sides = [
             [rig.fork(role, env or {}) for _ in range(size)]
             for role, size in zip(rig.hosts, tp_sizes, strict=True)

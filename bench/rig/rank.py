@@ -236,11 +236,13 @@ class Rank:
     def staging_bytes(self, name: str) -> int:
         return int(self._backends[name][0].node.staging.region.size)
 
-    def start_raw_engine(self) -> tuple[str, int, int]:
-        """An engine that sees all the pools as one region."""
+    def start_raw_engine(self, hosts: list[str]) -> tuple[str, int, int]:
+        """An engine that sees all the pools as one region, and that `hosts` may reach."""
         memory = self._pools.arena.memory
         request = TransportRequest.resolve(Settings.from_env(), self._ib_device, memory.is_cuda)
         self._engine = Engine(self._host, request)
+        for host in hosts:
+            self._engine.ports.admit_writer(host, host)
         self._engine.register([Region(memory.data_ptr(), memory.nbytes)], writable=True)
         return self._engine.session, memory.data_ptr(), memory.nbytes
 

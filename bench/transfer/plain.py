@@ -11,7 +11,7 @@ _BUSY_SECONDS = 0.1
 class PlainWrites:
     def __init__(self, servers: Servers) -> None:
         self._servers = servers
-        engines = call(servers.ranks, "start_raw_engine")
+        engines = call(servers.ranks, "start_raw_engine", hosts=servers.hosts)
         self._source_bytes = engines[0][2]
         self._raw = [(session, address) for session, address, _ in engines[len(servers.prefill) :]]
 
