@@ -49,7 +49,7 @@ def case(name, *values, quick=False):
         case("indented", "prompts", "", '{\n "prompt": "a"\n}\n', 13e6, "", RECORDS),
         case("trace", "trace", "", ROW, 4e6, "", RECORDS),
         case("table", "trace", COLUMNS, "2024-05-10 00:00:00,1,1\n", 10e6, "", RECORDS),
-        case("result", "results", RESULTS[0], " ", 400e6, "", "64 MiB"),
+        case("result", "results", RESULTS[0], " ", 400e6, "", "4 MiB"),
         case("results", "results", RESULTS[0], RESULTS[1], 5e6, "", f"{LINES}|1024 MiB"),
     ],
 )
