@@ -46,6 +46,9 @@ def interrupted(remotes, path, victim, number):
     """Room 2 is cut short by a signal. Returns the ranks, and what the surviving one says of it."""
     prefill, decode = remotes.prefill(spec(path, **BIG)), remotes.decode(spec(path, **BIG))
     move(1, [prefill], [decode], PAGES[:4], PAGES[:4])
+    if path == "mapped":
+        # The gauge is set at a tick. Until then, its 0 would pass for a peer that was unmapped.
+        wait_for(lambda: prefill.metric("mapped_bytes"))
     struck, survivor = (prefill, decode) if victim == "prefill" else (decode, prefill)
     prefill.signal_after(2, number, struck.process.pid if victim == "decode" else None)
     decode.receive(2, PAGES, prefill.address())
