@@ -99,7 +99,11 @@ class Chaos:
         return self._problems
 
     def _warm_up(self) -> None:
-        """Mooncake opens a peer's four connections only as writes come to overlap."""
+        """The baseline must hold what a server makes once, when it first needs it."""
+        # A scheduler starts its door's thread when it first turns a request down.
+        for pair in self._pairs:
+            pair.generate(self._prompts[0], NEW_TOKENS, logprob_start_len=1000)
+        # Mooncake opens a peer's four connections only as writes come to overlap.
         with ThreadPoolExecutor(CLIENTS) as pool:
             pairs = [pair for pair in self._pairs for _ in range(WARM_UP_REQUESTS)]
             list(pool.map(lambda pair: self._ask(pair, len(self._prompts) - 1), pairs))
