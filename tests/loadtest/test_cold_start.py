@@ -91,9 +91,28 @@ def test_made_up_prompts_and_warm_ups_find_nothing_and_stay_the_same(deployment)
     _, decode, target, _ = deployment
     load = ("--requests", 4, "--input-len", 20, "--output-len", 1, "--vocab-size", 2)
     found_in_two_runs(decode, *target, *load)
-    assert decode.cached[-18:] == [0] * 18
-    sent = [body["input_ids"] for body in decode.bodies[-18:]]
-    assert sent[:9] == sent[9:]
+    # Each run has a short request, four copies and two steps of four.
+    assert decode.cached[-26:] == [0] * 26
+    sent = [body["input_ids"] for body in decode.bodies[-26:]]
+    assert sent[:13] == sent[13:]
+
+
+@pytest.mark.parametrize("cache", [(), ("--warm-cache",)], ids=["cold", "warm"])
+def test_the_warm_up_copies_the_busiest_step_and_leaves_it_nothing_to_hit(cache):
+    load = ("--requests", 50, "--input-len", 20, "--output-len", 2, "--vocab-size", 2**20)
+    with MockServer() as server:
+        server.cache = {}
+        run_json("loadtest", server.url, *load, "--concurrency", "1,2", *cache)
+    sent = [tuple(body["input_ids"]) for body in server.bodies]
+    copies, busiest = set(sent[1:-100]), set(sent[-50:])
+    assert len(copies) == 47 and copies < busiest
+    assert server.cached == [0] * 148
+
+
+def test_a_copy_that_fails_in_the_warm_up_does_not_stop_the_load():
+    with MockServer(fault={1: "abort"}.get) as server:
+        assert run_json("loadtest", server.url, "--requests", 2)["counts"]["done"] == 2
+    assert len(server.bodies) == 5
 
 
 def test_a_shared_prefix_and_a_trace_keep_their_own_sharing(deployment):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
-from sgl_disagg_ext.tools.loadtest.steps import plan_steps
+from sgl_disagg_ext.tools.loadtest.steps import plan_steps, rehearsal_step
 
 
 def prompts(step):
@@ -50,3 +50,9 @@ def test_a_trace_is_scaled_in_time_and_length(tmp_path):
     assert [request.due for request in step.requests] == [0, 2]
     assert list(map(len, prompts(step))) == [100, 300]
     assert [r.body()["sampling_params"]["max_new_tokens"] for r in step.requests] == [1, 10]
+
+
+def test_the_warm_up_of_a_paced_load_neither_waits_nor_floods():
+    step = rehearsal_step(plan_steps(Scenario(rate=[0.01])), 47)
+    assert step.concurrency == 16
+    assert [request.due for request in step.requests] == [None] * 47

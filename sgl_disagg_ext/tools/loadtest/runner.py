@@ -45,7 +45,7 @@ async def run_loadtest(
         if scenario.flush_cache:
             flushed = await choose_flushed(client, console)
         labels = await choose_labels(client, scenario, steps[0], console)
-        await warm_up(client, scenario, labels, steps[0], console)
+        await warm_up(client, scenario, labels, steps, console)
         header = RunHeader(
             label=label,
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),

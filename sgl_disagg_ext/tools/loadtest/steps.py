@@ -87,20 +87,31 @@ def plan_steps(scenario: Scenario) -> list[Step]:
     return steps
 
 
-def warmup_step(scenario: Scenario, endpoint: str, count: int) -> Step:
-    """Short prompts that share nothing with the measured ones, except a chat's template."""
+def trial_step(scenario: Scenario, endpoint: str) -> Step:
+    """One short prompt that shares nothing with the measured ones, except a chat's template."""
+    tokens = random_tokens(16, scenario.vocab_size, scenario.seed, _WARMUP, 0)
+    text = str(tokens[:4])
+    by_endpoint: dict[str, Content | OpenAiRequest] = {
+        GENERATE_PATH: tokens,
+        CHAT_PATH: OpenAiRequest({"messages": [{"role": "user", "content": text}]}),
+        COMPLETIONS_PATH: OpenAiRequest({"prompt": text}),
+    }
+    request = _request(scenario, lambda: by_endpoint[endpoint], 4)
+    return Step("warm-up", Requests(1, lambda _: request))
 
-    def content(number: int) -> Content | OpenAiRequest:
-        tokens = random_tokens(16, scenario.vocab_size, scenario.seed, _WARMUP, number)
-        text = str(tokens[:4])
-        by_endpoint: dict[str, Content | OpenAiRequest] = {
-            GENERATE_PATH: tokens,
-            CHAT_PATH: OpenAiRequest({"messages": [{"role": "user", "content": text}]}),
-            COMPLETIONS_PATH: OpenAiRequest({"prompt": text}),
-        }
-        return by_endpoint[endpoint]
 
-    return Step("warm-up", Requests(count, lambda n: _request(scenario, partial(content, n), 4)))
+def rehearsal_step(steps: list[Step], count: int) -> Step:
+    """The first requests of the step with the most in flight, without waiting for their times."""
+    step = max(steps, key=lambda step: step.concurrency)
+    paced = step.requests[0].due is not None
+    return replace(
+        step,
+        name="warm-up",
+        requests=Requests(
+            min(count, len(step.requests)), lambda index: Request(step.requests[index].body)
+        ),
+        concurrency=min(step.concurrency, DEFAULT_CONCURRENCY) if paced else step.concurrency,
+    )
 
 
 def _read_prompts(scenario: Scenario) -> list[Prompt]:

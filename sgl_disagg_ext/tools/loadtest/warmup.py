@@ -8,7 +8,7 @@ from rich.console import Console
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.loadtest.labels import Labels
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
-from sgl_disagg_ext.tools.loadtest.steps import Step, warmup_step
+from sgl_disagg_ext.tools.loadtest.steps import Step, rehearsal_step, trial_step
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Limits, Outcome
 from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH
@@ -24,7 +24,7 @@ async def choose_labels(client: Client, scenario: Scenario, load: Step, console:
     """
     cold, dropped_on = not scenario.warm_cache, []
     for endpoint in load.openai_endpoints if client.has_gateway else ():
-        trial = warmup_step(scenario, endpoint, 1)
+        trial = trial_step(scenario, endpoint)
         (attempt,), outcome = await _send(client, scenario, Labels(cold), trial, console)
         if not (attempt.cause or "").startswith(_REFUSALS):
             _require_success([attempt], outcome)
@@ -42,13 +42,19 @@ def _has_our_id(attempt: Attempt) -> bool:
 
 
 async def warm_up(
-    client: Client, scenario: Scenario, labels: Labels, load: Step, console: Console
+    client: Client, scenario: Scenario, labels: Labels, steps: list[Step], console: Console
 ) -> None:
-    """The first request also pays for the handshake between the sides, and for compilation."""
+    """A short request shows that the servers answer, and the rest are copies of the load's.
+
+    Fresh servers are slower until they have met the load's own lengths and batch sizes. The copies
+    leave nothing cached that the load can hit, and their failures are left for the load to report.
+    """
     if scenario.warmup:
-        endpoint = next(iter(load.openai_endpoints), GENERATE_PATH)
-        step = warmup_step(scenario, endpoint, scenario.warmup)
-        _require_success(*await _send(client, scenario, labels, step, console))
+        trial = trial_step(scenario, next(iter(steps[0].openai_endpoints), GENERATE_PATH))
+        _require_success(*await _send(client, scenario, labels, trial, console))
+    if scenario.warmup > 1:
+        apart = Labels(cold=True, dropped_on=labels.dropped_on)
+        await _send(client, scenario, apart, rehearsal_step(steps, scenario.warmup - 1), console)
 
 
 async def _send(
