@@ -251,8 +251,10 @@ def test_a_load_test_ends_by_itself_and_names_a_frozen_prefill(cluster, models, 
     router = cluster.router([pair.prefill], [pair.decode])
 
     def freeze_part_way():
-        # The warm-up makes the first 48 transfers.
-        wait_for(lambda: pair.decode.metrics().total("sgl_disagg_transfer_seconds_count") > 90, 120)
+        # Each of the two ranks counts the 48 transfers of the warm-up.
+        wait_for(
+            lambda: pair.decode.metrics().total("sgl_disagg_transfer_seconds_count") > 140, 120
+        )
         pair.prefill.freeze() if frozen == "server" else pair.prefill.schedulers()[0].suspend()
 
     threading.Thread(target=freeze_part_way).start()
