@@ -79,7 +79,10 @@ def loadtest(
         str | None,
         _setting("Load", "Poisson arrivals a second; a list is a sweep.", metavar="R,..."),
     ] = None,
-    warmup: Annotated[int | None, _setting("Load", "Unmeasured requests sent first.", "48")] = None,
+    warmup: Annotated[
+        int | None,
+        _setting("Load", "Unmeasured requests sent first.", "3 x the concurrency, at least 48"),
+    ] = None,
     warm_cache: Annotated[
         bool | None,
         _setting(

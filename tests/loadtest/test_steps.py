@@ -53,6 +53,12 @@ def test_a_trace_is_scaled_in_time_and_length(tmp_path):
 
 
 def test_the_warm_up_of_a_paced_load_neither_waits_nor_floods():
-    step = rehearsal_step(plan_steps(Scenario(rate=[0.01])), 47)
+    step = rehearsal_step(plan_steps(Scenario(rate=[0.01])), None)
     assert step.concurrency == 16
     assert [request.due for request in step.requests] == [None] * 47
+
+
+@pytest.mark.parametrize(("warmup", "copies"), [(None, 191), (10, 9), (1000, 500)])
+def test_the_warm_up_grows_with_the_concurrency_unless_it_is_set(warmup, copies):
+    step = rehearsal_step(plan_steps(Scenario(concurrency=[4, 64], requests=500)), warmup)
+    assert (step.concurrency, len(step.requests)) == (64, copies)

@@ -47,7 +47,7 @@ class Scenario(msgspec.Struct, frozen=True):
     output_scale: _Scale = 1.0
     max_input_len: _Length | None = None
     ignore_eos: bool = True
-    warmup: Annotated[int, Meta(ge=0, le=1000)] = 48
+    warmup: Annotated[int, Meta(ge=0, le=1000)] | None = None
     flush_cache: bool = False
     slo_ttft_ms: _Positive = 2000.0
     slo_tpot_ms: _Positive = 100.0

@@ -32,6 +32,8 @@ DEFAULT_REQUESTS = 200
 # The client holds the prompt of every request that is in flight.
 MAX_TOKENS_IN_FLIGHT = 2**27
 _CHARACTERS_PER_TOKEN = 4
+# Fresh servers were measured to reach their pace in about this many waves of requests.
+_WARMUP_WAVES = 3
 
 # Each use of the seed draws from a stream of its own.
 _PREFIX, _PROMPT, _INPUT_LENGTH, _OUTPUT_LENGTH, _ARRIVAL, _WARMUP = range(2, 8)
@@ -100,18 +102,16 @@ def trial_step(scenario: Scenario, endpoint: str) -> Step:
     return Step("warm-up", Requests(1, lambda _: request))
 
 
-def rehearsal_step(steps: list[Step], count: int) -> Step:
+def rehearsal_step(steps: list[Step], warmup: int | None) -> Step:
     """The first requests of the step with the most in flight, without waiting for their times."""
     step = max(steps, key=lambda step: step.concurrency)
     paced = step.requests[0].due is not None
-    return replace(
-        step,
-        name="warm-up",
-        requests=Requests(
-            min(count, len(step.requests)), lambda index: Request(step.requests[index].body)
-        ),
-        concurrency=min(step.concurrency, DEFAULT_CONCURRENCY) if paced else step.concurrency,
-    )
+    concurrency = min(step.concurrency, DEFAULT_CONCURRENCY) if paced else step.concurrency
+    total = warmup or _WARMUP_WAVES * max(concurrency, DEFAULT_CONCURRENCY)
+    # The trial is the first request of the total.
+    count = min(total - 1, len(step.requests))
+    requests = Requests(count, lambda index: Request(step.requests[index].body))
+    return replace(step, name="warm-up", requests=requests, concurrency=concurrency)
 
 
 def _read_prompts(scenario: Scenario) -> list[Prompt]:

@@ -49,12 +49,12 @@ async def warm_up(
     Fresh servers are slower until they have met the load's own lengths and batch sizes. The copies
     leave nothing cached that the load can hit, and their failures are left for the load to report.
     """
-    if scenario.warmup:
+    if scenario.warmup != 0:
         trial = trial_step(scenario, next(iter(steps[0].openai_endpoints), GENERATE_PATH))
         _require_success(*await _send(client, scenario, labels, trial, console))
-    if scenario.warmup > 1:
+    if scenario.warmup not in (0, 1):
         apart = Labels(cold=True, dropped_on=labels.dropped_on)
-        await _send(client, scenario, apart, rehearsal_step(steps, scenario.warmup - 1), console)
+        await _send(client, scenario, apart, rehearsal_step(steps, scenario.warmup), console)
 
 
 async def _send(
