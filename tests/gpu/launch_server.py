@@ -43,12 +43,39 @@ def allow_float32_in_the_delta_rule(module):
     exec(compile(allowing, module.__file__, "exec"), vars(module))
 
 
+def keep_float32_in_the_delta_rule(module):
+    replace(module, "is_tf32_supported", False)
+
+
+def keep_float32_in_queries_and_keys(module):
+    """Qwen3.5's fused norm rounds them to bfloat16, whatever the model's type."""
+    kernel, rounding = module._fused_qk_rmsnorm_rope_gate_kernel, "else tl.bfloat16"
+    assert rounding in kernel.src, f"{module.__name__} has changed"
+    kernel._unsafe_update_src(kernel.src.replace(rounding, "else tl.float32"))
+
+
+def decode_over_the_whole_window(module):
+    """A model states its window without the current token, but Triton's decode counts that in.
+
+    It would see one token fewer than Transformers does. Prefill masks the extra token by itself.
+    """
+    original = module.TritonAttnBackend._window_lengths
+
+    def one_longer(self, model_runner):
+        return {name: length + 1 for name, length in original(self, model_runner).items()}
+
+    replace(module.TritonAttnBackend, "_window_lengths", one_longer)
+
+
 patch_after_import(
     {
         "sglang.srt.weight_cache.protocol": put_every_rank_on_the_first_gpu,
         "sglang.srt.distributed.parallel_state": communicate_through_gloo,
         "sglang.srt.distributed.device_communicators.triton_symm_mem_ag": gather_without_multicast,
         "sglang.kernels.ops.attention.fla.chunk": allow_float32_in_the_delta_rule,
+        "sglang.kernels.ops.attention.fla.utils": keep_float32_in_the_delta_rule,
+        "sglang.kernels.ops.attention.fused_qk_rmsnorm_rope_gate": keep_float32_in_queries_and_keys,
+        "sglang.srt.layers.attention.triton_backend": decode_over_the_whole_window,
     }
 )
 

@@ -12,10 +12,9 @@ from tests.gpu.cluster import SharedGpuCluster
 from tests.gpu.device import WIRES, needs_gpu
 from tests.plugin.test_real_pools import INKLING, QWEN3_NEXT
 
-pytestmark = [
-    needs_gpu,
-    pytest.mark.skipif(not importlib.util.find_spec("sgl_kernel"), reason="needs sgl_kernel"),
-]
+# The GPU kit's stand-in for it has no file.
+HAS_KERNELS = getattr(importlib.util.find_spec("sgl_kernel"), "origin", None) is not None
+pytestmark = [needs_gpu, pytest.mark.skipif(not HAS_KERNELS, reason="needs sgl_kernel")]
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 1024, "moe_intermediate_size": 256}
 SIZES |= {"num_attention_heads": 64, "num_experts_per_tok": 2, "max_position_embeddings": 8192}

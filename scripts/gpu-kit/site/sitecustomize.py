@@ -35,6 +35,9 @@ class LeftOutPackages(MetaPathFinder, Loader):
             return fail
 
         module.__getattr__ = look_up
+        if module.__name__ == "sgl_kernel":
+            # Breakable graphs ask for this. A strong reference merely keeps more memory.
+            module.weak_ref_tensor = lambda tensor: tensor.detach()
         if module.__name__ == "sgl_kernel.utils":
             # Triton attention asks this. Without it, kernels merely do not overlap their launches.
             module.is_arch_support_pdl = lambda: False
