@@ -39,7 +39,7 @@ def default_staging_mb(gpu_bytes: int) -> int:
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Each field is read from the variable `SGL_DISAGG_<FIELD>`; docs/settings.md explains them."""
 
-    transport: Literal["auto", "tcp", "rdma", "mapped"] = "auto"
+    transport: Literal["auto", "mooncake", "tcp", "rdma", "mapped"] = "auto"
     path: Literal["auto", "packed", "direct"] = "auto"
     staging_mb: Annotated[int, Meta(ge=8, le=16384)] = 256
     retraction_store_mb: Annotated[float, Meta(ge=0, le=1 << 22)] = 4096
@@ -71,7 +71,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 values[field] = _parse(variable, field, raw.strip())
             elif field != "api_key":  # Only the command line reads that one.
                 _report_unknown(variable, field)
-        settings = cls(**values)
+        settings = _with_default_wire(cls(**values), environ)
         if settings.is_mapped and settings.path == "packed":
             problem = f"{PREFIX}PATH=packed needs staging, which {PREFIX}TRANSPORT=mapped has not"
             raise ConfigError(problem, fix=f"Unset {PREFIX}PATH.")
@@ -131,9 +131,9 @@ def replaces_mooncake(environ: Mapping[str, str] = os.environ) -> bool:
 
 
 def transport_setting(environ: Mapping[str, str] = os.environ) -> Settings:
-    """This reads no other setting, so a mistake in one of those does not get in the way."""
+    """This checks no other setting, so a mistake in one of those does not get in the way."""
     variable = f"{PREFIX}TRANSPORT"
-    return Settings.from_env({variable: environ.get(variable, "")})
+    return _with_default_wire(Settings.from_env({variable: environ.get(variable, "")}), environ)
 
 
 def asks_for_mapped_wire(environ: Mapping[str, str] = os.environ) -> bool:
@@ -144,7 +144,7 @@ _EXPECTED = {
     "replace_mooncake": "1 or 0",
     "layerwise": "1 or 0",
     "layer_step_kb": "a whole number of KiB from 1 to 4194304",
-    "transport": "auto, tcp, rdma or mapped",
+    "transport": "auto, mooncake, tcp, rdma or mapped",
     "path": "auto, packed or direct",
     "staging_mb": "a whole number of MiB from 8 to 16384",
     "retraction_store_mb": "a number of MiB, 0 or more",
@@ -158,6 +158,19 @@ _EXPECTED = {
     "unchecked": f"some of {_OPTIONAL_FACTS.replace('|', ', ')}",
     "token": "at most 512 printable ASCII characters without spaces",
 }
+
+
+def _with_default_wire(settings: Settings, environ: Mapping[str, str]) -> Settings:
+    """Where Mooncake would use CUDA IPC, the mapped wire does so faster. It cannot pack."""
+    over_cuda_ipc = (
+        "MC_INTRANODE_NVLINK" in environ
+        and "MC_FORCE_TCP" not in environ
+        and environ.get("MOONCAKE_PROTOCOL", "rdma").lower() == "rdma"
+    )
+    packs = environ.get(f"{PREFIX}PATH", "").strip().lower() == "packed"
+    if settings.transport == "auto" and over_cuda_ipc and not packs:
+        return msgspec.structs.replace(settings, transport=MAPPED)
+    return settings
 
 
 def _listed(text: str | None) -> list[str]:

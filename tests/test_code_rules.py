@@ -39,7 +39,8 @@ def test_only_wire_names_a_mooncake_variable_or_loads_it():
     naming = re.compile(r"\bMC_[A-Z]|MOONCAKE_PROTOCOL|mooncake\.engine")
     files = [file for file in PACKAGE.rglob("*.py") if naming.search(file.read_text())]
 
-    assert {file.parent.name for file in files} == {"mooncake"}
+    # The settings read those that decide which wire is the default.
+    assert [file for file in files if file.parent.name != "mooncake"] == [PACKAGE / "settings.py"]
 
 
 def test_a_state_changes_only_through_its_table():

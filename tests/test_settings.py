@@ -1,11 +1,34 @@
 import pytest
 
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.settings import Settings
+from sgl_disagg_ext.settings import Settings, transport_setting
 
 
 def read(**variables):
     return Settings.from_env({f"SGL_DISAGG_{name}": value for name, value in variables.items()})
+
+
+@pytest.mark.parametrize(
+    ("more", "transport"),
+    [
+        ({}, "mapped"),
+        ({"MOONCAKE_PROTOCOL": "RDMA", "SGL_DISAGG_PATH": "direct"}, "mapped"),
+        ({"SGL_DISAGG_TRANSPORT": "mooncake"}, "mooncake"),
+        ({"SGL_DISAGG_TRANSPORT": "tcp"}, "tcp"),
+        ({"SGL_DISAGG_PATH": " Packed"}, "auto"),
+        ({"MC_FORCE_TCP": "1"}, "auto"),
+        ({"MOONCAKE_PROTOCOL": "tcp"}, "auto"),
+        ({"MOONCAKE_PROTOCOL": "efa"}, "auto"),
+    ],
+)
+def test_the_mapped_wire_is_the_default_for_cuda_ipc(more, transport):
+    environ = {"MC_INTRANODE_NVLINK": "1"} | more
+    assert Settings.from_env(environ).transport == transport
+    assert transport_setting(environ).transport == transport
+
+
+def test_mooncake_is_the_default_for_nvlink_between_hosts():
+    assert not Settings.from_env({"MC_FORCE_MNNVL": "1"}).is_mapped
 
 
 def test_unset_blank_and_foreign_variables_leave_the_defaults():

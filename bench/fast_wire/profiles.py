@@ -25,7 +25,7 @@ PROFILES = {
     "nvlink": Profile(
         title="NVLink",
         protocol="nvlink_intra",
-        env={"MC_INTRANODE_NVLINK": "1"},
+        env={"MC_INTRANODE_NVLINK": "1", "SGL_DISAGG_TRANSPORT": "mooncake"},
         bytes_per_second=900e9,
         descriptor_seconds=9.5 * MICROSECOND,
         latency_seconds=300 * MICROSECOND,

@@ -6,7 +6,7 @@ from bench.floors.measure import BUILT_IN, STAGED
 from bench.rig.driver import PER_LAYER, Contender
 from bench.transfer.cells import MAPPED, Series
 
-CUDA_IPC = {"MC_INTRANODE_NVLINK": "1"}
+CUDA_IPC = {"MC_INTRANODE_NVLINK": "1", "SGL_DISAGG_TRANSPORT": "mooncake"}
 TCP = {"MOONCAKE_PROTOCOL": "tcp", "MC_FORCE_TCP": "1"}
 # CUDA IPC cannot reach host memory, where the built-in backend would otherwise keep its metadata.
 METADATA_ON_GPU = {"SGLANG_MOONCAKE_CUSTOM_MEM_POOL": "INTRA_NODE_NVLINK"}

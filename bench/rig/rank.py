@@ -101,6 +101,7 @@ class Rank:
         self, name: str, backend: str, host: str, port: int, env: dict[str, str], checksum: bool
     ) -> None:
         """Every backend of a rank has an engine of its own, which reads `env` as it starts."""
+        shadowed = {variable: os.environ[variable] for variable in env.keys() & os.environ.keys()}
         os.environ.update(env)
         get_context().override(
             "rig",
@@ -127,6 +128,7 @@ class Rank:
         self._backends[name] = built, handle_class, join_address(host, port)
         for variable in env:
             del os.environ[variable]
+        os.environ.update(shadowed)
 
     def assign(self, request: Request) -> int:
         """Takes pages for the request, and returns the bytes that this rank holds of it."""

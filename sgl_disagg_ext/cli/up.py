@@ -16,6 +16,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from sgl_disagg_ext.cli.output import JsonFlag, format_bytes, print_json, printable, stderr, stdout
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.settings import asks_for_mapped_wire
 from sgl_disagg_ext.tools.launch import host
 from sgl_disagg_ext.tools.launch.ask import Reply, ask
 from sgl_disagg_ext.tools.launch.commands import BACKEND
@@ -128,7 +129,7 @@ def _choose_port(wanted: int | None) -> int:
 
 
 def _needs_tcp(backend: str) -> bool:
-    chosen = "SGL_DISAGG_TRANSPORT" in os.environ
+    chosen = "SGL_DISAGG_TRANSPORT" in os.environ or asks_for_mapped_wire()
     return backend == BACKEND and not chosen and not host.has_rdma_device()
 
 

@@ -36,6 +36,7 @@ def _mapped(site: Site) -> Wire:
 
 WIRES: dict[str, Callable[[Site], Wire]] = {
     "auto": _mooncake,
+    "mooncake": _mooncake,
     "tcp": _mooncake,
     "rdma": _mooncake,
     MAPPED: _mapped,

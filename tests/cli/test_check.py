@@ -14,6 +14,8 @@ from tests.check.conftest import model  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("model")
 
+MOONCAKE_IPC = "MC_INTRANODE_NVLINK=1 SGL_DISAGG_TRANSPORT=mooncake"
+
 
 def run(*words):
     return CliRunner().invoke(app, ["check", *words], catch_exceptions=False)
@@ -48,7 +50,7 @@ def text_of(findings):
         ("prefill", "MC_FORCE_MNNVL=1", None),
         ("decode", "MC_FORCE_MNNVL=1 SGLANG_MOONCAKE_CUSTOM_MEM_POOL=True", None),
         ("decode", "MC_FORCE_MNNVL=1 SGL_DISAGG_TRANSPORT=tcp", None),
-        ("prefill", "MC_INTRANODE_NVLINK=1 PYTORCH_ALLOC_CONF=expandable_segments:True", "IPC"),
+        ("prefill", f"{MOONCAKE_IPC} PYTORCH_ALLOC_CONF=expandable_segments:True", "IPC"),
         ("decode", "MC_TCP_PROTO=1", "before they have landed"),
         ("decode", "SGL_DISAGG_TRANSPORT=rdma --disaggregation-transfer-b mooncake_tcp", "contra"),
         ("decode", "SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE=1e5", "not a whole number"),
@@ -88,7 +90,8 @@ def test_every_refusal_is_listed_with_its_remedy(model):  # noqa: F811
         ("--tp 4 --pp 2 --page-size 16", "--tp 2 --kv-cache-dtype bf16", None),
         ("SGL_DISAGG_TRANSPORT=tcp", "MC_FORCE_TCP=1", None),
         ("SGL_DISAGG_TRANSPORT=tcp", "", "prefill has tcp, decode has rdma"),
-        ("MC_INTRANODE_NVLINK=1", "SGL_DISAGG_TRANSPORT=mapped", "prefill has nvlink_intra"),
+        ("MC_INTRANODE_NVLINK=1", "SGL_DISAGG_TRANSPORT=mapped", None),
+        (MOONCAKE_IPC, "MC_INTRANODE_NVLINK=1", "prefill has nvlink_intra, decode has mapped"),
         ("SGL_DISAGG_TOKEN=secret", "", "SGL_DISAGG_TOKEN differs"),
         ("--pp 4", "--pp 2", "prefill has PP 4, decode has PP 2"),
         ("--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype differs"),

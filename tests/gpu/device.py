@@ -10,8 +10,8 @@ DEVICE = os.environ.get("TEST_DEVICE", "cuda")
 if DEVICE not in ("cuda", "cpu"):
     raise pytest.UsageError(f"TEST_DEVICE is {DEVICE!r}, but must be cuda or cpu.")
 ON_GPU = DEVICE == "cuda"
-# The variables that select each transport.
-WIRES = {"nvlink": CUDA_IPC, "tcp": TCP, "mapped": {"SGL_DISAGG_TRANSPORT": "mapped"}}
+# The variables that select each transport. The mapped wire is the default for CUDA IPC.
+WIRES = {"nvlink": CUDA_IPC, "tcp": TCP, "mapped": {"MC_INTRANODE_NVLINK": "1"}}
 # What a rank then calls its transport.
 TRANSPORTS = {
     "nvlink": "nvlink_intra",

@@ -24,7 +24,7 @@ PAIRS = {
     "gemma3-P1D1": ("gemma3", 1, 1, "nvlink", [], {}),
     "gemma3-P2D1": ("gemma3", 2, 1, "nvlink", ["--page-size", 8], {"SGL_DISAGG_PATH": "packed"}),
     "llama-P1D2-mapped": ("llama", 1, 2, "mapped", [CHECKSUM], {}),
-    "qwen3_5-P1D1-mapped": ("qwen3_5", 1, 1, "mapped", [], {}),
+    "qwen3_5-P1D1-mapped": ("qwen3_5", 1, 1, "mapped", [], METADATA_ON_GPU),
     "nemotron_h-P2D1-mapped": ("nemotron_h", 2, 1, "mapped", [], {}),
     "gemma3-P1D1-mapped": ("gemma3", 1, 1, "mapped", ["--page-size", 8], {}),
 }
@@ -42,8 +42,9 @@ def cluster(tmp_path):
 
 
 def start_pair(cluster, model, prefill_tp, decode_tp, wire, env, **options):
-    if not ON_GPU and wire != "mapped":
-        wire, env = "tcp", {name: env[name] for name in env.keys() - METADATA_ON_GPU.keys()}
+    if not ON_GPU:
+        wire = wire.replace("nvlink", "tcp")
+        env = {name: env[name] for name in env.keys() - METADATA_ON_GPU.keys()}
     pair = cluster.pair(model, prefill_tp, decode_tp, env=WIRES[wire] | env, **options)
     assert all(f"transport {TRANSPORTS[wire]}," in x.log() for x in (pair.prefill, pair.decode))
     return pair
@@ -113,12 +114,10 @@ def test_layers_are_sent_while_later_ones_run(cluster, models, family, graphs):
     assert "sent after the forward pass" not in pair.prefill.log()
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-def test_retraction_is_lossless(cluster, models, family):
+@pytest.mark.parametrize(("family", "wire"), [("qwen3_5", "mapped"), ("gemma3", "nvlink")])
+def test_retraction_is_lossless(cluster, models, family, wire):
     model = models(family)
-    pair = start_pair(
-        cluster, model, 1, 1, "nvlink", {}, decode={"env": {"SGLANG_TEST_RETRACT": 1}}
-    )
+    pair = start_pair(cluster, model, 1, 1, wire, {}, decode={"env": {"SGLANG_TEST_RETRACT": 1}})
 
     answers = assert_matches_transformers(pair, model, model.prompts(*[5, 20, 30] * 3), 40)
 

@@ -92,7 +92,7 @@ def test_a_pool_in_private_memory_stops_decode_but_not_prefill():
     wire, private = MappedWire("here", copier, cuda=False), copier.allocate(4096)
 
     wire.register([private], writable=False)
-    with pytest.raises(ConfigError, match=r"not in shared memory.*Unset SGL_DISAGG_TRANSPORT"):
+    with pytest.raises(ConfigError, match=r"not in shared memory.*SGL_DISAGG_TRANSPORT=tcp"):
         wire.register([private], writable=True)
 
 

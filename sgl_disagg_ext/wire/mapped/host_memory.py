@@ -81,7 +81,7 @@ class HostSharing:
                 raise ConfigError(
                     f"A buffer of {region.size} bytes is not in shared memory, because its pool "
                     "does not allocate it with torch.zeros or torch.empty",
-                    fix="Unset SGL_DISAGG_TRANSPORT on both servers.",
+                    fix="Set SGL_DISAGG_TRANSPORT=tcp on both servers.",
                 )
         whole = Region(arena.address, arena.used)
         return [Export("shared memory", whole, msgspec.msgpack.encode(arena.file))]
@@ -92,7 +92,7 @@ class HostSharing:
         except (OSError, ValueError) as error:
             raise ConnectionError(
                 f"its shared memory cannot be mapped ({error}). Run both servers on one host, as "
-                "one user and in one PID namespace, or unset SGL_DISAGG_TRANSPORT on both"
+                "one user and in one PID namespace, or set SGL_DISAGG_TRANSPORT=tcp on both"
             ) from None
         return Mapping(np.frombuffer(memory, dtype=np.uint8).ctypes.data, memory.close)
 

@@ -70,7 +70,7 @@ def why_tcp(mooncake: ModuleType, protocol: str, environ: Mapping[str, str]) -> 
     efa = " On EFA, set MOONCAKE_PROTOCOL=efa." if getattr(mooncake, "SUPPORT_EFA", False) else ""
     return (
         "It found no RDMA device: check `ibv_devices`, and that /dev/infiniband is visible here."
-        f"{efa} For NVLink within one host, set MC_INTRANODE_NVLINK=1."
+        f"{efa} For NVLink within one host, set SGL_DISAGG_TRANSPORT=mapped."
     )
 
 
@@ -86,8 +86,7 @@ def shifts_writes() -> ConfigError:
     return ConfigError(
         "Mooncake would misplace KV: with MC_USE_NVLINK_IPC it takes a pool to start where its "
         "allocation does, and these pools do not",
-        fix="Unset MC_USE_NVLINK_IPC. Within one host, use SGL_DISAGG_TRANSPORT=mapped or "
-        "MC_INTRANODE_NVLINK=1.",
+        fix="Unset MC_USE_NVLINK_IPC. Within one host, use SGL_DISAGG_TRANSPORT=mapped.",
     )
 
 
