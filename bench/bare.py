@@ -32,6 +32,7 @@ from sgl_disagg_ext.tools.launch.metrics import Metrics
 from sgl_disagg_ext.transfer.decode import DecodeRank
 from sgl_disagg_ext.transfer.node import AuxRows, Memory, Node
 from sgl_disagg_ext.transfer.prefill import Computed, PrefillRank
+from sgl_disagg_ext.transfer.recompute import OwnServer
 from sgl_disagg_ext.wire.base import Wire
 from sgl_disagg_ext.wire.mapped import host_memory
 from sgl_disagg_ext.wire.registry import Site, start_wire
@@ -131,7 +132,7 @@ class BarePrefill(BareRank):
         self.address = address
         record = Registration(PROTOCOL_VERSION, self.rank.record, self.node.shard.layout, Serving())
         client = BootstrapClient(spec.settings, 5, key=SERVER_KEY)
-        self.rank.watch_doors(client, address)
+        self.rank.join(OwnServer(client, address))
         self.lease = Lease(client, address, record)
         self.lease.registered.wait(30)
 

@@ -69,7 +69,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             field = variable.removeprefix(PREFIX).lower()
             if field in cls.__struct_fields__:
                 values[field] = _parse(variable, field, raw.strip())
-            elif field != "api_key":  # Only the command line reads that one.
+            elif field not in ("api_key", "router_key"):  # Only the command line reads these.
                 _report_unknown(variable, field)
         settings = _with_default_wire(cls(**values), environ)
         if settings.is_mapped and settings.path == "packed":

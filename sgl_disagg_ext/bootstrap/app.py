@@ -10,13 +10,14 @@ from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
 from sgl_disagg_ext import BACKEND_NAME, __version__
-from sgl_disagg_ext.bootstrap import schema
+from sgl_disagg_ext.bootstrap import relay, schema
 from sgl_disagg_ext.bootstrap.guard import TokenGuard, problem
 from sgl_disagg_ext.bootstrap.metrics import render_metrics
 from sgl_disagg_ext.bootstrap.openapi import Operations
 from sgl_disagg_ext.bootstrap.registry import Refusal, Registry
 from sgl_disagg_ext.proofs import owns
 from sgl_disagg_ext.protocol.doors import DoorLog, DoorReport, Question, Verdicts
+from sgl_disagg_ext.protocol.messages import MAX_RECOMPUTE_BYTES
 from sgl_disagg_ext.protocol.topology import Identifier, Identity, Registration, Topology
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,12 @@ def create_app(
         if not (is_served and owns(request.headers.get(schema.KEY_HEADER, ""), instance)):
             raise Refusal(403, f"only the ranks of instance {instance} can do that, on its service")
         return instance
+
+    def own_key(request: Request) -> str:
+        if identity is None:
+            raise Refusal(403, "a bootstrap daemon has no model")
+        owned(request, identity.instance)
+        return request.headers[schema.KEY_HEADER]
 
     @app.exception_handler(Refusal)
     async def refuse(_: Request, refusal: Refusal) -> Response:
@@ -80,7 +87,8 @@ def create_app(
         """An instance's layouts, and each DP rank of which all the ranks hold a lease."""
         served["lookup"] += 1
         return Response(
-            registry.encoded_topology(_instance(request)), media_type="application/json"
+            registry.encoded_topology(_identifier(request, "instance")),
+            media_type="application/json",
         )
 
     @route(
@@ -89,7 +97,7 @@ def create_app(
     async def register(request: Request) -> Response:
         """Register a rank and start its lease."""
         served["register"] += 1
-        instance = owned(request, _instance(request))
+        instance = owned(request, _identifier(request, "instance"))
         registry.register(instance, await _body(request, Registration))
         return _json(schema.Lease(schema.LEASE_SECONDS))
 
@@ -97,7 +105,7 @@ def create_app(
     async def renew(request: Request) -> Response:
         """Renew a rank's lease. After a 404 the rank registers again."""
         served["renew"] += 1
-        instance = owned(request, _instance(request))
+        instance = owned(request, _identifier(request, "instance"))
         registry.renew(instance, await _body(request, schema.Renewal))
         return _json(schema.Lease(schema.LEASE_SECONDS))
 
@@ -132,6 +140,19 @@ def create_app(
         question = await _body(request, cast(Any, Question))
         return _json(door_log.judge(question, time.monotonic()))
 
+    @route("PUT", "/v1/recomputes/{name}", dict[str, Any], errors=(403, 429, 503))
+    async def recompute(request: Request) -> Response:
+        """Have this prefill run a request that a linked decode has retracted."""
+        key, name = own_key(request), _identifier(request, "name")
+        await relay.pass_on(key, name, await _bytes(request, MAX_RECOMPUTE_BYTES))
+        return Response("OK", media_type="text/plain")
+
+    @route("DELETE", "/v1/recomputes/{name}", errors=(403, 422, 503))
+    async def withdraw_recompute(request: Request) -> Response:
+        """Drop such a request, unless the scheduler has it already."""
+        await relay.pass_on(own_key(request), _identifier(request, "name"), b"")
+        return Response("OK", media_type="text/plain")
+
     @route("GET", "/metrics")
     async def metrics(_: Request) -> Response:
         """Prometheus metrics."""
@@ -153,25 +174,32 @@ def _json(value: Any) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
-def _instance(request: Request) -> str:
+def _identifier(request: Request, name: str) -> str:
     try:
-        return str(msgspec.convert(request.path_params["instance"], Identifier))
+        return str(msgspec.convert(request.path_params[name], Identifier))
     except msgspec.ValidationError:
-        raise Refusal(422, "an instance id is 1 to 64 letters, digits, - and _") from None
+        raise Refusal(422, f"the {name} must be 1 to 64 letters, digits, - and _") from None
 
 
 async def _body(request: Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await _bytes(request, schema.MAX_BODY_BYTES), type=kind)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise Refusal(422, str(error)) from None
+
+
+async def _bytes(request: Request, limit: int) -> bytes:
     body, state = bytearray(), request.app.state
     try:
         async for block in request.stream():
             body += block
             state.pending_bytes += len(block)
-            if len(body) > schema.MAX_BODY_BYTES:
-                raise Refusal(413, f"a body may have {schema.MAX_BODY_BYTES} bytes")
+            if len(body) > limit:
+                raise Refusal(413, f"a body may have {limit} bytes")
             if state.pending_bytes > schema.MAX_PENDING_BYTES:
                 raise Refusal(503, f"{schema.MAX_PENDING_BYTES} bytes are already being read")
-        return msgspec.json.decode(body, type=kind)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError, ClientDisconnect) as error:
-        raise Refusal(422, str(error)) from None
+        return bytes(body)
+    except ClientDisconnect:
+        raise Refusal(422, "the caller hung up") from None
     finally:
         state.pending_bytes -= len(body)

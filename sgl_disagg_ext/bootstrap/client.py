@@ -122,6 +122,12 @@ class BootstrapClient:
     def ask_doors(self, address: str, question: Question) -> Verdicts:
         return self._call("POST", f"http://{address}/v1/doors/questions", Verdicts, question)
 
+    def recompute(self, address: str, name: str, job: bytes) -> None:
+        self._request("PUT", f"http://{address}/v1/recomputes/{name}", msgspec.Raw(job))
+
+    def withdraw_recompute(self, address: str, name: str) -> None:
+        self._request("DELETE", f"http://{address}/v1/recomputes/{name}")
+
     def status(self, service_url: str) -> list[schema.InstanceStatus]:
         return self._call("GET", f"{service_url}/v1/instances", list[schema.InstanceStatus])
 

@@ -1,5 +1,6 @@
 """Describes routes whose bodies are msgspec types, which FastAPI cannot see into."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -40,11 +41,9 @@ class Operations:
         if body is not None:
             extra["requestBody"] = {"required": True, "content": self._content(body)}
             errors += (413, 422, 503)
-        if "{instance}" in path:
+        for name in re.findall("{(.+)}", path):
             shape = msgspec.json.schema(Identifier)
-            extra["parameters"] = [
-                {"name": "instance", "in": "path", "required": True, "schema": shape}
-            ]
+            extra["parameters"] = [{"name": name, "in": "path", "required": True, "schema": shape}]
         if self._secured and path not in OPEN_PATHS:
             extra["security"] = [{"token": []}]
             errors += (401,)

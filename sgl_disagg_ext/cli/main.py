@@ -10,6 +10,7 @@ from sgl_disagg_ext import __version__
 from sgl_disagg_ext.cli.bootstrap import bootstrap
 from sgl_disagg_ext.cli.check import check
 from sgl_disagg_ext.cli.doctor import doctor
+from sgl_disagg_ext.cli.drain import drain
 from sgl_disagg_ext.cli.loadtest import loadtest
 from sgl_disagg_ext.cli.output import print_error
 from sgl_disagg_ext.cli.plan import plan
@@ -38,7 +39,7 @@ def root(
     """Plan, run, check and load-test SGLang servers that use the mooncake_ext backend."""
 
 
-for command in (check, plan, doctor, up, bootstrap, status, verify, loadtest, report):
+for command in (check, plan, doctor, up, bootstrap, status, drain, verify, loadtest, report):
     app.command()(command)
 
 

@@ -1,6 +1,6 @@
 """What a sender and a receiver share: polling, aborting, and the error that the client sees."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed
 from sglang.srt.disaggregation.common.conn import KVTransferError
@@ -10,6 +10,8 @@ from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.plugin.tracing import identify
 from sgl_disagg_ext.protocol.failures import Failure, failure
 from sgl_disagg_ext.protocol.states import Room, Status
+
+T = TypeVar("T")
 
 ABORTED = failure("aborted", "the request was aborted")
 SIBLING_FAILED = failure("aborted", "another rank of this server gave the request up")
@@ -25,16 +27,17 @@ class RoomHandle:
         self._given_up: Failure | None = None
         if mgr.next_request is not None:
             identify(room, mgr.next_request, mgr.node)
+            mgr.next_request.mooncake_ext_handle = self
 
     def poll(self) -> int:
         return Status.FAILED if self._given_up else self._room.status
 
     def abort(self) -> None:
-        self._give_up(ABORTED)
+        self.give_up(ABORTED)
 
     def clear(self) -> None:
         if not self._room.ended:
-            self._give_up(SIBLING_FAILED)
+            self.give_up(SIBLING_FAILED)
 
     def failed_by_requested_abort(self) -> bool:
         why = self.own_failure()
@@ -43,15 +46,19 @@ class RoomHandle:
     def failure_exception(self) -> None:
         """The ranks exchange their causes here, because the client sees only rank 0's."""
         own = self.own_failure()
-        known = [why for why in _from_every_rank(own) if why is not None]
+        known = [why for why in from_every_rank(own) if why is not None]
         why = min(known, key=lambda why: why.cause == "aborted", default=SIBLING_FAILED)
-        self._give_up(why)
+        self.give_up(why)
         raise KVTransferError(self.bootstrap_room, f"{BACKEND_NAME} {why}", own is None)
+
+    def builds_on_own_kv(self) -> bool:
+        """Whether KV that this server computed or cached earlier has yet to join newer KV."""
+        raise NotImplementedError
 
     def own_failure(self) -> Failure | None:
         return self._room.failure or self._given_up
 
-    def _give_up(self, why: Failure) -> None:
+    def give_up(self, why: Failure) -> None:
         if self._given_up is None:
             self._given_up = why
             self._fail(why)
@@ -62,15 +69,27 @@ class RoomHandle:
         rank.fail(self._room, why)
 
 
-def _from_every_rank(own: Failure | None) -> list[Failure | None]:
-    parallel, found = get_parallel(), [own]
-    for name in ("attn_tp", "attn_cp"):
-        if (size := getattr(parallel, f"{name}_size")) > 1:
-            gathered: list[list[Failure | None]] = [[]] * size
-            group = getattr(parallel, f"{name}_group").cpu_group
-            torch.distributed.all_gather_object(gathered, found, group=group)
-            found = [each for of_one_rank in gathered for each in of_one_rank]
+def _groups() -> list[tuple[int, Any]]:
+    """Together, these hold the ranks that run a request in step."""
+    parallel = get_parallel()
+    sizes = {name: getattr(parallel, f"{name}_size") for name in ("attn_tp", "attn_cp")}
+    return [(n, getattr(parallel, f"{name}_group").cpu_group) for name, n in sizes.items() if n > 1]
+
+
+def from_every_rank(own: T) -> list[T]:
+    found = [own]
+    for size, group in _groups():
+        gathered: list[list[T]] = [[]] * size
+        torch.distributed.all_gather_object(gathered, found, group=group)
+        found = [each for of_one_rank in gathered for each in of_one_rank]
     return found
+
+
+def on_any_rank(is_so: bool) -> bool:
+    flag = torch.tensor([int(is_so)], device="cpu")
+    for _, group in _groups():
+        torch.distributed.all_reduce(flag, torch.distributed.ReduceOp.MAX, group=group)
+    return bool(flag)
 
 
 def unusable_room(room: int) -> Failure | None:

@@ -1,8 +1,9 @@
-"""Carries a rank's bad health to its server's HTTP process, as a file that exists only then."""
+"""What the processes of one server's node tell each other, as files that exist only meanwhile."""
 
 import os
 import secrets
 import tempfile
+import time
 from pathlib import Path
 
 SERVER_ID = "SGLANG_MOONCAKE_EXT_SERVER_ID"
@@ -17,22 +18,25 @@ def server_id() -> str:
     return os.environ.get(SERVER_ID, "")
 
 
-def _stem() -> str:
-    return f"sgl-disagg-unhealthy-{server_id() or 'unknown'}"
+def marker(kind: str, suffix: str = "") -> Path:
+    return Path(tempfile.gettempdir(), f"sgl-disagg-{kind}-{server_id() or 'unknown'}{suffix}")
 
 
 def report(reason: str | None, source: str = "") -> None:
-    marker = Path(tempfile.gettempdir(), f"{_stem()}-{os.getpid()}{source}")
+    own = marker("unhealthy", f"-{os.getpid()}{source}")
     if reason is None:
-        marker.unlink(missing_ok=True)
+        own.unlink(missing_ok=True)
     else:
-        marker.write_text(reason)
+        own.write_text(reason)
 
 
-def complaint() -> str | None:
-    for marker in Path(tempfile.gettempdir()).glob(f"{_stem()}-*"):
+def complaint(lasting_seconds: float = 0) -> str | None:
+    """Why a rank has been unhealthy for at least this long."""
+    pattern = marker("unhealthy", "-*")
+    for found in pattern.parent.glob(pattern.name):
         try:
-            return marker.read_text() or "unhealthy"
+            if not lasting_seconds or found.stat().st_mtime <= time.time() - lasting_seconds:
+                return found.read_text() or "unhealthy"
         except FileNotFoundError:
             continue
     return None

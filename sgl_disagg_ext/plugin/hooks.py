@@ -19,7 +19,20 @@ from sglang.srt.runtime_context import get_disagg
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import budget, intake, loopback, manager, memory, retraction, weights
+from sgl_disagg_ext.plugin import (
+    budget,
+    draining,
+    dynamo,
+    flushing,
+    http_routes,
+    intake,
+    loopback,
+    manager,
+    memory,
+    reply,
+    retraction,
+    weights,
+)
 from sgl_disagg_ext.plugin.bootstrap_server import ExtKVBootstrapServer
 from sgl_disagg_ext.plugin.identity import name_next_request
 from sgl_disagg_ext.plugin.receiver import ExtKVReceiver, choose_dp_rank
@@ -63,6 +76,11 @@ def _build_model(original: Hook, *args: Any, **kwargs: Any) -> Any:
     return weights.watch_loading(original, *args, **kwargs)
 
 
+def _open_doors(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    dynamo.extend_worker()
+    return http_routes.extend(original, *args, **kwargs)
+
+
 def _when_serving(hook: Hook) -> Hook:
     def around(original: Hook, *args: Any, **kwargs: Any) -> Any:
         config = get_disagg()
@@ -74,10 +92,15 @@ def _when_serving(hook: Hook) -> Hook:
     return around
 
 
+_COMPONENTS = "managers.scheduler_components"
 _CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _OPENAI = "entrypoints.openai.serving_base.OpenAIServingBase"
 _PREALLOC = "disaggregation.decode.DecodePreallocQueue"
+_PREFILL = "disaggregation.prefill.SchedulerDisaggregationPrefillMixin"
+_STREAMER = f"{_COMPONENTS}.output_streamer"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
+_TRANSFERS = "disaggregation.decode.DecodeTransferQueue"
+_UPDATES = f"{_COMPONENTS}.weight_updater.SchedulerWeightUpdaterManager"
 _UPDATER = "model_executor.model_runner_components.weight_updater.WeightUpdater"
 
 _WHEN_SERVING: dict[str, Hook] = {
@@ -100,16 +123,23 @@ _WHEN_SERVING: dict[str, Hook] = {
     "mem_cache.common.restore_kv_cache": retraction.restore,
     "mem_cache.common.discard_kv_cache_backup": retraction.discard,
     f"{_PREALLOC}.add": retraction.requeue,
+    **dict.fromkeys(release().retractions_without_backup, retraction.allow_recompute),
+    f"{_TRANSFERS}.resolve_deferred_releases": manager.tend_recomputes,
     release().rejection: intake.announce_scheduler_rejection,
     release().queued_abort: intake.announce_scheduler_rejection,
     f"{_OPENAI}.handle_request": intake.announce_route_rejection,
-    f"{_TOKENIZER}.generate_request": intake.announce_undispatched,
+    f"{_TOKENIZER}.generate_request": intake.receive,
     f"{_TOKENIZER}._mark_state_dispatched": intake.note_dispatch,
-    release().health_check: (
-        intake.fail_health_check
-        if release().hooks_each_health_check
-        else intake.guard_health_routes
-    ),
+    f"{_TOKENIZER}._create_tokenized_object": intake.prepare,
+    f"{_TOKENIZER}.init_disaggregation": _open_doors,
+    "managers.tokenizer_manager.SignalHandler.sigterm_handler": draining.close_before_exit,
+    f"{_PREFILL}.process_batch_result_disagg_prefill": reply.keep_hidden_states,
+    f"{_TRANSFERS}._commit_transfer_to_req": reply.adopt,
+    f"{_STREAMER}.SchedulerOutputStreamer._stream_output_generation": reply.join_experts,
+    f"{_STREAMER}._GenerationStreamAccumulator.__post_init__": reply.stream_prompt_logprobs,
+    f"{_COMPONENTS}.flush_wrapper.SchedulerFlushWrapper.handle": flushing.answer,
+    "managers.scheduler.Scheduler.flush_cache": flushing.flush,
+    f"{_UPDATES}.flush_cache_after_weight_update": flushing.flush_after_update,
 }
 
 HOOKS: dict[str, Hook] = {
@@ -137,8 +167,16 @@ NAMES = {
     # `layerwise.py` wraps these, and `run_batch`, on the scheduler's own objects.
     "layers.attention.base_attn_backend": ("forward",),
     "layers.attention.hybrid_linear_attn_backend": ("linear_attn_backend",),
-    # Under SGLang 0.5, `intake.py` wraps these routes.
-    "entrypoints.http_server": ("/health", "/health_generate"),
+    # `http_routes.py` wraps these routes, and calls their function.
+    "entrypoints.http_server": ("/health", "/health_generate", "health_generate"),
+    # `reply.py` calls or sets these.
+    f"{_COMPONENTS}.batch_result_processor": (
+        "_append_prefill_hidden_states",
+        "_get_prefill_hidden_capture_mode",
+        "_maybe_collect_routed_experts",
+        "routed_experts_start_len",
+    ),
+    _STREAMER: ("disaggregation_mode", "input_logprob_sent"),
 }
 
 

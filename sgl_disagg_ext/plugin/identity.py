@@ -12,7 +12,7 @@ import xxhash
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel, get_serving
 
-from sgl_disagg_ext.plugin import health, weights
+from sgl_disagg_ext.plugin import caches, health, weights
 from sgl_disagg_ext.plugin.fingerprint import bytes_of
 from sgl_disagg_ext.plugin.placement import own_http_address
 from sgl_disagg_ext.plugin.release import release
@@ -62,14 +62,16 @@ class Identity:
         }
         return self._stated(facts)
 
-    def _adapter(self, lora_id: str | None) -> str:
-        """Each server gives an adapter an id of its own, so that is not compared."""
+    def adapter_name(self, lora_id: str | None) -> str | None:
+        """Each server gives an adapter an id of its own, so the other side cannot use that."""
         manager = self._runner.lora_manager if lora_id else None
-        if manager is None or lora_id not in manager.lora_refs:
+        known = manager.lora_refs.get(lora_id) if manager else None
+        return known and str(known.lora_name)
+
+    def _adapter(self, lora_id: str | None) -> str:
+        if (name := self.adapter_name(lora_id)) is None:
             return "none"
-        return weights.describe_adapter(
-            manager.lora_refs[lora_id].lora_name, manager.loras[lora_id]
-        )
+        return weights.describe_adapter(name, self._runner.lora_manager.loras[lora_id])
 
     def _stated(self, facts: dict[str, str]) -> dict[str, str]:
         return {
@@ -80,7 +82,8 @@ class Identity:
 
 def name_next_request(original: Callable[..., Any], queue: Any, req: Any, *a: Any, **k: Any) -> Any:
     """SGLang gives a sender or a receiver only the room, so it finds its request on the manager."""
-    queue.kv_manager.next_request, req.mooncake_ext_opened = req, True
+    queue.kv_manager.next_request, req.mooncake_ext_handle = req, None
+    caches.tag(req)
     try:
         return original(queue, req, *a, **k)
     finally:

@@ -3,11 +3,9 @@
 import atexit
 import logging
 import math
-import secrets
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 from sglang.srt.disaggregation.base.conn import BaseKVManager
 from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
 from sglang.srt.utils.network import get_local_ip_auto
@@ -23,6 +21,7 @@ from sgl_disagg_ext.plugin.followers import health_reporter
 from sgl_disagg_ext.plugin.identity import Identity
 from sgl_disagg_ext.plugin.intake import note_if_doorless
 from sgl_disagg_ext.plugin.memory import can_offload, is_cuda, memory_of, wire_for
+from sgl_disagg_ext.plugin.recomputes import Recomputes
 from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.topology import Registration
@@ -30,6 +29,7 @@ from sgl_disagg_ext.settings import MIB
 from sgl_disagg_ext.transfer.decode import DecodeRank
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.prefill import PrefillRank
+from sgl_disagg_ext.transfer.recompute import OwnServer
 
 # A process has one scheduler, and SGLang hands it to neither the manager nor most hooks.
 _schedulers: list[Any] = []
@@ -77,6 +77,12 @@ def close_first(original: Callable[..., None], scheduler: Any) -> None:
     original(scheduler)
 
 
+def tend_recomputes(original: Callable[..., None], queue: Any) -> None:
+    """SGLang calls `original` in each turn of decode's loop, on all its ranks."""
+    current_scheduler().disagg_decode_prealloc_queue.kv_manager.recomputes.tend()
+    original(queue)
+
+
 class ExtKVManager(BaseKVManager):
     supports_deferred_decode_kv_release = True
     enable_deferred_decode_kv_release = True
@@ -90,8 +96,8 @@ class ExtKVManager(BaseKVManager):
     def __init__(
         self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: Any = False
     ) -> None:
-        self.kv_args = args
-        scheduler, settings = current_scheduler(), placement.own_settings()
+        self.kv_args, self.scheduler = args, current_scheduler()
+        scheduler, settings = self.scheduler, placement.own_settings()
         host, role = bare_host(get_local_ip_auto()), disaggregation_mode.value
         memory = memory_of(scheduler, args)
         cuda = is_cuda(scheduler.token_to_kv_pool_allocator.get_kvcache())
@@ -116,16 +122,14 @@ class ExtKVManager(BaseKVManager):
             self._start_decode()
 
     def _start_prefill(self) -> None:
-        self.prefill = PrefillRank(
-            self.node, health_reporter(), placement.agreed_http_server(self.node.limits)
-        )
+        self.prefill = PrefillRank(self.node, health_reporter())
         _closers.append(atexit.register(self.prefill.close))
         self.serving = placement.own_serving()
         self.bootstrap_address = placement.agreed_bootstrap_address()
         self._client = BootstrapClient(
             self.node.settings, self.node.limits.peer_timeout, key=placement.agreed_server_key()
         )
-        self.prefill.watch_doors(self._client, self.bootstrap_address)
+        self.prefill.join(OwnServer(self._client, self.bootstrap_address, get_serving().api_key))
         note_if_doorless(self.bootstrap_address)
         position = self.node.shard.position
         if position.dp_size > 1:
@@ -135,6 +139,7 @@ class ExtKVManager(BaseKVManager):
     def _start_decode(self) -> None:
         self.decode = DecodeRank(self.node, health_reporter())
         _closers.append(atexit.register(self.decode.close))
+        self.recomputes = Recomputes()
         # Failed requests that SGLang has not released yet, by room.
         self.failed: dict[int, list[Incoming]] = {}
         if get_disagg().disaggregation_decode_retraction_backup == BACKEND_NAME:
@@ -157,14 +162,8 @@ class ExtKVManager(BaseKVManager):
             self.failed[room] = unsettled
 
     def submit_prefill_recompute(self, kv_receiver: Any, payload: dict[str, Any]) -> None:
-        route = kv_receiver.route
-        if self.node.shard.group_rank != 0 or route.topology is None:
-            return
-        # Prefill may still know the first attempt by the request's own id.
-        payload = payload | {"rid": f"{payload['rid']}-recompute-{secrets.token_hex(4)}"}
-        if route.topology.dp_size > 1:
-            payload |= {"routed_dp_rank": route.dp_rank, "disagg_prefill_dp_rank": route.dp_rank}
-        self.decode.recompute(route.incoming, msgspec.json.encode(payload), get_serving().api_key)
+        kv_receiver.recompute.payload = payload
+        kv_receiver.request_if_linked()
 
     def _build_store(self) -> RetractionStore:
         node = self.node

@@ -12,10 +12,8 @@ from sgl_disagg_ext.layout.geometry import Position
 from sgl_disagg_ext.plugin import server_key
 from sgl_disagg_ext.plugin.launch_rules import peer_timeout
 from sgl_disagg_ext.plugin.release import release
-from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.topology import Serving
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.transfer.recompute import OwnServer
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
 
 
@@ -60,13 +58,6 @@ def own_http_address() -> str:
 
 def agreed_bootstrap_address() -> str:
     return own_bootstrap_address(_of_first_node(get_disagg().disaggregation_bootstrap_port))
-
-
-def agreed_http_server(limits: Limits) -> OwnServer:
-    serving = get_serving()
-    address = own_bootstrap_address(_of_first_node(serving.port))
-    url = f"{'https' if serving.ssl_certfile else 'http'}://{address}"
-    return OwnServer(url, (limits.peer_timeout, limits.waiting_timeout), serving.api_key)
 
 
 def agreed_server_key() -> str:

@@ -23,14 +23,13 @@ class Release1_0:
     last_resolution_step = "validate_training_free_loop"
     # The targets of hooks, under `sglang.srt`.
     checksum_factory = "disaggregation.checksum.KvChecksumComputer.for_kv_args"
-    health_check = "managers.tokenizer_manager.TokenizerManager.create_health_check_rid"
     queued_abort = f"{_RETIRER}.abort"
     rejection = f"{_RETIRER}.retire_unadmitted"
     retraction = "managers.schedule_batch.retract_decode"
+    # These say whether a request that a pause retracts can go on.
+    retractions_without_backup: tuple[str, ...] = (f"{_RETIRER}.retract",)
     # SGLang puts an event here on a sender while the KV of its next send is still being written.
     send_event = "_next_send_wait_event"
-    # Whether each health check calls `health_check`. If not, that is called once, at start-up.
-    hooks_each_health_check = True
     # Whether `forecasts.py` knows this release's requests and pools.
     forecasts_pages = True
 
@@ -70,15 +69,41 @@ class Release1_0:
         """The output tokens that have KV, which prefill gets as part of a recomputed prompt."""
         return req.output_ids[:-1]
 
+    def is_paused(self, scheduler: Any) -> bool:
+        return bool(scheduler.pause_state.paused)
+
+    def is_last_chunk(self, batch: Any, req: Any) -> bool:
+        return req is not batch.chunked_req
+
+    def ask_for_admin_key(self, path: str, route: Callable[..., Any]) -> None:
+        """The route then takes the same key as `/flush_cache`."""
+        from sglang.srt.utils import auth
+
+        auth.AUTH_LEVELS[path] = auth.AuthLevel.ADMIN_OPTIONAL
+
+    def hold_for_recompute(self, queue: Any, req: Any) -> None:
+        """Takes a retracted request out of its queue until the pause ends."""
+        self.prepare_recompute(req)
+        queue.hold_rebootstrap(req)
+
+    def discard_backup(self, req: Any, tree_cache: Any) -> None:
+        from sglang.srt.mem_cache import common
+
+        common.discard_kv_cache_backup(req, tree_cache)
+
+    def forget_encoded_media(self) -> None:
+        from sglang.srt.managers.scheduler import clear_mm_embedding_cache
+
+        clear_mm_embedding_cache()
+
 
 class Release0_5(Release1_0):
     last_resolution_step = "validate_deepep_v2_dispatch_token_budget"
     checksum_factory = "disaggregation.checksum.KvChecksumComputer.__init__"
-    health_check = "managers.tokenizer_manager.TokenizerManager.init_disaggregation"
     queued_abort = rejection = "managers.scheduler.Scheduler._release_aborted_request"
     retraction = "managers.schedule_batch.ScheduleBatch.retract_decode"
+    retractions_without_backup = ()
     send_event = "_early_send_wait_event"
-    hooks_each_health_check = False
     forecasts_pages = False
 
     def dp_size(self, parallel: Any) -> int:
@@ -130,6 +155,31 @@ class Release0_5(Release1_0):
 
     def computed_output(self, req: Any) -> Any:
         return req.output_ids
+
+    def is_paused(self, scheduler: Any) -> bool:
+        return bool(scheduler._engine_paused)
+
+    def is_last_chunk(self, batch: Any, req: Any) -> bool:
+        return bool(req.inflight_middle_chunks <= 0)
+
+    def ask_for_admin_key(self, path: str, route: Callable[..., Any]) -> None:
+        from sglang.srt.utils import auth
+
+        auth.auth_level(auth.AuthLevel.ADMIN_OPTIONAL)(route)
+
+    def hold_for_recompute(self, queue: Any, req: Any) -> None:
+        queue.retracted_queue.remove(req)
+        super().hold_for_recompute(queue, req)
+
+    def discard_backup(self, req: Any, tree_cache: Any) -> None:
+        from sglang.srt.mem_cache import common
+        from sglang.srt.runtime_context import get_disagg
+
+        backend = get_disagg().disaggregation_decode_retraction_backup
+        common.discard_kv_cache_backup(req, tree_cache, backend)
+
+    def forget_encoded_media(self) -> None:
+        """These releases keep the encoder's results through a flush too."""
 
 
 # Each adapter serves from its release on.

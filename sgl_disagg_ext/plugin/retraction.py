@@ -10,9 +10,11 @@ from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.decode.store import Backup
 from sgl_disagg_ext.layout.geometry import KV
 from sgl_disagg_ext.layout.rows import RowMap, as_indices, ceil_div, paged_rows, state_rows
+from sgl_disagg_ext.plugin import reply
 from sgl_disagg_ext.plugin.manager import current_scheduler
 from sgl_disagg_ext.plugin.memory import can_offload
 from sgl_disagg_ext.plugin.pools import plain_indices
+from sgl_disagg_ext.plugin.recomputes import can_recompute
 from sgl_disagg_ext.plugin.release import release
 
 Original = Callable[..., Any]
@@ -46,6 +48,7 @@ def save(original: Original, req: Any, *pools_then_backend: Any) -> bool:
     backup = manager.store.save(_rows_of(req)) if can_offload(allocator) else None
     if backup is not None:
         req.kv.retraction_backup = RetractionBackup(cpu_tensors=backup)
+        reply.save_experts(req, manager.scheduler.batch_result_processor)
         outcome = "offloaded"
     elif can_recompute(req):
         # The request's last step must end before the recomputed KV can arrive in its old pages.
@@ -58,10 +61,19 @@ def save(original: Original, req: Any, *pools_then_backend: Any) -> bool:
     return outcome != "refused"
 
 
-def can_recompute(req: Any) -> bool:
-    """Prefill is sent token ids alone: no adapter, images or embeddings."""
-    more = req.lora_id, req.multimodal_inputs, req.input_embeds, req.positional_embed_overrides
-    return all(each is None for each in more) and getattr(req, "resumable_by_rebootstrap", True)
+def allow_recompute(original: Original, retirer: Any, req: Any, **options: Any) -> bool:
+    """SGLang's own recompute has no media, so it would end such a request at a pause."""
+    can_resume = original(retirer, req, **options)
+    is_recomputed = get_disagg().disaggregation_mode == "decode" and not options["offload_kv"]
+    return can_recompute(req) if is_recomputed else bool(can_resume)
+
+
+def recompute_all_saved(scheduler: Any) -> None:
+    """Drops the KV that waits in host memory. Call this only during a pause."""
+    queue = scheduler.disagg_decode_prealloc_queue
+    for req in list(queue.retracted_queue):
+        release().discard_backup(req, scheduler.tree_cache)
+        release().hold_for_recompute(queue, req)
 
 
 def requeue(

@@ -1,14 +1,17 @@
 """One request on a prefill rank, as SGLang's scheduler drives it."""
 
 import time
+import weakref
 from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVSender, KVTransferMetric
 
+from sgl_disagg_ext.plugin import reply
 from sgl_disagg_ext.plugin.handle import RoomHandle, unusable_room
 from sgl_disagg_ext.plugin.intake import door
 from sgl_disagg_ext.plugin.pools import plain_indices
 from sgl_disagg_ext.protocol.failures import failure
+from sgl_disagg_ext.protocol.messages import MAX_REPLY_BYTES
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.transfer.offers import Computed
 
@@ -35,10 +38,11 @@ class ExtKVSender(RoomHandle, BaseKVSender):
         req, self.outgoing = mgr.next_request, Outgoing(bootstrap_room)
         super().__init__(mgr, self.outgoing)
         mgr.prefill.open(self.outgoing, mgr.identity.request(req) if req else {})
-        self._pages_left = 0
+        self._pages_left, self._has_sent_all = 0, False
+        self._req = req and weakref.ref(req)
         self._aux_index: int | None = None
         if why := unusable_room(bootstrap_room):
-            self._give_up(why)
+            self.give_up(why)
         elif mgr.node.shard.position.dp_size > 1 and not req_has_disagg_prefill_dp_rank:
             self._make_dp_rank_known()
 
@@ -65,7 +69,13 @@ class ExtKVSender(RoomHandle, BaseKVSender):
             states = plain_indices(args.state_types, state_indices)
             weights = self.kv_mgr.identity.weights()
             computed = computed._replace(states=states, aux_index=self._aux_index, weights=weights)
+            self._has_sent_all = True
+            self._hand_over_reply()
         self.kv_mgr.prefill.send(self.outgoing, computed)
+
+    def builds_on_own_kv(self) -> bool:
+        """Once all is sent, decode compares the weights that computed it with its own."""
+        return not self._has_sent_all
 
     def poll_pp_consensus(self) -> int:
         """Stage 0 can answer for all, because decode holds it back until each stage has matched."""
@@ -80,6 +90,16 @@ class ExtKVSender(RoomHandle, BaseKVSender):
             seconds = time.monotonic() - outgoing.started
         return KVTransferMetric(transfer_latency_s=seconds, transfer_total_bytes=outgoing.bytes)
 
+    def _hand_over_reply(self) -> None:
+        """The first rank of each server is the one that answers the client."""
+        outgoing, manager = self.outgoing, self.kv_mgr
+        if outgoing.wants and manager.node.shard.group_rank == 0:
+            results = manager.scheduler.batch_result_processor
+            outgoing.reply = reply.take(self._req(), outgoing.wants, results)
+            if (size := len(outgoing.reply)) > MAX_REPLY_BYTES:
+                detail = f"the prompt's part of the reply has {size} bytes, not {MAX_REPLY_BYTES}"
+                self.give_up(failure("rejected", f"{detail} or fewer"))
+
     def _make_dp_rank_known(self) -> None:
         manager, room = self.kv_mgr, self.bootstrap_room
         at, leads = manager.node.shard.position, manager.node.shard.group_rank == 0
@@ -93,6 +113,6 @@ class ExtKVSender(RoomHandle, BaseKVSender):
                 f"DP rank {at.dp_rank} got the request, but its room implies {room % at.dp_size}; "
                 "set SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK=1 to route it freely"
             )
-            self._give_up(failure("rejected", detail))
+            self.give_up(failure("rejected", detail))
             if leads:
                 door().reject(manager.bootstrap_address, room, detail)

@@ -11,6 +11,7 @@ from sgl_disagg_ext.layout.pieces import Selection
 from sgl_disagg_ext.layout.plan import Band
 from sgl_disagg_ext.layout.rows import RowMap, ceil_div
 from sgl_disagg_ext.layout.staircase import ALL_LAYERS, Staircase
+from sgl_disagg_ext.protocol.facts import Facts
 from sgl_disagg_ext.protocol.links import Direction, Link, holder_for
 from sgl_disagg_ext.protocol.messages import Offer
 from sgl_disagg_ext.protocol.slots import Run
@@ -43,6 +44,8 @@ class Downlink(Direction):
         # Downloads that wait in line for early grants, and those that have had them.
         self.line: OrderedDict[Download, None] = OrderedDict()
         self.granted_early: set[Download] = set()
+        # Downloads that lack some of their reply. The first has asked for its next part.
+        self.fetching: OrderedDict[Download, None] = OrderedDict()
 
 
 class Incoming(Room):
@@ -55,6 +58,9 @@ class Incoming(Room):
         self.rows: dict[str, RowMap] = {}
         self.aux_index: int | None = None
         self.aux: dict[str, bytes] = {}
+        self.reply = bytearray()
+        # Facts of the weights that computed its KV.
+        self.weights: Facts = {}
         # All that can write to its memory: direct grants, scatters, and the copy of its `aux`.
         self.writers: set[object] = set()
 
@@ -98,6 +104,7 @@ class Download(Stateful):
     grants: dict["IssuedGrant", None] = field(default_factory=dict)
     # For each band that has been asked about: whether the direct path suits its rows.
     goes_direct: dict[int, bool] = field(default_factory=dict)
+    reply_bytes_left: int = 0
 
     def begin_attempt(self, number: int) -> None:
         rows = (self.incoming.rows[band.stream] for band in self.link.plan)
@@ -111,7 +118,7 @@ class Download(Stateful):
 
     @property
     def is_complete(self) -> bool:
-        left = self.grants or self.attempt.granted or self.attempt.retries
+        left = self.grants or self.attempt.granted or self.attempt.retries or self.reply_bytes_left
         return self.state is Stage.OFFERED and not left
 
 

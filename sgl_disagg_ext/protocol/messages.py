@@ -12,6 +12,8 @@ from sgl_disagg_ext.protocol.failures import MAX_DETAIL, Failure
 
 MAX_TOKENS = 1 << 25
 MAX_RECOMPUTE_BYTES = 24 << 20
+# What prefill has for the client. An offer brings its beginning, and the rest is fetched in parts.
+MAX_REPLY_BYTES, OFFERED_REPLY_BYTES, FETCHED_REPLY_BYTES = 256 << 20, 16 << 10, 1 << 20
 # The spare end of a staging begins with the cells for probes. The link test uses the rest.
 PROBE_BYTES, PROBE_CELLS = 16, 4096
 SPARE_BYTES = 2 * PROBE_BYTES * PROBE_CELLS
@@ -131,13 +133,15 @@ class Request(Message, frozen=True):
     prefix: Tokens
     tokens: Tokens
     facts: Facts = {}
+    # The parts of the client's reply that it wants. Only the two schedulers read these.
+    wants: Facts = {}
 
 
 class Recompute(Message, frozen=True):
     """Asks prefill's server to run a request that no router has sent to it."""
 
     generation: Count
-    # The JSON of SGLang's `/generate`.
+    # A `Job` of `plugin/recompute_jobs.py`.
     body: Annotated[bytes, Meta(max_length=MAX_RECOMPUTE_BYTES)]
     # Of SGLang's `--api-key`.
     proof: Name
@@ -167,6 +171,21 @@ class Offer(Message, frozen=True):
     # The last one has facts of the weights and, from one rank, the first token's metadata.
     facts: Facts = {}
     aux: bytes | None = None
+    # From one rank, it also has the size and the beginning of what the receiver wants of the reply.
+    reply_bytes: Annotated[int, Meta(ge=0, le=MAX_REPLY_BYTES)] = 0
+    reply: Annotated[bytes, Meta(max_length=OFFERED_REPLY_BYTES)] = b""
+
+
+class Fetch(Message, frozen=True):
+    """Asks for the next part of a reply. A link has one at a time, so its other messages move."""
+
+    generation: Count
+    start: Count
+
+
+class Fetched(Message, frozen=True):
+    generation: Count
+    part: Annotated[bytes, Meta(min_length=1, max_length=FETCHED_REPLY_BYTES)]
 
 
 class Grant(Message, frozen=True):
@@ -271,10 +290,11 @@ ToSender = (
     | Recompute
     | Go
     | Grant
+    | Fetch
     | Done
     | Flush
     | WireQuestion
     | Measure
 )
-ToReceiver = Approach | Welcome | Matched | Offer | Written | Fail | Flushed | WireAnswer
+ToReceiver = Approach | Welcome | Matched | Offer | Fetched | Written | Fail | Flushed | WireAnswer
 AnyMessage = ToSender | ToReceiver | Refuse | Challenge | Proof | Links | Speed

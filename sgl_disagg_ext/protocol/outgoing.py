@@ -54,6 +54,8 @@ class Outgoing(Room):
         super().__init__(room)
         # The tokens that the receiver holds already, rounded down to a page of ours.
         self.prefix = 0
+        # The scheduler sets this before its last offer, if the receiver wants any.
+        self.reply = b""
 
 
 @dataclass(eq=False)

@@ -65,10 +65,11 @@ class Receiver:
         incoming.set_deadline(deadline, partial(self._too_slow, incoming))
         incoming.become(Status.TRANSFERRING)
         incoming.timeline.enter("compute", self.local.now)
+        facts, wants = {**incoming.facts}, {**incoming.wants}
         for download in incoming.downloads:
             download.become(Stage.REQUESTED)
             download.begin_attempt(0)
-            download.link.send(m.Request(incoming.generation, prefix, tokens, {**incoming.facts}))
+            download.link.send(m.Request(incoming.generation, prefix, tokens, facts, wants))
             download.link.line[download] = None
             self.granting.wake(download.link)
 
@@ -83,6 +84,7 @@ class Receiver:
             download.become(Stage.ENDED)
             if download.link.downloads.pop(incoming.generation, None) is not None:
                 download.link.send(m.Done(incoming.generation, why))
+            _stop_fetching(download)
         incoming.downloads = []
         self.local.observer.ended(incoming)
 
@@ -97,6 +99,8 @@ class Receiver:
                         first.link.send(m.Go(generation))
             case m.Offer() if download := link.downloads.get(message.generation):
                 self._hear_offer(download, message)
+            case m.Fetched(generation, part) if download := link.downloads.get(generation):
+                self._hear_fetched(download, part)
             case m.Written():
                 self._hear_written(link, message)
             case m.Fail(generation, why) if download := link.downloads.pop(generation, None):
@@ -154,6 +158,8 @@ class Receiver:
             if offer.last:
                 require_same(offer.facts, self.local.limits.about.weights())
                 incoming.aux |= checks.aux_of(self.local, link, offer.aux)
+                incoming.weights = offer.facts
+                _begin_reply(download, offer)
         except DisaggError as error:
             self.end(incoming, failure_from(error), link.name)
             return
@@ -170,6 +176,15 @@ class Receiver:
             if all(other.state is Stage.OFFERED for other in incoming.downloads):
                 incoming.timeline.enter(None, self.local.now)
             self._finish_if_complete(incoming)
+
+    def _hear_fetched(self, download: Download, part: bytes) -> None:
+        if len(part) > download.reply_bytes_left:
+            raise ProtocolError("more of a reply came than was offered")
+        download.incoming.reply += part
+        download.reply_bytes_left -= len(part)
+        _stop_fetching(download)
+        _fetch_rest(download)
+        self._finish_if_complete(download.incoming)
 
     def _hear_written(self, link: Downlink, written: m.Written) -> None:
         grant, now = link.grants.get(written.number), self.local.now
@@ -241,3 +256,33 @@ class Receiver:
             f"{self.local.limits.waiting_timeout:g} s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)"
         )
         return failure("timeout", detail, late.link.name)
+
+
+def _begin_reply(download: Download, offer: m.Offer) -> None:
+    incoming = download.incoming
+    if offer.reply_bytes or offer.reply:
+        if incoming.reply or not incoming.wants or not 0 < len(offer.reply) <= offer.reply_bytes:
+            raise ProtocolError("a reply came that was not wanted, or that has a wrong size")
+        incoming.reply += offer.reply
+        download.reply_bytes_left = offer.reply_bytes - len(offer.reply)
+        _fetch_rest(download)
+
+
+def _fetch_rest(download: Download) -> None:
+    if download.reply_bytes_left:
+        download.link.fetching[download] = None
+        if len(download.link.fetching) == 1:
+            _fetch_next_part(download.link)
+
+
+def _stop_fetching(download: Download) -> None:
+    line = download.link.fetching
+    was_first = next(iter(line), None) is download
+    line.pop(download, None)
+    if was_first and line:
+        _fetch_next_part(download.link)
+
+
+def _fetch_next_part(link: Downlink) -> None:
+    incoming = next(iter(link.fetching)).incoming
+    link.send(m.Fetch(incoming.generation, len(incoming.reply)))

@@ -5,7 +5,7 @@ and is then fetched again. Its siblings go on meanwhile.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -109,6 +109,14 @@ class Routes:
             self._look_up(prefill)
             if not (prefill.waiting or prefill.partners or prefill.is_looking_up):
                 del self.prefills[prefill.address]
+
+    def linked(self) -> Iterator[tuple[str, int]]:
+        """The address and DP rank of each prefill that can take a request at once."""
+        epochs = {link.epoch for link in self._downlinks.open()}
+        for prefill in self.prefills.values():
+            for dp_rank, partners in prefill.partners.items():
+                if all(partner.epoch in epochs for partner in partners):
+                    yield prefill.address, dp_rank
 
     def _await_answer(self, route: Route) -> None:
         """The heartbeat settings say how long prefill may be silent."""

@@ -127,6 +127,11 @@ class Sender:
                     self._start(upload.meeting.requests[0])
             case m.Grant():
                 self.writing.hear(link, message)
+            case m.Fetch(generation, start) if upload := link.uploads.get(generation):
+                reply = upload.outgoing.reply if upload.outgoing and upload.request.wants else b""
+                if start >= len(reply):
+                    raise ProtocolError(f"the reply has no byte {start}")
+                link.send(m.Fetched(generation, reply[start : start + m.FETCHED_REPLY_BYTES]))
             case m.Done(generation, why) if upload := link.uploads.get(generation):
                 self._hear_done(upload, why)
             case m.Flush(earlier):
@@ -185,7 +190,7 @@ class Sender:
         outgoing.prefix = prefix - prefix % shard.layout.page_size
         for upload in uploads:
             upload.become(Stage.MATCHED)
-            upload.outgoing = outgoing
+            upload.outgoing, outgoing.wants = outgoing, upload.request.wants or outgoing.wants
             if shard.position.pp_size > 1:
                 upload.link.send(m.Matched(upload.generation))
         if shard.position.pp_size == 1 or shard.position.pp_rank > 0:
@@ -216,9 +221,9 @@ class Sender:
                     None if aux is None or link.aux is None else b"".join(aux[n] for n in link.aux)
                 )
                 own = {name: stop for name, stop in stops.items() if name in link.streams}
-                offer = m.Offer(
-                    upload.generation, attempt, own, layers, last, {**(weights or {})}, row
-                )
+                reply = outgoing.reply if last and upload.request.wants else b""
+                ending = {**(weights or {})}, row, len(reply), reply[: m.OFFERED_REPLY_BYTES]
+                offer = m.Offer(upload.generation, attempt, own, layers, last, *ending)
                 # If answers are still to come, the last offer goes with one of them.
                 link.send(offer, urgent=not (is_all_granted and upload.grants))
             self.writing.advance(upload)

@@ -149,6 +149,8 @@ class Room(Stateful):
         self.bytes = 0
         # They say which prompt it is, and are set before the two sides compare them.
         self.facts: Facts = {}
+        # The parts of the client's reply that the receiver wants of the sender.
+        self.wants: Facts = {}
         # The rest is only for the log, the metrics and the trace.
         self.rid = ""
         # The other server's address, and whether that has answered.

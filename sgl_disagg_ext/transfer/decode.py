@@ -41,6 +41,8 @@ class DecodeRank(Reactor):
         self.receiver = Receiver(node.local, node.wire.fence(self.in_background), self)
         self.downlinks = Downlinks(self.links, self.receiver, self)
         self.routes = Routes(self.receiver, self.downlinks, self)
+        # The address and DP rank of each prefill to which it has links. The scheduler reads this.
+        self.linked: frozenset[tuple[str, int]] = frozenset()
         self._lands_late = node.wire.lands_on_default_stream
         self._probe_numbers = itertools.count()
         self._probes: dict[Downlink, int] = {}
@@ -194,6 +196,7 @@ class DecodeRank(Reactor):
     def _tick(self, once_a_second: bool) -> None:
         self.downlinks.tick(once_a_second)
         self.routes.tick()
+        self.linked = frozenset(self.routes.linked())
         self.node.reports.tick()
         self._report_health(self.downlinks.unhealthy_reason())
         self.node.metrics.set(

@@ -8,8 +8,6 @@ from functools import partial
 from typing import cast
 from weakref import WeakKeyDictionary
 
-from sgl_disagg_ext.bootstrap.client import BootstrapClient
-from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.kernels.copier import Pollable, block_until
 from sgl_disagg_ext.layout.pieces import Copy
 from sgl_disagg_ext.protocol.doors import LobbyWatch, Question, Verdicts
@@ -19,7 +17,6 @@ from sgl_disagg_ext.protocol.messages import PROBE_BYTES, Measure, Message, Reco
 from sgl_disagg_ext.protocol.outgoing import Outgoing, Uplink, Upload
 from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.source import Forecast
-from sgl_disagg_ext.protocol.states import Stage
 from sgl_disagg_ext.protocol.topology import RankRecord
 from sgl_disagg_ext.protocol.uplinks import Uplinks
 from sgl_disagg_ext.transfer.carrier import Carrier
@@ -29,7 +26,7 @@ from sgl_disagg_ext.transfer.link_survey import LinkSurvey
 from sgl_disagg_ext.transfer.node import Node
 from sgl_disagg_ext.transfer.offers import Computed, Offers
 from sgl_disagg_ext.transfer.reactor import OnHealth, Reactor
-from sgl_disagg_ext.transfer.recompute import OwnServer
+from sgl_disagg_ext.transfer.recompute import OwnServer, Recomputes
 from sgl_disagg_ext.transfer.speed_test import measure
 from sgl_disagg_ext.transfer.workers import Workers
 from sgl_disagg_ext.wire.base import Peer
@@ -46,12 +43,10 @@ Forecasts = list[tuple[Outgoing, Forecast]]
 class PrefillRank(Reactor):
     """The scheduler calls the methods from `open` to `close`. The others are `UplinkIO`."""
 
-    def __init__(
-        self, node: Node, on_health: OnHealth | None = None, server: OwnServer | None = None
-    ) -> None:
+    def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
         port = bind(node.host, node.settings.control_port_range())
         super().__init__(node, on_health)
-        self._server, self.sender = server, Sender(node.local)
+        self.sender = Sender(node.local)
         self._writers = Workers("sgl-disagg-writer", self._bind_thread, self.post, _KEPT_WRITERS)
         # One thread waits for all the layers' events, which keeps them in order.
         self._layers = Workers("sgl-disagg-layers", self._bind_thread, self.post, kept=0, most=1)
@@ -63,7 +58,7 @@ class PrefillRank(Reactor):
         self._carrier = Carrier(self, self.sender, self._peers, self._writers, self._crashed)
         self._offers = Offers(self, self.sender, node.aux, self._crashed)
         self._survey = LinkSurvey(self.uplinks.open, self._time_link)
-        self._recomputing: set[Upload] = set()
+        self._recomputes = Recomputes(self.sender, self.record, self.post)
         self._lobby_watch: LobbyWatch | None = None
         token, links = node.settings.token, self.links
         self._listener = Listener(
@@ -71,13 +66,13 @@ class PrefillRank(Reactor):
         )
         self._thread.start()
 
-    def watch_doors(self, client: BootstrapClient, address: str) -> None:
-        """From now on, it asks its bootstrap service about requests that lack their other half."""
+    def join(self, server: OwnServer) -> None:
+        """From now on, it asks that server about one-sided requests, and hands it recomputes."""
 
         def ask(question: Question, then: Callable[[Verdicts | Exception], None]) -> None:
-            self.in_background(partial(client.ask_doors, address, question), then)
+            self.in_background(partial(server.client.ask_doors, server.address, question), then)
 
-        self._lobby_watch = LobbyWatch(self.sender, ask)
+        self._lobby_watch, self._recomputes.server = LobbyWatch(self.sender, ask), server
 
     def open(self, room: int | Outgoing, facts: Facts) -> Outgoing:
         outgoing = room if isinstance(room, Outgoing) else Outgoing(room)
@@ -118,6 +113,7 @@ class PrefillRank(Reactor):
         self.node.wire.close()
         self._writers.close()
         self._layers.close()
+        self._recomputes.close()
 
     def attach(self, link: Uplink) -> None:
         connection = cast(Connection, link.control.connection)
@@ -142,14 +138,7 @@ class PrefillRank(Reactor):
         self._survey.answer(asked, reply)
 
     def recompute(self, upload: Upload, asked: Recompute) -> None:
-        if upload in self._recomputing:
-            return
-        self._recomputing.add(upload)
-        if self._server is None:
-            self._recomputed(upload, DisaggError("this rank belongs to no HTTP server"))
-        else:
-            work = partial(self._server.recompute, asked, self.record, upload.link.hello.link)
-            self.in_background(work, partial(self._recomputed, upload))
+        self._recomputes.start(upload, asked)
 
     def detach(self, link: Uplink) -> None:
         def report(error: Exception | None) -> None:
@@ -161,12 +150,6 @@ class PrefillRank(Reactor):
     def _time_link(self, link: Uplink, then: Callable[[Speed | Exception], None]) -> None:
         write = self._peers[link].write
         self._writers.run(partial(measure, self.node.staging, link.hello, write), then)
-
-    def _recomputed(self, upload: Upload, error: Exception | None) -> None:
-        self._recomputing.remove(upload)
-        if error is not None and upload.state is not Stage.ENDED:
-            detail = f"prefill did not recompute the request: {error}"
-            self.sender.end(upload.meeting, failure("recompute", detail))
 
     def _offer_layers(self, requests: Forecasts, below: int, error: Exception | None) -> None:
         for outgoing, forecast in requests:
@@ -187,6 +170,7 @@ class PrefillRank(Reactor):
     def _tick(self, once_a_second: bool) -> None:
         self._listener.resume()
         self.uplinks.tick()
+        self._recomputes.tick()
         if self._lobby_watch is not None:
             self._lobby_watch.tick()
         self.node.reports.tick()

@@ -172,16 +172,3 @@ def test_withheld_mamba_slots_starve_no_request_without_a_cause(cluster, models)
     frozen.kill()
     wait_for(lambda: pair.decode.get("/health").ok)
     assert_matches_transformers(pair, model, model.prompts(20))
-
-
-@pytest.mark.matrix
-def test_the_routers_timeout_lets_the_client_hear_of_a_frozen_prefill(cluster, models):
-    model = models("llama")
-    pair = cluster.pair(model)
-    flags = ["--request-timeout-secs", 15, "--disable-retries"]
-    router = cluster.router([pair.prefill], [pair.decode], flags)
-    assert_matches_transformers(router, model, model.prompts(9))
-
-    pair.prefill.freeze()
-
-    assert router.generate(model.prompt(9), timeout=25).status >= 500

@@ -6,7 +6,7 @@ import msgspec
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.tools.doctor.check import Check, failed, passed
 from sgl_disagg_ext.tools.workload.client import ServerInfo
-from sgl_disagg_ext.tools.workload.http import HttpError, NoAnswer, fetch
+from sgl_disagg_ext.tools.workload.http import HttpError, NoAnswer, fetch_of_server
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
 
 
@@ -37,7 +37,7 @@ async def check_server(
     name = f"{role.capitalize()} {url}"
     not_sglang = f"Give --{role} the server's own --host and --port."
     try:
-        payload = await fetch(session, f"{url}/server_info", seconds)
+        payload = await fetch_of_server(session, url, "/server_info", seconds)
         server = msgspec.structs.replace(msgspec.json.decode(payload, type=Launched), url=url)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return failed(name, "its /server_info is not SGLang's", not_sglang), None

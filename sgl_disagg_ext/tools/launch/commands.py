@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Literal
 
+from sgl_disagg_ext.bootstrap.drain import ROUTING_HEALTH_PATH
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 
 Role = Literal["prefill", "decode"]
@@ -37,14 +38,27 @@ def cpu_role_flags(role: Role, backend: str) -> list[str]:
     return []
 
 
+def router_flags(backend: str = BACKEND) -> list[str]:
+    """With these, `smg` drops a server within seconds, and its retries last for longer than that.
+
+    Its circuit breaker is off, because it blames both servers of a failed request.
+    """
+    path = ROUTING_HEALTH_PATH if backend == BACKEND else "/health"
+    return [
+        *(f"--health-check-endpoint={path}", "--health-check-interval-secs=1"),
+        *("--health-check-timeout-secs=3", "--health-failure-threshold=2"),
+        *("--retry-max-retries=10", "--disable-circuit-breaker"),
+    ]
+
+
 def router_command(
-    port: int, prefills: Sequence[tuple[str, int]], decodes: Sequence[str]
+    port: int, prefills: Sequence[tuple[str, int]], decodes: Sequence[str], backend: str = BACKEND
 ) -> list[str]:
     """`prefills` holds each prefill server's URL and bootstrap port; `decodes` holds URLs."""
     command = [sys.executable, *LAUNCH_ROUTER, "--pd-disaggregation"]
     command += ["--host", LOOPBACK, "--port", str(port)]
     command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
-    command += ["--worker-startup-check-interval", "1"]
+    command += ["--worker-startup-check-interval", "1", *router_flags(backend)]
     for url, bootstrap_port in prefills:
         command += ["--prefill", url, str(bootstrap_port)]
     for url in decodes:

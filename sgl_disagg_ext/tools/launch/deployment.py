@@ -122,7 +122,10 @@ class Deployment:
 
     def _router(self) -> Service:
         command = commands.router_command(
-            self._spec.port, [(self.prefill.url, self._bootstrap_port)], [self.decode.url]
+            self._spec.port,
+            [(self.prefill.url, self._bootstrap_port)],
+            [self.decode.url],
+            self._spec.backend,
         )
         if api_key := self._spec.flag_value("--api-key"):
             command += ["--api-key", api_key]

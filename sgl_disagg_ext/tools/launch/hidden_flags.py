@@ -11,7 +11,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-SECRET_FLAGS = ("--api-key", "--admin-api-key", "--ssl-keyfile-password")
+SECRET_FLAGS = ("--api-key", "--admin-api-key", "--router-key", "--ssl-keyfile-password")
 _VARIABLE = "MOONCAKE_EXT_HIDDEN_FLAGS"
 # The value of such a flag, of our token in a launch line, or the password in a URL.
 _SECRET = re.compile(rf"((?:{'|'.join(SECRET_FLAGS)})[= ]+|SGL_DISAGG_TOKEN=)\S+|(//)[^/\s]*(?=@)")

@@ -10,6 +10,7 @@ from msgspec import Struct
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import bare_host, is_ipv6, is_loopback, join_address
 from sgl_disagg_ext.settings import MAPPED, default_staging_mb
+from sgl_disagg_ext.tools.launch.commands import router_flags
 from sgl_disagg_ext.tools.planning.costs import DEFAULT_CHUNK_TOKENS
 from sgl_disagg_ext.tools.planning.pools import Pools
 from sgl_disagg_ext.tools.planning.source import Source
@@ -192,7 +193,7 @@ def router_command(wishes: Wishes) -> str:
         _address(server, wishes, _PORTS[server.role], "http://")
         for server in (wishes.prefill, wishes.decode)
     )
-    router = ["smg", "launch", "--pd-disaggregation"]
+    router = ["smg", "launch", "--pd-disaggregation", *router_flags()]
     workers = ["--prefill", prefill, str(_BOOTSTRAP_PORT), "--decode", decode]
     return as_typed([*router, *workers, "--host", "127.0.0.1", "--port", str(_ROUTER_PORT)])
 

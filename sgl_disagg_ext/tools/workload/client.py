@@ -11,7 +11,12 @@ import aiohttp
 import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.tools.workload.http import HttpError, fetch, open_session, post_generate
+from sgl_disagg_ext.tools.workload.http import (
+    HttpError,
+    fetch_of_server,
+    open_session,
+    post_generate,
+)
 from sgl_disagg_ext.tools.workload.openai_request import CHAT_PATH, endpoint_of
 from sgl_disagg_ext.tools.workload.prompts import Content
 from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed
@@ -40,6 +45,8 @@ class ServerInfo(msgspec.Struct, omit_defaults=True):
     disaggregation_mode: str | None = None
     disaggregation_transfer_backend: str | None = None
     disaggregation_bootstrap_port: int | None = None
+    # This one is ours. Such a server takes requests only from Dynamo's frontend.
+    is_dynamo_worker: bool = False
 
 
 class _Model(msgspec.Struct):
@@ -176,15 +183,18 @@ async def connect(target: Target) -> AsyncIterator[Client]:
     async with open_session(target.api_key) as session:
         servers = [await _describe(session, url, role) for role, url in target.sides]
         client = Client(target, session, servers)
+        if not target.url and (worker := next((x for x in servers if x.is_dynamo_worker), None)):
+            fix = "Give its frontend's URL too; the workers are then watched."
+            raise DisaggError(f"{worker.url} is a Dynamo worker, and takes no requests", fix=fix)
         if target.url:
             front = await _describe(session, target.url, None)
             client.servers = servers or [front]
             client.has_gateway = front.disaggregation_mode != "null"
-            client.models = await _list_models(session, target.url)
+            client.models = await list_models(session, target.url)
         yield client
 
 
-async def _list_models(session: aiohttp.ClientSession, url: str) -> list[str]:
+async def list_models(session: aiohttp.ClientSession, url: str) -> list[str]:
     try:
         return [model.id for model in (await ask(session, f"{url}/v1/models", _Models)).data]
     except RequestFailed:
@@ -193,7 +203,7 @@ async def _list_models(session: aiohttp.ClientSession, url: str) -> list[str]:
 
 async def _describe(session: aiohttp.ClientSession, url: str, role: str | None) -> ServerInfo:
     try:
-        payload = await fetch(session, f"{url}/server_info", _CONNECT_SECONDS)
+        payload = await fetch_of_server(session, url, "/server_info", _CONNECT_SECONDS)
         info = msgspec.json.decode(payload, type=ServerInfo)
     except (HttpError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         if isinstance(error, HttpError) and error.status in (401, 403):

@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from sgl_disagg_ext.bootstrap.drain import DYNAMO_PREFIX
 from sgl_disagg_ext.tools.workload.openai_reply import OpenAiReplyReader
 from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH, endpoint_of
 from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed, error_message, parse_reply
@@ -42,10 +43,28 @@ def open_session(api_key: str | None) -> aiohttp.ClientSession:
 
 
 async def fetch(
-    session: aiohttp.ClientSession, url: str, seconds: float, method: str = "GET"
+    session: aiohttp.ClientSession,
+    url: str,
+    seconds: float,
+    method: str = "GET",
+    body: object = None,
 ) -> bytes:
-    async with _exchange(session, method, url, seconds) as response:
+    async with _exchange(session, method, url, seconds, json=msgspec.to_builtins(body)) as response:
         return await _read_body(response)
+
+
+async def fetch_of_server(
+    session: aiohttp.ClientSession, server: str, path: str, seconds: float, body: object = None
+) -> bytes:
+    """Asks an SGLang server, or a Dynamo worker, which has our routes under a prefix."""
+    method = "GET" if body is None else "POST"
+    try:
+        return await fetch(session, server + path, seconds, method, body)
+    except HttpError as error:
+        if error.status == 404:
+            with contextlib.suppress(HttpError):
+                return await fetch(session, server + DYNAMO_PREFIX + path, seconds, method, body)
+        raise
 
 
 async def post_generate(
@@ -88,7 +107,7 @@ async def _exchange(
             allow_redirects=False,
             **content,
         ) as response:
-            if response.status != 200:
+            if response.status not in (200, 202):
                 raise HttpError(response.status, await _read_body(response))
             yield response
     except asyncio.TimeoutError:

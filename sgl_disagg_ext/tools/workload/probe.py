@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 import aiohttp
 import msgspec
 
 from sgl_disagg_ext.tools.workload.client import Client
-from sgl_disagg_ext.tools.workload.http import HttpError, NoAnswer, fetch
+from sgl_disagg_ext.tools.workload.http import HttpError, NoAnswer, fetch_of_server
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
 
 PROBE_SECONDS = 5.0
@@ -64,20 +65,30 @@ async def _probe(session: aiohttp.ClientSession, role: str, url: str) -> ServerR
         return ServerReport(role, url, "no_report", "answers, but does not report its queues")
     except RequestFailed as error:
         return ServerReport(role, url, "no_answer", str(error))
-    queues: Counter[str] = Counter()
-    for rank in ranks:
-        for name, field in _SIDE_QUEUES.get(role, {}).items():
-            queues[name] += int(rank.disaggregation.get(field, 0))
-        queues["waiting"] += rank.queues.get("waiting", 0) + rank.num_unreceived_reqs
-        queues["running"] += rank.num_running_reqs
+    queues = _count(ranks, [role])
     if stuck:
         detail = "its scheduler does not answer, and these counts are its last"
         return ServerReport(role, url, "scheduler_stuck", detail, dict(queues))
     return ServerReport(role, url, "answers", queues=dict(queues))
 
 
+async def read_queues(session: aiohttp.ClientSession, url: str) -> Counter[str]:
+    """Of a server in either role."""
+    return _count(await _read_loads(session, url), _SIDE_QUEUES)
+
+
+def _count(ranks: list[_RankLoad], roles: Iterable[str]) -> Counter[str]:
+    queues: Counter[str] = Counter()
+    for rank in ranks:
+        for name, field in (each for x in roles for each in _SIDE_QUEUES.get(x, {}).items()):
+            queues[name] += int(rank.disaggregation.get(field, 0))
+        queues["waiting"] += rank.queues.get("waiting", 0) + rank.num_unreceived_reqs
+        queues["running"] += rank.num_running_reqs
+    return queues
+
+
 async def _read_loads(session: aiohttp.ClientSession, url: str) -> list[_RankLoad]:
-    payload = await fetch(session, f"{url}/v1/loads", PROBE_SECONDS)
+    payload = await fetch_of_server(session, url, "/v1/loads", PROBE_SECONDS)
     return msgspec.json.decode(payload, type=_Loads).loads
 
 
@@ -90,7 +101,7 @@ async def _scheduler_is_stuck(
     new, that rank has stopped.
     """
     try:
-        await fetch(session, f"{url}/server_info", PROBE_SECONDS)
+        await fetch_of_server(session, url, "/server_info", PROBE_SECONDS)
     except NoAnswer:
         after = await _read_loads(session, url)
         return any(old.timestamp == new.timestamp for old, new in zip(before, after, strict=False))

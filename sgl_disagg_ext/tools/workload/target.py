@@ -36,8 +36,7 @@ def make_target(
 ) -> Target:
     if url is None and not (prefill and decode):
         raise DisaggError("give the router's URL, or both --prefill URL and --decode URL")
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise DisaggError("the API key holds a line break or another character that HTTP forbids")
+    check_key(api_key)
     return Target(
         None if url is None else base_url(url),
         tuple(dict.fromkeys(map(base_url, prefill or ()))),
@@ -45,6 +44,11 @@ def make_target(
         api_key,
         bootstrap_host,
     )
+
+
+def check_key(key: str | None) -> None:
+    if key and not (key.isascii() and key.isprintable()):
+        raise DisaggError("the API key holds a line break or another character that HTTP forbids")
 
 
 def base_url(text: str) -> str:

@@ -13,24 +13,34 @@ from sgl_disagg_ext.tools.workload.target import base_url
 _Answer = TypeVar("_Answer")
 
 
-class _Worker(msgspec.Struct):
+class Worker(msgspec.Struct):
     url: str
     worker_type: str = ""
+    id: str = ""
+    is_healthy: bool = True
+    status: str = ""
+
+    @property
+    def server_url(self) -> str:
+        """With --dp-aware, the router lists a server once for each rank, as URL@RANK."""
+        return self.url.partition("@")[0]
 
 
 class _Workers(msgspec.Struct):
-    workers: list[_Worker]
+    workers: list[Worker]
+
+
+async def workers_of(session: aiohttp.ClientSession, router: str) -> list[Worker]:
+    return (await ask(session, f"{router}/workers", _Workers)).workers
 
 
 async def servers_behind(session: aiohttp.ClientSession, router: str) -> dict[str, str | None]:
     """The role of each server, by its URL. Raises `RequestFailed` if the router names none."""
-    url = f"{router}/workers"
-    workers = (await ask(session, url, _Workers)).workers
+    url, workers = f"{router}/workers", await workers_of(session, router)
     if not workers:
         raise RequestFailed(f"{url} lists no servers")
     try:
-        # With --dp-aware, the router lists a server once for each rank, as URL@RANK.
-        return {base_url(worker.url.partition("@")[0]): worker.worker_type for worker in workers}
+        return {base_url(worker.server_url): worker.worker_type for worker in workers}
     except DisaggError as error:
         raise RequestFailed(f"{url}: {error}") from None
 

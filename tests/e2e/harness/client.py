@@ -67,6 +67,17 @@ class Endpoint:
         answer.prefill = others[0] if others else None
         return answer
 
+    def send(self, path, body, timeout=120):
+        """Sends any request. Returns the response of each URL, the answering one first."""
+        urls, routing = self.targets()
+
+        def post(url):
+            with loopback_session() as session:
+                return session.post(url + path, json=body | routing, timeout=timeout)
+
+        with ThreadPoolExecutor(len(urls)) as pool:
+            return list(pool.map(post, urls))
+
     def generate_many(self, prompts, new_tokens=8, *, concurrency=None, **options):
         """Sends them all at once, or `concurrency` at a time. Answers are in the prompts' order."""
         with ThreadPoolExecutor(concurrency or len(prompts)) as pool:

@@ -231,10 +231,12 @@ class Cluster:
         self.wait(daemon)
         return daemon
 
-    def router(self, prefills, decodes, flags=(), launcher=commands.LAUNCH_ROUTER):
+    def router(
+        self, prefills, decodes, flags=(), launcher=commands.LAUNCH_ROUTER, backend=commands.BACKEND
+    ):
         port = free_port()
         command = commands.router_command(
-            port, [(p.url, p.bootstrap_port) for p in prefills], [d.url for d in decodes]
+            port, [(p.url, p.bootstrap_port) for p in prefills], [d.url for d in decodes], backend
         )
         command[1 : 1 + len(commands.LAUNCH_ROUTER)] = launcher
         name = f"router-{len(self._services)}"
