@@ -91,8 +91,12 @@ services:
       - --decode=http://decode:30000
       - --host=0.0.0.0
       - --port=8000
-      - --health-check-interval-secs=10
-      - --health-check-timeout-secs=25
+      - --health-check-endpoint=/health/routing
+      - --health-check-interval-secs=1
+      - --health-check-timeout-secs=3
+      - --health-failure-threshold=2
+      - --retry-max-retries=10
+      - --disable-circuit-breaker
     environment:
       HF_TOKEN:
     ports:

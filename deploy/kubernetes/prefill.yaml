@@ -16,7 +16,7 @@ spec:
       spec:
         automountServiceAccountToken: false
         enableServiceLinks: false
-        terminationGracePeriodSeconds: 120
+        terminationGracePeriodSeconds: 360
         containers:
           - name: sglang
             image: sgl-disagg-ext
@@ -32,6 +32,7 @@ spec:
               - --host=0.0.0.0
               - --port=30000
               - --enable-metrics
+              - --admin-api-key=$(SGLANG_ADMIN_API_KEY)
               - --disaggregation-mode=prefill
               - --disaggregation-transfer-backend=mooncake_ext
               - --disaggregation-bootstrap-port=8998
@@ -44,9 +45,17 @@ spec:
               - name: SGL_DISAGG_TOKEN
                 valueFrom:
                   secretKeyRef: {name: sgl-disagg, key: token}
+              - name: SGLANG_ADMIN_API_KEY
+                valueFrom:
+                  secretKeyRef: {name: sgl-disagg, key: router-key}
               - name: HF_TOKEN
                 valueFrom:
                   secretKeyRef: {name: sgl-disagg, key: hf-token, optional: true}
+            lifecycle:
+              # Every node waits for the first, because the server dies with any one of them.
+              preStop:
+                exec:
+                  command: [sh, -c, 'sgl-disagg drain "$LWS_LEADER_ADDRESS:30000" --timeout=300']
             ports:
               - {name: http, containerPort: 30000}
             # SGLang's own check gives up after 20 s, so the timeouts are longer.

@@ -38,9 +38,13 @@ spec:
             - leaderworkerset.sigs.k8s.io/worker-index=0
             - --prefill-policy=cache_aware
             - --decode-policy=round_robin
-            # Discovery drops only deleted pods, so these checks are what avoids a sick one.
-            - --health-check-interval-secs=10
-            - --health-check-timeout-secs=25
+            # Discovery drops only deleted pods, so these checks and retries are what avoids a sick one.
+            - --health-check-endpoint=/health/routing
+            - --health-check-interval-secs=1
+            - --health-check-timeout-secs=3
+            - --health-failure-threshold=2
+            - --retry-max-retries=10
+            - --disable-circuit-breaker
           env:
             - name: NAMESPACE
               valueFrom:

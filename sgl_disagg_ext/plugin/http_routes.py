@@ -8,8 +8,10 @@ from typing import Any
 
 import msgspec
 from fastapi import HTTPException, Request, Response
+from sglang.srt.runtime_context import get_serving
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from sgl_disagg_ext.addresses import is_loopback, plain_host
 from sgl_disagg_ext.bootstrap.drain import DRAIN_PATH, ROUTING_HEALTH_PATH, DrainOrder
 from sgl_disagg_ext.plugin import draining, exchange, health
 from sgl_disagg_ext.plugin.release import release
@@ -36,6 +38,10 @@ def _add_routes(server: Any, tokenizer: Any) -> None:
         return Response() if is_up else await server.health_generate(request)
 
     async def drain(request: Request) -> Response:
+        serving, caller = get_serving(), plain_host(request.client.host if request.client else "")
+        is_local = is_loopback(caller) or caller == plain_host(request.scope["server"][0])
+        if not (serving.api_key or serving.admin_api_key or is_local):
+            raise HTTPException(403, "a server without a key can be drained only from its own host")
         try:
             order = msgspec.json.decode(await request.body(), type=DrainOrder)
         except (msgspec.MsgspecError, UnicodeError) as error:

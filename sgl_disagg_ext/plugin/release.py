@@ -76,7 +76,7 @@ class Release1_0:
         return req is not batch.chunked_req
 
     def ask_for_admin_key(self, path: str, route: Callable[..., Any]) -> None:
-        """The route then takes the same key as `/flush_cache`."""
+        """The route then needs the server's admin key, or else its API key, if it has either."""
         from sglang.srt.utils import auth
 
         auth.AUTH_LEVELS[path] = auth.AuthLevel.ADMIN_OPTIONAL

@@ -14,6 +14,7 @@ KUBERNETES = DEPLOY / "kubernetes"
 MONITORING = DEPLOY / "monitoring"
 COMPOSE = DEPLOY / "docker/compose.yaml"
 UNIT = DEPLOY / "systemd/sgl-disagg-bootstrap.service"
+SERVER_UNIT = DEPLOY / "systemd/sgl-disagg-server@.service"
 
 # What the downward API and the secret would supply.
 _FIELDS = {"status.podIP": "127.0.0.1", "metadata.namespace": "sgl-disagg"}
@@ -32,6 +33,16 @@ class Process:
 
 def load(path):
     return yaml.safe_load(path.read_text())
+
+
+def load_all(path):
+    return list(yaml.safe_load_all(path.read_text()))
+
+
+def dynamo_pod(role, file="graph.yaml"):
+    components = load_all(DEPLOY / "dynamo" / file)[0]["spec"]["components"]
+    (found,) = (each for each in components if each["type"] == role)
+    return found["podTemplate"]["spec"]
 
 
 def run(*command, **options):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.harness import assert_matches_transformers, assert_same
 from tests.e2e.harness.oracle import greedy_answer
-from tests.e2e.test_recompute import control, loads
+from tests.e2e.test_recompute import ADMIN_FLAGS, control, requests_in
 from tests.e2e.test_retraction import SHORT_OF_MEMORY, store_is_empty
 from tests.waiting import wait_for
 
@@ -29,7 +29,7 @@ def update_and_resume(pair, model):
 
 @pytest.fixture(scope="module")
 def pair(module_cluster, models):
-    flags = ["--chunked-prefill-size", 32]
+    flags = ["--chunked-prefill-size", 32, *ADMIN_FLAGS]
     return module_cluster.pair(models("llama"), 1, 2, flags=flags, decode={"flags": RADIX})
 
 
@@ -55,8 +55,8 @@ def test_prompts_in_flight_get_the_new_weights_or_an_error_to_retry(pair, weight
         futures += [pool.submit(pair.generate, prompt) for prompt in prompts[1:]]
         time.sleep(0.7)
         pause(pair.prefill, pair.decode)
-        assert pair.prefill.post("/flush_cache").ok
-        assert pair.decode.post("/flush_cache?timeout=5").ok
+        control(pair.prefill, "/flush_cache")
+        control(pair.decode, "/flush_cache?timeout=5")
         update_and_resume(pair, new)
         half_computed, untouched, on_decodes_cache = (future.result() for future in futures)
 
@@ -75,7 +75,7 @@ def test_kv_that_arrived_during_the_pause_is_refused_after_the_update(pair, weig
         future = pool.submit(pair.generate, old.prompt(25))
         time.sleep(0.7)
         pause(pair.decode)
-        wait_for(lambda: not pair.prefill.post("/sgl_disagg/drain", {}).json()["requests"])
+        wait_for(lambda: not requests_in(pair.prefill))
         pause(pair.prefill)
         update_and_resume(pair, new)
 
@@ -86,16 +86,20 @@ def test_kv_that_arrived_during_the_pause_is_refused_after_the_update(pair, weig
 @pytest.mark.matrix
 def test_kv_in_the_retraction_store_is_computed_again(cluster, models):
     old, new = models("llama"), models("llama", seed=1)
-    pair, prompts = cluster.pair(old, decode=SHORT_OF_MEMORY), old.prompts(50, 51, 52)
+    pair, prompts = (
+        cluster.pair(old, flags=ADMIN_FLAGS, decode=SHORT_OF_MEMORY),
+        old.prompts(50, 51, 52),
+    )
     control(pair.decode, "/slow_down", forward_sleep_time=0.03)
 
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(pair.generate_many, prompts, 120)
         wait_for(lambda: not store_is_empty(pair.decode))
         pause(pair.decode, pair.prefill)
-        assert loads(pair.decode)["disaggregation"]["decode_retracted_queue_reqs"]
+        was_saved = not store_is_empty(pair.decode)
         update_and_resume(pair, new)
 
+    assert was_saved
     for prompt, answer in zip(prompts, future.result(), strict=True):
         assert answer.error is None
         last = greedy_answer(new.network, [*prompt, *answer.tokens[:-4]], 4)
@@ -105,11 +109,11 @@ def test_kv_in_the_retraction_store_is_computed_again(cluster, models):
 @pytest.mark.matrix
 def test_a_pipelined_pair_is_flushed_and_serves_on(cluster, models):
     old, new = models("llama"), models("llama", seed=1)
-    pair, prompts = cluster.pair(old, flags=["--pp-size", 2]), old.prompts(40)
+    pair, prompts = cluster.pair(old, flags=["--pp-size", 2, *ADMIN_FLAGS]), old.prompts(40)
     assert_matches_transformers(pair, old, prompts)
 
     for server in (pair.decode, pair.prefill):
-        assert server.post("/flush_cache?timeout=10", timeout=20).ok
+        control(server, "/flush_cache?timeout=10")
 
     assert assert_matches_transformers(pair, old, prompts)[0].meta["cached_tokens"] == 0
     pause(pair.prefill, pair.decode)

@@ -12,7 +12,7 @@ import pytest
 from sgl_disagg_ext.tools.launch.ports import free_port
 from sgl_disagg_ext.tools.launch.service import loopback_session
 from tests.e2e.harness import Pair, assert_matches_transformers, assert_same
-from tests.e2e.test_recompute import control, loads
+from tests.e2e.test_recompute import ADMIN_FLAGS, control, loads, requests_in
 from tests.waiting import wait_for
 
 CHAT = {"model": "model", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}
@@ -23,7 +23,7 @@ ROUTES = {
     "/v1/responses": {"model": "model", "input": "Hello", "max_output_tokens": 3, "store": False},
     "/v1/messages": CHAT,
 }
-FLAGS = ["--served-model-name", "model"]
+FLAGS = ["--served-model-name", "model", *ADMIN_FLAGS]
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +36,8 @@ def pair(module_cluster, model):
     return module_cluster.pair(model, flags=FLAGS)
 
 
-def drain(*arguments):
-    command = [sys.executable, "-m", "sgl_disagg_ext.cli", "drain", *map(str, arguments)]
+def drain(*arguments, keys=ADMIN_FLAGS):
+    command = [sys.executable, "-m", "sgl_disagg_ext.cli", "drain", *map(str, arguments), *keys]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
@@ -68,20 +68,20 @@ def test_a_half_whose_router_hangs_up_ends_at_once(pair):
     with pytest.raises(OSError, match="timed out"):
         pair.prefill.post("/generate", body, timeout=0.5)
 
-    wait_for(lambda: not pair.prefill.post("/sgl_disagg/drain", {}).json()["requests"], timeout=3)
+    wait_for(lambda: not requests_in(pair.prefill), timeout=3)
 
 
 def test_drain_unlists_a_server_waits_for_its_requests_and_can_be_undone(cluster, pair, model):
     router, prompt = cluster.router([pair.prefill], [pair.decode]), model.prompt(9)
     control(pair.decode, "/slow_down", forward_sleep_time=0.25)
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(router.generate, prompt, 24)
+        answer = pool.submit(router.generate, prompt, 40)
         wait_for(lambda: loads(pair.decode)["num_running_reqs"])
 
-        impatient = drain(pair.decode.url, "--router", router.url, "--timeout", 2)
+        impatient = drain(pair.decode.url, "--router", router.url, "--timeout", 1)
         drained = drain(pair.decode.url.replace("127.0.0.1", "localhost"), "--notice", 0)
 
-        assert_same(answer.result(timeout=1), model.expected(prompt, 24))
+        assert_same(answer.result(timeout=1), model.expected(prompt, 40))
     assert impatient.returncode == 1
     assert "Requests left: 1 (running 1)" in impatient.stdout
     assert (drained.returncode, "Drained" in drained.stdout) == (0, True)
@@ -134,8 +134,8 @@ def test_drain_needs_the_admin_key(cluster, model):
     keys = ["--api-key", "client", "--admin-api-key", "admin"]
     server = cluster.start(model, "decode", flags=keys).wait()
 
-    refused = drain(server.url, *keys[:2])
+    refused = drain(server.url, keys=keys[:2])
 
     assert (refused.returncode, "--admin-api-key" in refused.stderr) == (1, True)
     assert server.get("/health/routing").ok
-    assert drain(server.url, *keys, "--notice", 0).returncode == 0
+    assert drain(server.url, "--notice", 0, keys=keys).returncode == 0

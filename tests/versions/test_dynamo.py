@@ -1,15 +1,24 @@
 """Dynamo's own frontend and workers, started with the commands of deploy/dynamo/graph.yaml."""
 
+import json
 import os
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
+from sgl_disagg_ext.tools.launch.commands import loopback_url
+from sgl_disagg_ext.tools.launch.metrics import Metrics
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 from sgl_disagg_ext.tools.launch.service import Service, loopback_session
-from tests.deploy.files import DEPLOY, load
+from tests.deploy.files import dynamo_pod
+from tests.e2e.harness import Models
 from tests.e2e.harness.servers import START_TIMEOUT, base_environment
 from tests.waiting import wait_for
 
@@ -18,62 +27,156 @@ pytestmark = pytest.mark.versions
 DYNAMO, ITS_SGLANG = "1.6.1", "0.5.21"
 PACKAGES = (f"ai-dynamo=={DYNAMO}", f"ai-dynamo-runtime=={DYNAMO}", "redis<9")
 ON_LOOPBACK = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
+TOKEN = {"SGL_DISAGG_TOKEN": "a-secret-of-the-test"}
+SHORT_OF_MEMORY = ["--max-total-tokens", 256, "--num-reserved-decode-tokens", 2]
 
 
-@pytest.fixture
-def start(install, environment_of, tmp_path):
-    dynamo = install(f"dynamo-{DYNAMO}", *PACKAGES)
-    shared = base_environment() | {f"DYN_{name}_HOST": LOOPBACK for name in ON_LOOPBACK}
-    shared |= {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": str(tmp_path / "discovery")}
-    shared["PYTHONPATH"] = os.pathsep.join([dynamo, environment_of(ITS_SGLANG)["PYTHONPATH"]])
+@dataclass
+class Graph:
+    model: object
+    environment: dict
+    folder: Path
+    running: ExitStack
+    services: dict = field(default_factory=dict)
 
-    def start(name, words, env=None):
-        command, log = [sys.executable, *map(str, words)], tmp_path / f"{name}.log"
-        service = Service(name, command, "", log, shared | (env or {}), tmp_path)
+    def start(self, name, words, url, env=()):
+        command, log = [sys.executable, *map(str, words)], self.folder / f"{name}.log"
+        service = Service(name, command, url, log, self.environment | dict(env), self.folder)
         service.start()
-        running.callback(service.stop)
-        return service
+        self.running.callback(service.stop)
+        self.services[name] = service
 
-    with ExitStack() as running:
-        yield start
+    def start_worker(self, role, tp_size, flags=(), env=()):
+        container, port = dynamo_pod(role)["containers"][0], free_port()
+        given = {each["name"]: each.get("value", LOOPBACK) for each in container["env"]} | TOKEN
+        given |= {"SGL_DISAGG_PREFILL_HOSTS": LOOPBACK, "DYN_SYSTEM_PORT": str(port), **dict(env)}
+        here = ["--model-path", self.model.path, "--served-model-name", "model"]
+        here += ["--tp-size", tp_size, "--device", "cpu", "--host", LOOPBACK, "--port", free_port()]
+        words = [*container["command"][1:], *container["args"], *here, *self.model.flags, *flags]
+        self.start(role, words, loopback_url(port), given)
 
+    def start_frontend(self):
+        port = free_port()
+        words = ["-m", "dynamo.frontend", "--http-host", LOOPBACK, "--http-port", port]
+        self.start("frontend", words, loopback_url(port))
+        wait_for(self.answers, timeout=START_TIMEOUT)
 
-def start_worker(start, role, model, tp_size):
-    services = load(DEPLOY / "dynamo/graph.yaml")["spec"]["services"]
-    container = services[role]["extraPodSpec"]["mainContainer"]
-    env = {each["name"]: each.get("value", LOOPBACK) for each in container["env"]}
-    env |= {"SGL_DISAGG_TOKEN": "a-secret-of-the-test", "SGL_DISAGG_PREFILL_HOSTS": LOOPBACK}
-    here = ["--model-path", model.path, "--served-model-name", "model", "--tp-size", tp_size]
-    here += ["--device", "cpu", "--host", LOOPBACK, "--port", free_port(), *model.flags]
-    here += ["--disaggregation-bootstrap-port", free_port()]
-    return start(role, [*container["command"][1:], *container["args"], *here], env)
-
-
-def test_a_request_through_dynamo_gives_the_references_text(start, models):
-    model, port = models("llama", tokenizer=True), free_port()
-    workers = [start_worker(start, "prefill", model, 1), start_worker(start, "decode", model, 2)]
-    frontend = start(
-        "frontend", ["-m", "dynamo.frontend", "--http-host", LOOPBACK, "--http-port", port]
-    )
-    (prompt,) = model.prompts(40)
-    body = {"model": "model", "prompt": prompt, "max_tokens": 8, "temperature": 0}
-    texts = []
-
-    def answered():
-        for service in (*workers, frontend):
+    def answers(self):
+        for service in self.services.values():
             service.check_running()
-        if not all("Successfully registered" in worker.log() for worker in workers):
-            return False
-        with loopback_session() as session:
-            reply = session.post(f"http://{LOOPBACK}:{port}/v1/completions", json=body, timeout=60)
+        workers = (self.services[role] for role in ("prefill", "decode"))
         # The frontend hears of the workers a moment after they have registered.
-        if reply.status_code not in (404, 503):
+        is_registered = all("Successfully registered" in worker.log() for worker in workers)
+        return is_registered and self.complete([5, 6, 7], 2).status_code not in (404, 503)
+
+    def complete(self, prompt, tokens):
+        body = {"model": "model", "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+        with loopback_session() as session:
+            return session.post(f"{self.url('frontend')}/v1/completions", json=body, timeout=120)
+
+    def assert_matches_transformers(self, prompts, tokens):
+        tokenizer = AutoTokenizer.from_pretrained(self.model.path)
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            replies = list(pool.map(lambda prompt: self.complete(prompt, tokens), prompts))
+        for prompt, reply in zip(prompts, replies, strict=True):
             assert reply.ok, reply.text
-            texts.extend(choice["text"] for choice in reply.json()["choices"])
-        return texts
+            expected = self.model.expected(prompt, tokens).tokens
+            text = tokenizer.decode(expected, skip_special_tokens=True)
+            assert reply.json()["choices"][0]["text"] == text
 
-    wait_for(answered, timeout=START_TIMEOUT)
+    def url(self, name):
+        return self.services[name].url
 
-    tokenizer = AutoTokenizer.from_pretrained(model.path)
-    assert texts == [tokenizer.decode(model.expected(prompt).tokens)]
-    assert all("in place of mooncake" in worker.log() for worker in workers)
+    def status_of(self, name, path):
+        with loopback_session() as session:
+            return session.get(self.url(name) + path, timeout=10).status_code
+
+    def tool(self, *arguments):
+        command = [sys.executable, "-m", "sgl_disagg_ext.cli", *map(str, arguments)]
+        options = {"env": base_environment() | TOKEN, "cwd": self.folder, "timeout": 300}
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+
+@pytest.fixture(scope="module")
+def new_graph(install, environment_of, tmp_path_factory):
+    model = Models(tmp_path_factory.mktemp("models"))("llama", tokenizer=True)
+    folders = [install(f"dynamo-{DYNAMO}", *PACKAGES), environment_of(ITS_SGLANG)["PYTHONPATH"]]
+
+    def new_graph(running):
+        folder = tmp_path_factory.mktemp("graph")
+        shared = base_environment() | {f"DYN_{name}_HOST": LOOPBACK for name in ON_LOOPBACK}
+        shared |= {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": str(folder / "discovery")}
+        # The operator sets the first of these too.
+        shared |= {"DYN_SYSTEM_USE_ENDPOINT_HEALTH_STATUS": '["generate"]'}
+        shared |= {"DYN_CANARY_WAIT_TIME": "2", "PYTHONPATH": os.pathsep.join(folders)}
+        return Graph(model, shared, folder, running)
+
+    return new_graph
+
+
+@pytest.fixture(scope="module")
+def graph(new_graph):
+    with ExitStack() as running:
+        graph = new_graph(running)
+        graph.start_worker("prefill", 1)
+        # Any memory that decode withholds then makes it unhealthy.
+        env = {"SGL_DISAGG_PATH": "direct", "SGL_DISAGG_WITHHOLD_LIMIT": "0.01"}
+        env["SGL_DISAGG_RETRACTION_STORE_MB"] = "0.01"
+        graph.start_worker("decode", 2, SHORT_OF_MEMORY, env)
+        graph.start_frontend()
+        yield graph
+
+
+def test_a_request_gives_the_references_text(graph):
+    graph.assert_matches_transformers(graph.model.prompts(40), 8)
+
+    assert all("in place of mooncake" in graph.services[x].log() for x in ("prefill", "decode"))
+
+
+def test_a_retracted_request_that_the_store_cannot_hold_is_recomputed(graph):
+    graph.assert_matches_transformers(graph.model.prompts(*[20, 30] * 4), 40)
+
+    scrape = Metrics.scrape(graph.url("decode"))
+    assert scrape.total("sgl_disagg_retractions_total", outcome="recomputed") > 0
+
+
+def test_the_tools_work_on_its_workers(graph):
+    target = [graph.url("frontend")]
+    target += [word for role in ("prefill", "decode") for word in (f"--{role}", graph.url(role))]
+
+    doctor = json.loads(graph.tool("doctor", *target, "--skip-machine", "--links", "--json"))
+    status = json.loads(graph.tool("status", graph.url("prefill"), "--json"))
+    load = ["--requests", 4, "--input-len", 20, "--output-len", 4, "--json"]
+    result = json.loads(graph.tool("loadtest", *target, *load))
+
+    passed = {check["name"].split()[0] for check in doctor["checks"] if check["status"] == "ok"}
+    assert passed >= {"Prefill", "Decode", "Topology", "Compatibility", "Request", "Links"}
+    assert [instance["whole"] for instance in status["instances"]] == [True]
+    assert result["counts"]["done"] == 4
+    assert result["steps"][0]["transfer"]["count"] == 4
+
+
+def test_drain_takes_a_worker_out_of_the_frontend_and_back(graph):
+    assert "Drained" in graph.tool("drain", graph.url("decode"), "--notice", 1)
+    wait_for(lambda: not graph.answers())
+
+    graph.tool("drain", graph.url("decode"), "--undo")
+
+    wait_for(graph.answers)
+
+
+def test_a_rank_that_withholds_memory_fails_dynamos_check(graph):
+    wait_for(lambda: graph.status_of("decode", "/health") == 200)
+    children = psutil.Process(graph.services["prefill"].process.pid).children(recursive=True)
+    (rank,) = (each for each in children if "sglang::scheduler" in "".join(each.cmdline()))
+
+    rank.suspend()
+    failed = graph.complete(graph.model.prompt(100), 2)
+
+    assert not failed.ok
+    wait_for(lambda: graph.status_of("decode", "/health") == 503, timeout=90)
+    assert "may still write to them" in graph.services["decode"].log()
+    rank.resume()
+    wait_for(lambda: graph.status_of("decode", "/health") == 200, timeout=60)

@@ -99,6 +99,7 @@ class _Examination:
             await self._examine_pair(prefill, decode)
         if target.url:
             client = Client(target, self._session, [])
+            await client.learn_models(target.url)
             await self._send(f"Request through {target.url}", client)
             if self.checks[-1].status == "ok":
                 self._announce("Sending one prompt under several cache salts")
@@ -134,6 +135,10 @@ class _Examination:
         self.checks.append(check_compatibility(f"Compatibility{which}", prefill, decode, topology))
         if self.checks[-1].status == "failed":
             self.checks.append(skipped(f"Request{which}", "needs compatible servers"))
+            return
+        if prefill.is_dynamo_worker or decode.is_dynamo_worker:
+            if not self._target.url:
+                self.checks.append(skipped(f"Request{which}", "needs the URL of Dynamo's frontend"))
             return
         await self._send(f"Request{which}", Client(pair, self._session, [prefill, decode]))
         has_dp = prefill.dp_ranks * decode.dp_ranks > 1

@@ -1,11 +1,12 @@
-"""Empties the servers' prefix caches, but never that of a decode that may be pipelined.
+"""Empties the servers' prefix caches, but never that of a decode that a flush may deadlock.
 
-SGLang deadlocks a decode server with more than one pipeline stage when it is told to flush.
+That happens to a decode server with more than one pipeline stage, under SGLang's own backends.
 """
 
 import msgspec
 from rich.console import Console
 
+from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.http import fetch
@@ -21,6 +22,7 @@ class _Flags(msgspec.Struct):
     """The fields of `/server_info` that decide whether a decode server is flushed."""
 
     pp_size: int = 1
+    disaggregation_transfer_backend: str | None = None
     disaggregation_decode_enable_radix_cache: bool = False
 
 
@@ -35,11 +37,15 @@ async def choose_flushed(client: Client, console: Console) -> list[str]:
         flags = {url: await ask(client.session, f"{url}/server_info", _Flags) for url in decodes}
     except RequestFailed as error:
         raise DisaggError(
-            "--flush-cache deadlocks a decode server with --pp-size above 1, and cannot tell "
+            "--flush-cache deadlocks a built-in backend's decode with --pp-size above 1, and cannot tell "
             f"whether there is one: {error}. Name the servers with --prefill and --decode, or "
             "leave it out: each step starts cold without it"
         ) from None
-    pipelined = [url for url in decodes if flags[url].pp_size > 1]
+    pipelined = [
+        url
+        for url, own in flags.items()
+        if own.pp_size > 1 and own.disaggregation_transfer_backend != BACKEND_NAME
+    ]
     for url in pipelined:
         outcome = "It has no prefix cache, so the results do not change."
         if flags[url].disaggregation_decode_enable_radix_cache:

@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.workload import dynamo_frontend
 from sgl_disagg_ext.tools.workload.http import (
     HttpError,
     fetch_of_server,
@@ -51,6 +52,7 @@ class ServerInfo(msgspec.Struct, omit_defaults=True):
 
 class _Model(msgspec.Struct):
     id: str
+    owned_by: str | None = None
 
 
 class _Models(msgspec.Struct):
@@ -74,7 +76,13 @@ class Client:
         # The names that a router lists. It finds no server for any other, though SGLang would.
         self.models: list[str] = []
         # Whether requests go to something other than SGLang's own servers.
-        self.has_gateway = False
+        self.has_gateway = self._is_dynamo = False
+
+    async def learn_models(self, url: str) -> None:
+        with contextlib.suppress(RequestFailed):
+            listed = (await ask(self.session, f"{url}/v1/models", _Models)).data
+            self.models = [model.id for model in listed]
+            self._is_dynamo = any(model.owned_by == dynamo_frontend.OWNER for model in listed)
 
     def require_tokenizer(self) -> None:
         for server in self.servers:
@@ -114,6 +122,8 @@ class Client:
     async def _through_router(
         self, url: str, body: dict[str, Any], on_reply: Callable[[Reply], None], route: Route
     ) -> Reply:
+        if self._is_dynamo:
+            body = dynamo_frontend.body_for_dynamo(body, self.models[0])
         body, route.rid = self._under_a_listed_name(body), body.get("rid")
         try:
             return await post_generate(self.session, url, body, on_reply)
@@ -181,27 +191,20 @@ async def _join(prefill: "asyncio.Task[Reply]", decode: "asyncio.Task[Reply]") -
 async def connect(target: Target) -> AsyncIterator[Client]:
     """A client for `target`, once every server has answered in the role it was given."""
     async with open_session(target.api_key) as session:
-        servers = [await _describe(session, url, role) for role, url in target.sides]
+        servers = [await describe(session, url, role) for role, url in target.sides]
         client = Client(target, session, servers)
         if not target.url and (worker := next((x for x in servers if x.is_dynamo_worker), None)):
             fix = "Give its frontend's URL too; the workers are then watched."
             raise DisaggError(f"{worker.url} is a Dynamo worker, and takes no requests", fix=fix)
         if target.url:
-            front = await _describe(session, target.url, None)
+            front = await describe(session, target.url, None)
             client.servers = servers or [front]
             client.has_gateway = front.disaggregation_mode != "null"
-            client.models = await list_models(session, target.url)
+            await client.learn_models(target.url)
         yield client
 
 
-async def list_models(session: aiohttp.ClientSession, url: str) -> list[str]:
-    try:
-        return [model.id for model in (await ask(session, f"{url}/v1/models", _Models)).data]
-    except RequestFailed:
-        return []
-
-
-async def _describe(session: aiohttp.ClientSession, url: str, role: str | None) -> ServerInfo:
+async def describe(session: aiohttp.ClientSession, url: str, role: str | None) -> ServerInfo:
     try:
         payload = await fetch_of_server(session, url, "/server_info", _CONNECT_SECONDS)
         info = msgspec.json.decode(payload, type=ServerInfo)
