@@ -25,7 +25,7 @@ def status(
     url: Annotated[
         str | None,
         typer.Argument(
-            help="A daemon, a prefill server or its bootstrap port, or a Dynamo worker's system port.",
+            help="A daemon, or a prefill's bootstrap port, HTTP port or Dynamo system port.",
             show_default="SGL_DISAGG_BOOTSTRAP_URL, or http://127.0.0.1:8998",
         ),
     ] = None,

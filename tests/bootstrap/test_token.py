@@ -17,7 +17,9 @@ def test_every_route_but_health_needs_the_token(given):
     assert {"/metrics", "/openapi.json", "/register_dp_rank", *OPEN} < {path for _, path in routes}
     headers = {} if given is None else {"Authorization": given}
     for method, path in routes:
-        response = service.http.request(method, path.format(instance="a"), headers=headers)
+        response = service.http.request(
+            method, path.format(instance="a", name="a"), headers=headers
+        )
         assert (response.status_code == 401) == (path not in OPEN), (method, path)
 
 

@@ -12,7 +12,18 @@ import typer
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.cli.main import app
 from sgl_disagg_ext.settings import PREFIX, Settings
-from tests.deploy.files import DEPLOY, ROOT, UNIT, compose_process, kubernetes_process, run
+from sgl_disagg_ext.tools.launch.commands import router_flags
+from tests.deploy.files import (
+    DEPLOY,
+    ROOT,
+    SERVER_UNIT,
+    UNIT,
+    compose_process,
+    dynamo_pod,
+    kubernetes_process,
+    pod,
+    run,
+)
 
 PLATFORMS = pytest.mark.parametrize("process_of", [compose_process, kubernetes_process])
 
@@ -84,6 +95,34 @@ def test_the_router_parses_its_flags(process_of):
 
     assert command[:2] == ["smg", "launch"]
     assert RouterArgs.from_cli_args(parser.parse_args(command[2:])).pd_disaggregation
+
+
+@PLATFORMS
+def test_the_router_has_the_flags_that_up_and_the_readme_give_it(process_of):
+    assert set(router_flags()) <= set(process_of("router").command)
+    assert set(router_flags()) <= set((ROOT / "README.md").read_text().split())
+
+
+def stop_commands():
+    def before_stop(spec):
+        command = spec["lifecycle"]["preStop"]["exec"]["command"]
+        return shlex.split(command[2]) if command[0] == "sh" else command
+
+    roles, graphs = ("prefill", "decode"), ("graph.yaml", "graph-gb200.yaml")
+    pods = [pod(role)["spec"] for role in roles]
+    pods += [dynamo_pod(role, graph) for role in roles for graph in graphs]
+    found = [(before_stop(x["containers"][0]), x["terminationGracePeriodSeconds"]) for x in pods]
+    unit = dict(re.findall(r"^(\w+)=-?(.*)", SERVER_UNIT.read_text(), re.M))
+    return [*found, (shlex.split(unit["ExecStop"]), int(unit["TimeoutStopSec"]))]
+
+
+@pytest.mark.parametrize(("command", "allowed_seconds"), stop_commands())
+def test_a_server_is_drained_before_it_is_stopped(command, allowed_seconds):
+    _, name, *flags = command
+    parsed = typer.main.get_command(app).commands[name].make_context(name, flags).params
+
+    assert name == "drain"
+    assert parsed["timeout"] + 30 <= allowed_seconds
 
 
 def daemon_arguments():

@@ -5,17 +5,18 @@ import sys
 
 import pytest
 
-from tests.deploy.files import UNIT, run
+from tests.deploy.files import SERVER_UNIT, UNIT, run
 
 
-def test_systemd_has_nothing_to_say_about_the_unit(tmp_path):
+@pytest.mark.parametrize("unit", [UNIT, SERVER_UNIT], ids=["daemon", "server"])
+def test_systemd_has_nothing_to_say_about_the_unit(tmp_path, unit):
     # It wants the program to exist, and only warns of a misspelt key.
-    copy = tmp_path / UNIT.name
-    copy.write_text(UNIT.read_text().replace("/opt/sgl-disagg/", f"{sys.prefix}/"))
+    copy = tmp_path / unit.name.replace("@", "@a")
+    copy.write_text(unit.read_text().replace("/opt/sgl-disagg/", f"{sys.prefix}/"))
 
     said = run("systemd-analyze", "verify", copy)
 
-    assert [line for line in said.splitlines() if UNIT.name in line] == []
+    assert [line for line in said.splitlines() if copy.name in line] == []
 
 
 @pytest.mark.parametrize("token", [None, "", "s3cret"])

@@ -147,7 +147,7 @@ def freeze_with_grants_out(prefill, decode, prompts, pool):
 def test_a_frozen_tp4_prefill_does_not_take_decode_from_the_router(cluster, models):
     model, env = models("llama", num_key_value_heads=4), {"SGL_DISAGG_PATH": "packed"}
     frozen, pair = cluster.start(model, "prefill", tp=4, env=env), cluster.pair(model, env=env)
-    router = cluster.router([pair.prefill], [pair.decode], ["--health-check-interval-secs", 2])
+    router = cluster.router([pair.prefill], [pair.decode])
 
     with ThreadPoolExecutor(8) as pool:
         freeze_with_grants_out(frozen.wait(), pair.decode, model.prompts(*[30] * 8), pool)

@@ -210,7 +210,7 @@ def test_verify_compares_chats_and_completions(served, cluster, models, tmp_path
 
 
 @pytest.mark.matrix
-def test_flush_cache_empties_prefill_and_spares_a_pipelined_decode(cluster, models, tmp_path):
+def test_flush_cache_empties_a_pipelined_pair(cluster, models, tmp_path):
     pair = cluster.pair(models("llama"), flags=["--pp-size", 2])
     router = cluster.router([pair.prefill], [pair.decode])
     load = ["--requests", 4, "--input-len", 64, "--output-len", 3, "--stall-timeout", 30]
@@ -223,7 +223,7 @@ def test_flush_cache_empties_prefill_and_spares_a_pipelined_decode(cluster, mode
     assert cached_tokens(*sides(pair), "--flush-cache") == 0
     assert cached_tokens(router.url, "--flush-cache") == 0
     assert cached_tokens(router.url) > 0
-    assert "flush_cache" not in pair.decode.log()
+    assert "flush_cache" in pair.decode.log()
 
 
 @pytest.mark.matrix

@@ -3,8 +3,10 @@
 import pytest
 
 from bench.gpu.contenders import METADATA_ON_GPU
-from tests.e2e.harness import Models, assert_matches_transformers
+from tests.e2e.harness import Models, assert_matches_transformers, assert_same
 from tests.e2e.harness.layerwise import CHUNKS, DEEP, LAYERWISE
+from tests.e2e.test_recompute import NO_STORE
+from tests.e2e.test_whole_reply import differences
 from tests.gpu.cluster import SharedGpuCluster
 from tests.gpu.device import ON_GPU, TRANSPORTS, WIRES
 from tests.waiting import wait_for
@@ -126,3 +128,21 @@ def test_retraction_is_lossless(cluster, models, family, wire):
     assert scrape.total("sgl_disagg_retractions_total", outcome="offloaded") > 0
     assert scrape.total("sgl_disagg_retractions_total", outcome="recomputed") == 0
     assert_replayed_graphs(pair.decode, ON_GPU)
+
+
+@pytest.mark.parametrize("wire", ["mapped", "nvlink"])
+def test_a_recomputed_request_has_one_servers_whole_reply(cluster, models, wire):
+    model, flags = models("llama"), ["--enable-return-hidden-states"]
+    plain, decode = cluster.start(model, flags=flags), {"env": NO_STORE}
+    pair = start_pair(cluster, model, 1, 1, wire, {}, flags=flags, decode=decode)
+    asked = {"return_hidden_states": True, "logprob_start_len": 0, "top_logprobs_num": 2}
+    prompts = model.prompts(5, 20, 30, 300)
+
+    answers = pair.generate_many(prompts, 24, token_ids_logprob=[7], **asked)
+
+    assert pair.decode.metrics().total("sgl_disagg_retractions_total", outcome="recomputed") > 0
+    for prompt, answer in zip(prompts, answers, strict=True):
+        expected = plain.wait().generate(prompt, 24, token_ids_logprob=[7], **asked)
+        assert_same(answer, expected)
+        for name in ("hidden_states", "input_top_logprobs", "output_token_ids_logprobs"):
+            assert list(differences(answer.meta[name], expected.meta[name], name)) == []

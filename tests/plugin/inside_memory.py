@@ -86,10 +86,10 @@ def test_kv_draft_kv_and_state_come_back_exactly_in_other_pages(rank, scheduler)
 
 @pytest.mark.parametrize(
     ("fields", "resumes"),
-    [({}, True), ({"lora_id": "adapter"}, False), ({"multimodal_inputs": object()}, False)],
-    ids=["plain", "lora", "multimodal"],
+    [({}, True), ({"lora_id": "adapter"}, True), ({"multimodal_inputs": object()}, False)],
+    ids=["plain", "lora", "media_not_kept"],
 )
-def test_a_full_store_recomputes_only_what_token_ids_describe(scheduler, fields, resumes):
+def test_a_full_store_recomputes_only_what_prefill_can_be_sent(scheduler, fields, resumes):
     """SGLang answers False with a retryable 503."""
     scheduler.place(Request(tokens=2000))
     too_large = running_request(2000, **fields)

@@ -5,12 +5,10 @@ from msgspec.structs import replace
 
 from bench.bare import await_status
 from sgl_disagg_ext.addresses import split_address
-from sgl_disagg_ext.errors import DisaggError, LayoutError
-from sgl_disagg_ext.protocol.messages import Recompute
+from sgl_disagg_ext.errors import LayoutError
 from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.transfer.control.dialing import dial
 from sgl_disagg_ext.transfer.door import Door
-from sgl_disagg_ext.transfer.recompute import OwnServer, key_proof
 from tests.transfer.impostor import Relay
 from tests.transfer.ranks import ROOMS, begin
 from tests.waiting import wait_for
@@ -66,24 +64,3 @@ def test_decode_does_not_link_to_a_rank_that_lacks_the_token(ranks, monkeypatch)
 
     assert (why.cause, "SGL_DISAGG_TOKEN differs" in why.detail) == ("mismatch", True)
     assert not prefills[0].rank.uplinks.open
-
-
-@pytest.mark.parametrize(("key", "port"), [(None, 0), ("guess", 0), ("key", 1)])
-def test_a_recompute_is_no_way_around_the_api_key(ranks, key, port):
-    record = ranks.prefills()[0].rank.record
-    proof = key_proof(key, replace(record, port=record.port + port), "link")
-
-    with pytest.raises(DisaggError, match="the same --api-key"):
-        OwnServer("unused", (1, 1), "key").recompute(Recompute(1, b"{}", proof), record, "link")
-
-
-def test_a_recompute_that_fails_ends_the_request_with_its_cause(ranks):
-    (prefill,), (decode,) = ranks.pair()
-    incoming = decode.connect(next(ROOMS), prefill.address)
-    await_status(incoming, Status.WAITING_FOR_INPUT)
-
-    decode.rank.recompute(incoming, b"{}", None)
-
-    assert await_status(incoming, Status.SUCCESS) is Status.FAILED
-    assert incoming.failure.cause == "recompute"
-    assert "belongs to no HTTP server" in incoming.failure.detail

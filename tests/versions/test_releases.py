@@ -2,8 +2,12 @@
 
 import pytest
 
-from tests.e2e.harness import Pair, assert_matches_transformers
+from tests.e2e.harness import Pair, assert_matches_transformers, assert_same
+from tests.e2e.test_recompute import ADMIN_FLAGS, control, paused_in_mid_answer
+from tests.e2e.test_restarts import drain
 from tests.e2e.test_retraction import SHORT_OF_MEMORY, retractions, store_is_empty
+from tests.e2e.test_whole_reply import FLAGS as REPLY_FLAGS
+from tests.e2e.test_whole_reply import differences, reply_to, request_of
 
 pytestmark = pytest.mark.versions
 
@@ -52,6 +56,25 @@ def test_a_full_store_recomputes(cluster, models, env):
     assert_matches_transformers(pair, model, model.prompts(*[5, 20, 30] * 3), 40)
 
     assert retractions(pair.decode, "recomputed") > 0
+
+
+def test_the_whole_reply_a_flush_in_a_pause_and_a_drain(cluster, models, env):
+    model, flags = models("qwen3_moe", tokenizer=True), [*REPLY_FLAGS, *ADMIN_FLAGS]
+    plain, pair = (
+        cluster.start(model, env=env, flags=flags),
+        cluster.pair(model, env=env, flags=flags),
+    )
+    for path, body in map(request_of, range(30)):
+        expected = reply_to(plain.wait(), path, body)
+        assert list(differences(reply_to(pair, path, body), expected)) == [], (path, body)
+
+    with paused_in_mid_answer(pair, model.prompt(9), 30) as future:
+        control(pair.decode, "/flush_cache")
+
+    assert_same(future.result(), model.expected(model.prompt(9), 30))
+    assert pair.decode.post("/sgl_disagg/drain", {}).status_code == 401
+    assert drain(pair.decode.url, "--notice", 0).returncode == 0
+    assert pair.send("/generate", {"text": "Hello", "stream": True})[0].status_code == 503
 
 
 def test_it_pairs_with_the_installed_release_both_ways_round(cluster, models, env):

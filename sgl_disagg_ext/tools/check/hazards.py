@@ -113,11 +113,11 @@ def _unrun_hardware(line: Line, _model: Config) -> Hazards:
 
 
 def _dynamo(line: Line, _model: Config) -> Hazards:
-    if line.command.is_dynamo and line.role == "decode":
+    is_checked = line.command.variables.get("DYN_HEALTH_CHECK_ENABLED", "").lower() in ("1", "true")
+    if line.command.is_dynamo and line.role == "decode" and not is_checked:
         yield (
-            "Under Dynamo, a retracted request fails if it has to be recomputed, as DeepSeek-V4's "
-            "always have, and health checks do not see this backend's faults",
-            "Raise SGL_DISAGG_RETRACTION_STORE_MB, or leave enough KV that none is retracted.",
+            "Without its health check, Dynamo never restarts a decode whose memory is withheld",
+            "Set DYN_HEALTH_CHECK_ENABLED=true on decode.",
         )
 
 

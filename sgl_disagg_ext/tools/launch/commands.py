@@ -52,13 +52,16 @@ def router_flags(backend: str = BACKEND) -> list[str]:
 
 
 def router_command(
-    port: int, prefills: Sequence[tuple[str, int]], decodes: Sequence[str], backend: str = BACKEND
+    port: int,
+    prefills: Sequence[tuple[str, int]],
+    decodes: Sequence[str],
+    flags: Sequence[str] = tuple(router_flags()),
 ) -> list[str]:
     """`prefills` holds each prefill server's URL and bootstrap port; `decodes` holds URLs."""
     command = [sys.executable, *LAUNCH_ROUTER, "--pd-disaggregation"]
     command += ["--host", LOOPBACK, "--port", str(port)]
     command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
-    command += ["--worker-startup-check-interval", "1", *router_flags(backend)]
+    command += ["--worker-startup-check-interval", "1", *flags]
     for url, bootstrap_port in prefills:
         command += ["--prefill", url, str(bootstrap_port)]
     for url in decodes:

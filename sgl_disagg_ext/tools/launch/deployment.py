@@ -125,7 +125,7 @@ class Deployment:
             self._spec.port,
             [(self.prefill.url, self._bootstrap_port)],
             [self.decode.url],
-            self._spec.backend,
+            commands.router_flags(self._spec.backend),
         )
         if api_key := self._spec.flag_value("--api-key"):
             command += ["--api-key", api_key]

@@ -37,9 +37,9 @@ async def choose_flushed(client: Client, console: Console) -> list[str]:
         flags = {url: await ask(client.session, f"{url}/server_info", _Flags) for url in decodes}
     except RequestFailed as error:
         raise DisaggError(
-            "--flush-cache deadlocks a built-in backend's decode with --pp-size above 1, and cannot tell "
-            f"whether there is one: {error}. Name the servers with --prefill and --decode, or "
-            "leave it out: each step starts cold without it"
+            "--flush-cache deadlocks a built-in backend's decode with --pp-size above 1, and "
+            f"cannot tell whether there is one: {error}. Name the servers with --prefill and "
+            "--decode, or leave it out: each step starts cold without it"
         ) from None
     pipelined = [
         url

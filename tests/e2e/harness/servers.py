@@ -231,12 +231,11 @@ class Cluster:
         self.wait(daemon)
         return daemon
 
-    def router(
-        self, prefills, decodes, flags=(), launcher=commands.LAUNCH_ROUTER, backend=commands.BACKEND
-    ):
-        port = free_port()
+    def router(self, prefills, decodes, flags=(), launcher=commands.LAUNCH_ROUTER, settings=None):
+        """`settings` take the place of the flags that `up` gives its router."""
+        port, settings = free_port(), commands.router_flags() if settings is None else settings
         command = commands.router_command(
-            port, [(p.url, p.bootstrap_port) for p in prefills], [d.url for d in decodes], backend
+            port, [(p.url, p.bootstrap_port) for p in prefills], [d.url for d in decodes], settings
         )
         command[1 : 1 + len(commands.LAUNCH_ROUTER)] = launcher
         name = f"router-{len(self._services)}"
