@@ -238,14 +238,21 @@ def test_a_cache_that_cannot_be_flushed_leaves_the_load_unsent():
     ("stages", "named", "flushes"),
     [(2, True, (0, 1, 0)), (2, False, (0, 1, 0)), (1, True, (0, 1, 1)), (1, False, (1, 0, 0))],
 )
-def test_a_flush_never_reaches_a_pipelined_decode(stages, named, flushes):
+def test_a_flush_never_reaches_a_built_in_pipelined_decode(stages, named, flushes):
     with pair(pp_size=2) as (prefill, decode, sides), MockServer("router") as router:
         decode.info |= {"pp_size": stages, "disaggregation_decode_enable_radix_cache": True}
+        decode.info["disaggregation_transfer_backend"] = "mooncake"
         router.workers = [prefill, decode]
         flags = (*SMALL, "--requests", 1, "--flush-cache")
         result = run("loadtest", router.url, *(sides if named else ()), *flags)
     assert (result.exit_code, router.flushes, prefill.flushes, decode.flushes) == (0, *flushes)
     assert ("It keeps its prefix cache" in result.stderr) == (stages > 1)
+
+
+def test_a_flush_reaches_a_pipelined_decode_of_ours():
+    with pair(pp_size=2) as (prefill, decode, sides), MockServer("router") as router:
+        run("loadtest", router.url, *sides, *SMALL, "--requests", 1, "--flush-cache")
+    assert (prefill.flushes, decode.flushes) == (1, 1)
 
 
 @pytest.mark.parametrize(
