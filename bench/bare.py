@@ -93,9 +93,9 @@ class BareRank:
         return HostCopier(allocator)
 
     def start_wire(self, spec: Spec) -> Wire:
-        settings = (
-            spec.settings if spec.settings.is_mapped else replace(spec.settings, transport="tcp")
-        )
+        settings = spec.settings
+        if settings.uses_mooncake:
+            settings = replace(settings, transport="tcp")
         return start_wire(Site(host=spec.host, copier=self.copier, settings=settings))
 
     def metric(self, name: str, **labels: str) -> float:

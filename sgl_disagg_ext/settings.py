@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -22,7 +22,11 @@ PREFIX = "SGL_DISAGG_"
 MIB = 1 << 20
 # The mapped wire's setting, which is also its name on a GPU, and its name in host memory.
 MAPPED, MAPPED_HOST = "mapped", "mapped_host"
+NIXL = "nixl"
 BUILT_IN_NAMES = ("mooncake", "mooncake_tcp")
+# The names of a backend that ask for NIXL: SGLang's own, and ours.
+NIXL_EXT = "nixl_ext"
+NIXL_NAMES = (NIXL, NIXL_EXT)
 # The launcher puts here the name of the backend that ours has replaced, for its ranks' logs.
 REPLACED = "SGLANG_MOONCAKE_EXT_REPLACED"
 _OPTIONAL_FACTS = "adapter|media|weights|weight_version|rope|kv_recipe|kv_scales"
@@ -39,7 +43,7 @@ def default_staging_mb(gpu_bytes: int) -> int:
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Each field is read from the variable `SGL_DISAGG_<FIELD>`; docs/settings.md explains them."""
 
-    transport: Literal["auto", "mooncake", "tcp", "rdma", "mapped"] = "auto"
+    transport: Literal["auto", "mooncake", "tcp", "rdma", "mapped", "nixl"] = "auto"
     path: Literal["auto", "packed", "direct"] = "auto"
     staging_mb: Annotated[int, Meta(ge=8, le=16384)] = 256
     retraction_store_mb: Annotated[float, Meta(ge=0, le=1 << 22)] = 4096
@@ -55,6 +59,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[str, Meta(pattern=rf"^({_OPTIONAL_FACTS})( *, *({_OPTIONAL_FACTS}))*$")] | None
     ) = None
     replace_mooncake: bool = False
+    replace_nixl: bool = False
     slow_seconds: Annotated[float, Meta(ge=0, le=86400)] = 1
     layerwise: bool = False
     layer_step_kb: Annotated[int, Meta(ge=1, le=1 << 22)] | None = None
@@ -94,6 +99,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.transport == MAPPED
 
     @property
+    def uses_mooncake(self) -> bool:
+        return self.transport not in (MAPPED, NIXL)
+
+    @property
     def staging_bytes(self) -> int:
         """What each rank takes from the KV pool's budget."""
         return 0 if self.is_mapped else self.staging_mb * MIB
@@ -124,10 +133,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return range(first, last + 1)
 
 
-def replaces_mooncake(environ: Mapping[str, str] = os.environ) -> bool:
-    """This reads no other setting, because those do not concern the built-in backend."""
-    variable = f"{PREFIX}REPLACE_MOONCAKE"
-    return Settings.from_env({variable: environ.get(variable, "")}).replace_mooncake
+def replaces(backend: str, environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether that name stands for this backend. No setting that does not concern it is read."""
+    if (variable := replacing_variable(backend)) is None:
+        return backend == NIXL_EXT
+    settings = Settings.from_env({variable: environ.get(variable, "")})
+    return settings.replace_mooncake or settings.replace_nixl
+
+
+def replacing_variable(backend: str) -> str | None:
+    if backend in BUILT_IN_NAMES:
+        return f"{PREFIX}REPLACE_MOONCAKE"
+    return f"{PREFIX}REPLACE_NIXL" if backend == NIXL else None
+
+
+def stand_in_for(backend: str, environ: MutableMapping[str, str] = os.environ) -> None:
+    """Notes the name that the user gave, and makes its wire the default."""
+    environ[REPLACED] = backend
+    chosen = environ.get(f"{PREFIX}TRANSPORT", "").strip().lower()
+    if backend in NIXL_NAMES and chosen in ("", "auto"):
+        environ[f"{PREFIX}TRANSPORT"] = NIXL
 
 
 def transport_setting(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -142,9 +167,10 @@ def asks_for_mapped_wire(environ: Mapping[str, str] = os.environ) -> bool:
 
 _EXPECTED = {
     "replace_mooncake": "1 or 0",
+    "replace_nixl": "1 or 0",
     "layerwise": "1 or 0",
     "layer_step_kb": "a whole number of KiB from 1 to 4194304",
-    "transport": "auto, mooncake, tcp, rdma or mapped",
+    "transport": "auto, mooncake, tcp, rdma, mapped or nixl",
     "path": "auto, packed or direct",
     "staging_mb": "a whole number of MiB from 8 to 16384",
     "retraction_store_mb": "a number of MiB, 0 or more",

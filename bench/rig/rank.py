@@ -31,10 +31,10 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.plugin import manager, server_key
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import free_port
+from sgl_disagg_ext.wire.descriptors import Descriptors
 from sgl_disagg_ext.wire.mapped.host_memory import HostSharing
 from sgl_disagg_ext.wire.mapped.shared_tensors import SharedTensors
 from sgl_disagg_ext.wire.mapped.sharing import Export
-from sgl_disagg_ext.wire.mooncake.descriptors import Descriptors
 from sgl_disagg_ext.wire.mooncake.engine import Engine
 from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
 

@@ -3,6 +3,7 @@
 import sys
 
 from sgl_disagg_ext import BACKEND_NAME
+from sgl_disagg_ext.settings import NIXL_EXT
 
 
 def register() -> None:
@@ -10,7 +11,7 @@ def register() -> None:
     from sglang.srt.arg_groups.choices import add_disagg_transfer_backend_choices
 
     # This comes first, so that an untested SGLang accepts the flag and then shows our refusal.
-    add_disagg_transfer_backend_choices([BACKEND_NAME])
+    add_disagg_transfer_backend_choices([BACKEND_NAME, NIXL_EXT])
 
     from sgl_disagg_ext.plugin import arguments
 

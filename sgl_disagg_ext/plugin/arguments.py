@@ -15,14 +15,17 @@ from sgl_disagg_ext.plugin.launch_rules import launch_rules
 from sgl_disagg_ext.plugin.release import TESTED_SGLANG, release, sglang_version
 from sgl_disagg_ext.proofs import new_nonce
 from sgl_disagg_ext.settings import (
-    BUILT_IN_NAMES,
-    REPLACED,
+    NIXL,
+    NIXL_EXT,
     Settings,
-    replaces_mooncake,
+    replaces,
+    stand_in_for,
     transport_setting,
 )
 from sgl_disagg_ext.wire.mooncake.library import force_tcp, load_mooncake
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.nixl.library import load_nixl
+from sgl_disagg_ext.wire.nixl.options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +48,8 @@ def register() -> None:
         register_resolution_hook(release().last_resolution_step)(_when_resolved)
     except Exception as error:
         # SGLang would only log this, and its flags are not parsed yet.
-        named = any(word.rpartition("=")[2] == BACKEND_NAME for word in sys.argv)
-        if named or replaces_mooncake():
+        named = any(word.rpartition("=")[2] in (BACKEND_NAME, NIXL_EXT) for word in sys.argv)
+        if named or replaces("mooncake") or replaces(NIXL):
             raise SystemExit(str(_misfit(error))) from None
 
 
@@ -81,10 +84,10 @@ def _replace_built_in(server_args: Any) -> None:
 
     config = resolving_view(server_args)
     asked = config.disaggregation_transfer_backend
-    if asked in BUILT_IN_NAMES and config.disaggregation_mode != "null" and replaces_mooncake():
+    if (asked == NIXL_EXT or config.disaggregation_mode != "null") and replaces(asked):
         if asked == "mooncake_tcp":
             force_tcp()
-        os.environ[REPLACED] = asked
+        stand_in_for(asked)
         _go_by(server_args, BACKEND_NAME)
 
 
@@ -98,7 +101,7 @@ def _goes_by_listed_name(server_args: Any) -> bool:
         or config.disaggregation_mode == "null"
     ):
         return False
-    return asked == BACKEND_NAME or (asked in BUILT_IN_NAMES and replaces_mooncake())
+    return asked == BACKEND_NAME or replaces(asked)
 
 
 def _go_by(server_args: Any, name: str) -> None:
@@ -125,7 +128,7 @@ def _install_hooks() -> None:
 def _check_launch(server_args: Any, config: Any) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution
 
-    for rule in launch_rules(config, os.environ, load_mooncake):
+    for rule in launch_rules(config, os.environ, load_mooncake, load_nixl):
         rule()
     for name in unsupported.IGNORED_VARIABLES:
         if os.environ.pop(name, None) is not None:
@@ -148,17 +151,21 @@ def _usable_ib_devices(settings: Settings, named: str | None) -> Any:
     """None where the wire needs no adapter."""
     from sglang.srt.arg_groups.validation_hook import validate_ib_devices
 
-    if settings.is_mapped:
+    if named is None or settings.is_mapped:
         return None
-    request = TransportRequest.resolve(settings, named, False)
-    if named is None or request.protocol == TCP:
+    if settings.uses_mooncake:
+        accept_tcp = "SGL_DISAGG_TRANSPORT=tcp"
+        is_unused = TransportRequest.resolve(settings, named, False).protocol == TCP
+    else:
+        accept_tcp, is_unused = "UCX_TLS=tcp,cuda_copy", Options.read(None).asks_for_tcp
+    if is_unused:
         return None
     try:
-        return validate_ib_devices(_inlined(request.ib_devices))
+        return validate_ib_devices(_inlined(named))
     except (OSError, RuntimeError, ValueError) as error:
         raise ConfigError(
             f"--disaggregation-ib-device: {str(error).rstrip('.')}. Fix it, or set "
-            "SGL_DISAGG_TRANSPORT=tcp on both servers to accept TCP."
+            f"{accept_tcp} on both servers to accept TCP."
         ) from None
 
 

@@ -60,7 +60,7 @@ def _class_for(original: Hook, transfer_backend: Any, class_type: Any) -> Any:
 def _keep_pools_reachable(original: Hook, server_args: Any) -> bool:
     """Turns post-capture sizing off where the transport could not register the pools it makes."""
     ours = resolving_view(server_args).disaggregation_transfer_backend == BACKEND_NAME
-    if ours and (Settings.from_env().is_mapped or not moves_virtual_memory(os.environ)):
+    if ours and not (Settings.from_env().uses_mooncake and moves_virtual_memory(os.environ)):
         return False
     return bool(original(server_args))
 

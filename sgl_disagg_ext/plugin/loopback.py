@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from sgl_disagg_ext.addresses import is_loopback
-from sgl_disagg_ext.wire.mooncake.sockets import confine_listeners
+from sgl_disagg_ext.wire.guards.sockets import confine_listeners
 
 logger = logging.getLogger(__name__)
 

@@ -103,7 +103,14 @@ def wire_for(host: str, kv_args: Any, settings: Settings, copier: Copier, cuda: 
     devices = None
     if not settings.is_mapped:
         devices = get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id)
-    site = Site(host=host, copier=copier, settings=settings, cuda=cuda, ib_devices=devices)
+    site = Site(
+        host=host,
+        copier=copier,
+        settings=settings,
+        cuda=cuda,
+        gpu=kv_args.gpu_id,
+        ib_devices=devices,
+    )
     # Mooncake holds the GIL while it starts, so only a watchdog outside Python can end a hang.
     timeout = envs.SGLANG_DISAGGREGATION_ENGINE_INIT_TIMEOUT.get()
     faulthandler.dump_traceback_later(max(timeout, 1), exit=True, file=sys.__stderr__ or 2)

@@ -1,5 +1,6 @@
 """Where this rank stands in its server, and how long it waits, from SGLang's own settings."""
 
+import os
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from sglang.srt.utils.network import get_local_ip_auto
 from sgl_disagg_ext.addresses import bare_host, connectable, join_address, split_address
 from sgl_disagg_ext.layout.geometry import Position
 from sgl_disagg_ext.plugin import server_key
-from sgl_disagg_ext.plugin.launch_rules import peer_timeout
+from sgl_disagg_ext.plugin.launch_rules import asked_transport, peer_timeout
 from sgl_disagg_ext.plugin.release import release
 from sgl_disagg_ext.protocol.topology import Serving
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.mooncake.transport import TCP
 
 
 def own_settings() -> Settings:
@@ -22,7 +23,7 @@ def own_settings() -> Settings:
     settings = Settings.from_env()
     if settings.is_mapped or not str(get_device().device).startswith("cuda"):
         return settings
-    if TransportRequest.resolve(settings, None, False).protocol == TCP:
+    if asked_transport(os.environ) == TCP:
         return settings
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     return Settings.from_env(gpu_bytes=gpu.total_memory)

@@ -77,6 +77,8 @@ IGNORED_VARIABLES = (
     "SGLANG_DISAGGREGATION_QUEUE_SIZE",
     "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT",
     "SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES",
+    "SGLANG_ENABLE_NIXL_KV_PACKING",
+    "SGLANG_NIXL_KV_PACK_BUFFER_SIZE_MB",
 )
 IGNORED_NOTE = f"%s only tunes the built-in backend, so {BACKEND_NAME} ignores it."
 
@@ -84,8 +86,8 @@ IGNORED_NOTE = f"%s only tunes the built-in backend, so {BACKEND_NAME} ignores i
 def refusal(feature: str) -> ConfigError:
     return ConfigError(
         f"{BACKEND_NAME} does not support {feature}",
-        fix="Do without it, or use the built-in --disaggregation-transfer-backend mooncake on "
-        "both servers, without SGL_DISAGG_REPLACE_MOONCAKE.",
+        fix="Do without it, or use the built-in --disaggregation-transfer-backend mooncake or nixl "
+        "on both servers, without SGL_DISAGG_REPLACE_MOONCAKE and SGL_DISAGG_REPLACE_NIXL.",
     )
 
 

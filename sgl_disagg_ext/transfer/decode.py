@@ -96,7 +96,7 @@ class DecodeRank(Reactor):
             regions=node.addresses.regions,
             staging=node.staging,
             transport=node.wire.transport,
-            wire=node.wire.metadata(),
+            wire=node.wire.metadata(link.id),
             probe=self._probes[link],
             server=about.server or node.epoch,
             address=about.address or node.host,

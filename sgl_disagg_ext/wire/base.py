@@ -71,8 +71,8 @@ class Wire(ABC):
         """Raises ConfigError if the wire cannot read them or, with `writable`, let peers write."""
 
     @abstractmethod
-    def metadata(self) -> bytes:
-        """What a peer needs in order to write to the registered regions."""
+    def metadata(self, link: str) -> bytes:
+        """What the link's peer needs in order to write to the registered regions."""
 
     @abstractmethod
     def connect(self, hello: Hello, limits: Limits, origin: str) -> Peer:

@@ -63,6 +63,11 @@ TCP_COSTS = Costs(
     wait_precision=8,
     layer_step_seconds=0.004,
 )
+NIXL_HOST_COSTS = replace(
+    TCP_COSTS,
+    descriptor_seconds=10 * MICROSECOND,
+    chunks=ChunkLimits(0, direct_bytes=32 * MIB, descriptors=2048),
+)
 RDMA_COSTS = Costs(
     descriptor_seconds=1 * MICROSECOND,
     step_seconds=2000 * MICROSECOND,

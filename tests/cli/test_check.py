@@ -143,7 +143,7 @@ def test_a_line_that_cannot_be_read_is_not_a_refusal():
 
 
 @pytest.mark.parametrize("program", ["sglang serve", "python -m dynamo.sglang"])
-@pytest.mark.parametrize("backend", [None, "mooncake_tcp", "nixl", "mooncake_ext"])
+@pytest.mark.parametrize("backend", [None, "mooncake_tcp", "nixl", "mooncake_ext", "nixl_ext"])
 def test_the_printed_change_is_all_that_a_switch_needs(program, backend):
     flag = "--disaggregation-transfer-backend"
     named = f"{flag} {backend}" if backend else ""
@@ -154,10 +154,12 @@ def test_the_printed_change_is_all_that_a_switch_needs(program, backend):
 
     after = verdict_on(words)
     assert (after["verdict"], after["changes"]) == ("accepted", [])
-    if words[-1] == "mooncake_ext":
+    if words[-1].endswith("_ext"):
         assert "dynamo" not in program
+    elif "nixl" in named:
+        assert (words[0], words[-1]) == ("SGL_DISAGG_REPLACE_NIXL=1", "nixl")
     else:
-        assert words[0] == "SGL_DISAGG_REPLACE_MOONCAKE=1" and words[-1] != "nixl"
+        assert words[0] == "SGL_DISAGG_REPLACE_MOONCAKE=1"
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from sgl_disagg_ext.protocol.sender import Sender
 from sgl_disagg_ext.protocol.topology import RankRecord, Sending
 from sgl_disagg_ext.protocol.uplinks import Uplinks
 from sgl_disagg_ext.wire.base import SendersWord
-from sgl_disagg_ext.wire.mooncake.descriptors import descriptors_of
+from sgl_disagg_ext.wire.descriptors import descriptors_of
 
 MIB = 1 << 20
 ROWS = 4096

@@ -10,7 +10,7 @@ from tests.transfer.remote import Remotes
 @pytest.fixture(autouse=True)
 def own_environment():
     """Starting an engine sets Mooncake's variables."""
-    with mock.patch.dict(os.environ, SGLANG_HOST_IP="127.0.0.1"):
+    with mock.patch.dict(os.environ, SGLANG_HOST_IP="127.0.0.1", UCX_TLS="tcp"):
         yield
 
 

@@ -5,17 +5,23 @@ import itertools
 from dataclasses import dataclass
 
 import msgspec
+import pytest
 
 from bench.bare import BareDecode, BarePrefill, Spec, await_status
 from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.settings import Settings
 
 ROOMS = itertools.count(1)
+# Each process that loads NIXL also loads torch, which takes seconds.
+NIXL_PATHS = [pytest.param(x, marks=pytest.mark.matrix) for x in ("nixl-packed", "nixl-direct")]
 
 
 def spec(path="auto", token=None, withhold_limit=0.25, **fields):
-    """The `path` "mapped" stands for the mapped wire, which has only the direct path."""
-    choice = {"transport": path} if path == "mapped" else {"path": path}
+    """`path` may also be "mapped", which has only the direct path, or begin with "nixl-"."""
+    wire, _, path = path.rpartition("-")
+    choice = {"transport": wire or "auto", "path": path}
+    if path == "mapped":
+        choice = {"transport": path}
     settings = Settings(staging_mb=8, token=token, **choice)
     settings = msgspec.structs.replace(settings, withhold_limit=withhold_limit)
     return Spec(**{"settings": settings} | fields)
@@ -61,7 +67,7 @@ class Spy:
 class Spied:
     def start_wire(self, spec):
         wire = super().start_wire(spec)
-        self.spy = None if spec.settings.is_mapped else Spy(wire.engine)
+        self.spy = Spy(wire.engine) if spec.settings.uses_mooncake else None
         return wire
 
 

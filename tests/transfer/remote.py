@@ -72,11 +72,13 @@ class PrefillCommands(Commands, BarePrefill):
             self.rank.send(outgoing, self.computed(room, pages))
 
     def signal_after(self, chunks, number, pid=None):
-        wire = self.node.wire
-        owner, method = (
-            (wire.engine, "deliver") if wire.costs.needs_staging else (self.copier, "push")
-        )
-        self._signal_at(owner, method, chunks, number, pid)
+        self._signal_at(*self._last_step_of_a_write(), chunks, number, pid)
+
+    def _last_step_of_a_write(self):
+        wire, settings = self.node.wire, self.spec.settings
+        if settings.uses_mooncake:
+            return wire.engine, "deliver"
+        return (self.copier, "push") if settings.is_mapped else (wire.agent, "write")
 
     def freeze_with_writes_in_hand(self):
         """It freezes once two writes have passed every check of ours, and Mooncake has neither."""
@@ -171,6 +173,8 @@ class DecodeAtFixedAddresses(DecodeCommands):
 
 
 def _serve(connection, kind, arguments):
+    # On one host, UCX would otherwise copy between the processes, and leave nothing in a socket.
+    os.environ.setdefault("UCX_TLS", "tcp")
     rank = kind(*arguments)
     rank.rooms = {}
     while True:

@@ -42,7 +42,7 @@ class Running:
         self.transfer.assert_arrives()
 
 
-@pytest.mark.parametrize("path", ["packed", "direct", "mapped"])
+@pytest.mark.parametrize("path", ["packed", "direct", "mapped", "nixl-packed", "nixl-direct"])
 def test_finished_layers_land_before_the_pass_ends_and_none_is_sent_twice(ranks, path):
     running = Running(ranks, path)
 
@@ -73,7 +73,7 @@ def test_the_scheduler_does_not_wait_for_an_event_and_nothing_is_read_before_it(
     assert running.prefill.metric("early_bytes_total") == 0
 
 
-@pytest.mark.parametrize("path", ["packed", "direct", "mapped"])
+@pytest.mark.parametrize("path", ["packed", "direct", "mapped", "nixl-packed", "nixl-direct"])
 def test_bytes_from_pages_that_were_swapped_are_replaced(ranks, path):
     running, cached = Running(ranks, path), list(range(300, 260, -1))
     running.forward.layer_begins(LAYERS - 1)

@@ -50,7 +50,7 @@ def test_the_first_tokens_metadata_does_not_travel_through_mooncake(ranks):
         assert not any(rank.first_tokens.ctypes.data in region for region in rank.spy.registered)
 
 
-@pytest.mark.parametrize("path", ["packed", "direct", "mapped"])
+@pytest.mark.parametrize("path", ["packed", "direct", "mapped", "nixl-packed", "nixl-direct"])
 def test_sending_waits_for_sglangs_event(ranks, path):
     prefills, decodes = ranks.pair(path=path)
     event = Gate()

@@ -9,7 +9,7 @@ import pytest
 
 from sgl_disagg_ext.addresses import join_address
 from sgl_disagg_ext.tools.launch.ports import free_port
-from tests.transfer.ranks import spec
+from tests.transfer.ranks import NIXL_PATHS, spec
 from tests.transfer.remote import move
 from tests.waiting import wait_for
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 # 192 MiB: six direct chunks, or 192 packed ones.
 BIG = {"layers": 6, "head_bytes": 8192, "pages": 1024, "limits": {"peer_timeout": 2}}
 PAGES = list(range(1024))
-PATHS = pytest.mark.parametrize("path", ["packed", "direct", "mapped"])
+PATHS = pytest.mark.parametrize("path", ["packed", "direct", "mapped", *NIXL_PATHS])
 # Long enough for whatever a resumed process still had to write.
 AFTERMATH = 1.0
 
@@ -64,13 +64,13 @@ def interrupted(remotes, path, victim, number):
 def next_owner_keeps_its_bytes(remotes, path, frozen, decode):
     """Room 3 comes from another prefill. It takes room 2's pages as soon as decode frees them."""
     healthy = remotes.prefill(spec(path, **BIG))
-    if path != "packed" and not decode.settled(2):
+    if "packed" not in path and not decode.settled(2):
         frozen.resume()
         wait_for(lambda: decode.settled(2))
     decode.delay_scatters()
     decode.receive(3, PAGES, healthy.address())
     healthy.send(3, PAGES)
-    if path == "packed":
+    if "packed" in path:
         # Every slot that room 3 may have now holds its bytes, and waits for a scatter.
         granted = decode.slots_in_use
         wait_for(
@@ -88,9 +88,9 @@ def next_owner_keeps_its_bytes(remotes, path, frozen, decode):
 @PATHS
 def test_a_frozen_prefills_late_writes_reach_nothing(remotes, path):
     prefill, decode = interrupted(remotes, path, "prefill", signal.SIGSTOP)
-    withheld = "slots_withheld" if path == "packed" else "tokens_withheld"
+    withheld = "slots_withheld" if "packed" in path else "tokens_withheld"
     wait_for(lambda: decode.metric(withheld))
-    if path != "packed":
+    if "packed" not in path:
         assert "may still write to them" in wait_for(decode.complaint)
 
     assert next_owner_keeps_its_bytes(remotes, path, prefill, decode)
@@ -124,7 +124,7 @@ def test_a_killed_prefill_frees_what_it_could_have_reached(remotes, path):
     move(3, [remotes.prefill(spec(path, **BIG))], [decode], PAGES, PAGES)
 
 
-@pytest.mark.parametrize("path", ["packed", "direct"])
+@pytest.mark.parametrize("path", ["packed", "direct", *NIXL_PATHS])
 def test_a_frozen_decode_resumes_with_its_pages_safe(remotes, path):
     prefill, decode = interrupted(remotes, path, "decode", signal.SIGSTOP)
     # Prefill has freed the pages that its stalled writes will read.
@@ -159,7 +159,7 @@ def test_prefill_unmaps_a_decode_that_it_has_lost_and_serves_the_next(remotes, n
     wait_for(lambda: prefill.metric("mapped_bytes") > 192 << 20)
 
 
-@pytest.mark.parametrize("path", ["packed", "direct"])
+@pytest.mark.parametrize("path", ["packed", "direct", *NIXL_PATHS])
 def test_prefill_outlives_a_killed_decode(remotes, path):
     prefill, _ = interrupted(remotes, path, "decode", signal.SIGKILL)
 

@@ -13,8 +13,8 @@ from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.ports import free_port
+from sgl_disagg_ext.wire.guards.gates import kept_out_as
 from sgl_disagg_ext.wire.mooncake.engine import Engine
-from sgl_disagg_ext.wire.mooncake.gates import kept_out_as
 from sgl_disagg_ext.wire.mooncake.library import load_mooncake
 from sgl_disagg_ext.wire.mooncake.transport import TransportRequest
 from tests.transfer.ranks import Prefill, begin

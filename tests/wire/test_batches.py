@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.wire.descriptors import Descriptors
 from sgl_disagg_ext.wire.mooncake import batches, sessions
-from sgl_disagg_ext.wire.mooncake.descriptors import Descriptors
 from tests.transfer.ranks import spec
 from tests.waiting import wait_for
 

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.wire.mooncake import gates
-from sgl_disagg_ext.wire.mooncake.claims import Claim
-from sgl_disagg_ext.wire.mooncake.gates import Gate
+from sgl_disagg_ext.wire.guards import gates
+from sgl_disagg_ext.wire.guards.claims import Claim
+from sgl_disagg_ext.wire.guards.gates import Gate
+from sgl_disagg_ext.wire.guards.sockets import listener_on
 from sgl_disagg_ext.wire.mooncake.ports import Ports
 from tests.network import Network
 
@@ -40,7 +41,7 @@ def listener():
 
 
 def gate_of(listener):
-    return Gate("192.0.2.1", listener.getsockname()[1])
+    return Gate("Mooncake", listener_on(listener.getsockname()[1]))
 
 
 def gets_in(listener, source):
@@ -68,7 +69,7 @@ def test_a_thousand_scattered_hosts_get_in_and_their_neighbours_do_not(listener,
     neighbours = {str(ipaddress.ip_address(host) + 1) for host in hosts} - {*hosts}
 
     for host in hosts:
-        gate.admit(host, host)
+        gate.admit(host, [host])
 
     assert all(gets_in(listener, host) for host in hosts)
     assert not any(gets_in(listener, host) for host in [*neighbours, *hosts_of(10 - version, 9)])
@@ -76,8 +77,8 @@ def test_a_thousand_scattered_hosts_get_in_and_their_neighbours_do_not(listener,
 
 def test_a_host_stays_admitted_until_its_last_link_ends(listener):
     gate, (host,) = gate_of(listener), hosts_of(4, 1)
-    gate.admit("first", host)
-    gate.admit("second", host)
+    gate.admit("first", [host])
+    gate.admit("second", [host])
 
     gate.dismiss("first")
     assert gets_in(listener, host)
@@ -94,7 +95,7 @@ def test_a_host_stays_admitted_until_its_last_link_ends(listener):
     ],
 )
 def test_a_network_is_admitted_whole(listener, network, inside, outside):
-    gate_of(listener).admit("link", "172.31.0.1", [ipaddress.ip_network(network)])
+    gate_of(listener).admit("link", ["172.31.0.1"], [ipaddress.ip_network(network)])
 
     assert (gets_in(listener, inside), gets_in(listener, outside)) == (True, False)
 
@@ -105,7 +106,7 @@ def test_one_host_too_many_is_refused_by_name_and_the_rest_stay(listener):
 
     with pytest.raises(ProtocolError, match=r"cannot admit more than \d+ hosts"):
         for host in hosts:
-            gate.admit(host, host)
+            gate.admit(host, [host])
 
     assert (gets_in(listener, hosts[0]), gets_in(listener, host)) == (True, False)
 

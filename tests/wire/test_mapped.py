@@ -32,7 +32,7 @@ class Pair:
         self.source = np.full(4 * ROW, 7, np.uint8)
         wire = MappedWire("here", self.copier, cuda=False)
         wire.register([Region(self.target.ctypes.data, len(self.target))], writable=True)
-        (export,) = msgspec.msgpack.decode(wire.metadata(), type=Pools).exports
+        (export,) = msgspec.msgpack.decode(wire.metadata("link"), type=Pools).exports
         only_ours = Region(
             export.region.address, self.target.ctypes.data + 4 * ROW - export.region.address
         )

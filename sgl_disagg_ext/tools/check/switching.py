@@ -5,22 +5,34 @@ from collections.abc import Iterator
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import unsupported
-from sgl_disagg_ext.settings import BUILT_IN_NAMES, asks_for_mapped_wire, replaces_mooncake
+from sgl_disagg_ext.settings import (
+    BUILT_IN_NAMES,
+    NIXL,
+    NIXL_EXT,
+    asks_for_mapped_wire,
+    replaces,
+    replacing_variable,
+)
 from sgl_disagg_ext.tools.deployments.line import Line
 from sgl_disagg_ext.tools.planning.config import Config
 
 BACKEND_FLAG = "--disaggregation-transfer-backend"
-_REPLACE = {"SGL_DISAGG_REPLACE_MOONCAKE": "1"}
+# Dynamo knows only the built-in name that stands for each of ours.
+_BUILT_IN_FOR = {BACKEND_NAME: "mooncake", NIXL_EXT: NIXL}
 
 
 def switch(line: Line) -> tuple[str | None, dict[str, str]]:
     """The backend to name, unless the line's will do, and the variables to set."""
     named = line.flags.disaggregation_transfer_backend or "mooncake"
     is_known = "disaggregation_transfer_backend" not in line.untold
-    if named not in BUILT_IN_NAMES and not line.command.is_dynamo:
-        return None if named == BACKEND_NAME else BACKEND_NAME, {}
-    backend = None if named in BUILT_IN_NAMES and is_known else "mooncake"
-    return backend, {} if replaces_mooncake(line.environ) else _REPLACE
+    is_replaceable = replacing_variable(named) is not None
+    if not is_replaceable and not line.command.is_dynamo:
+        return None if named in _BUILT_IN_FOR else BACKEND_NAME, {}
+    backend = None if is_replaceable and is_known else _BUILT_IN_FOR.get(named, "mooncake")
+    written = backend or named
+    return backend, {} if replaces(written, line.environ) else {
+        str(replacing_variable(written)): "1"
+    }
 
 
 def changes(line: Line, _model: Config) -> Iterator[tuple[str, str]]:
@@ -28,16 +40,17 @@ def changes(line: Line, _model: Config) -> Iterator[tuple[str, str]]:
     named = line.flags.disaggregation_transfer_backend or "mooncake"
     steps = [f"write {BACKEND_FLAG} {backend}"] if backend else []
     steps += [f"set {name}={value}" for name, value in variables.items()]
-    if steps and named != BACKEND_NAME:
+    if steps and named not in _BUILT_IN_FOR:
         loaded = "the built-in backend" if named in BUILT_IN_NAMES else named
         yield f"This loads {loaded}", f"To switch, {' and '.join(steps)}."
 
 
 def check_name(line: Line) -> None:
-    if line.command.is_dynamo and line.flags.disaggregation_transfer_backend == BACKEND_NAME:
+    named = line.flags.disaggregation_transfer_backend
+    if line.command.is_dynamo and (built_in := _BUILT_IN_FOR.get(named)):
         raise ConfigError(
-            f"Dynamo rejects the name {BACKEND_NAME}",
-            fix=f"Write {BACKEND_FLAG} mooncake, and set SGL_DISAGG_REPLACE_MOONCAKE=1.",
+            f"Dynamo rejects the name {named}",
+            fix=f"Write {BACKEND_FLAG} {built_in}, and set {replacing_variable(built_in)}=1.",
         )
 
 

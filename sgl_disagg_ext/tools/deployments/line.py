@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from sgl_disagg_ext.errors import DisaggError
-from sgl_disagg_ext.settings import PREFIX
+from sgl_disagg_ext.settings import NIXL_NAMES, PREFIX, stand_in_for
 from sgl_disagg_ext.tools.deployments.command import (
     MAX_FILE_BYTES,
     PLACEHOLDER,
@@ -89,6 +89,8 @@ class Line:
         }
         if self.flags.disaggregation_transfer_backend == "mooncake_tcp":
             force_tcp(values)
+        elif self.flags.disaggregation_transfer_backend in NIXL_NAMES:
+            stand_in_for(self.flags.disaggregation_transfer_backend, values)
         return Variables(values)
 
     @property

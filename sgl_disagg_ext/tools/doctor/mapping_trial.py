@@ -21,7 +21,7 @@ def try_mapping(cuda: bool) -> str:
     target = region.address + len(_WORDS)
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
-            other.submit(_write, cuda, wire.metadata(), target).result()
+            other.submit(_write, cuda, wire.metadata("trial"), target).result()
     except (ConnectionError, BrokenProcessPool) as error:
         raise ConfigError(f"Another process could not write to this one: {error}") from None
     if copier.read([(target, len(_WORDS))]) != _WORDS:

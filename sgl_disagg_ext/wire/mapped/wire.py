@@ -51,7 +51,7 @@ class MappedWire(Wire):
         if writable:
             self._exports = self._sharing.export(regions)
 
-    def metadata(self) -> bytes:
+    def metadata(self, link: str) -> bytes:
         return msgspec.msgpack.encode(Pools(self._exports))
 
     def connect(self, hello: Hello, limits: Limits, origin: str) -> Peer:

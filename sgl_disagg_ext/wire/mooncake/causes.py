@@ -129,10 +129,3 @@ def why_unregistered(protocol: str, cuda: bool, environ: Mapping[str, str]) -> s
 def why_unreachable(protocol: str) -> str:
     ports = f"check SGLANG_HOST_IP on decode, and that {PORT_RANGE} are open"
     return f"{_REACHING[protocol]}. Also {ports}" if protocol in _REACHING else ports
-
-
-def why_kept_out(stated: str, seen: str) -> str:
-    return (
-        f"its Mooncake ports keep this host out. They expect it at {stated}, and see it at {seen}. "
-        f"If a NAT lies between the two, add {seen} to SGL_DISAGG_NAT_HOSTS on decode"
-    )

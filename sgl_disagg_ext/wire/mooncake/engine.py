@@ -14,9 +14,9 @@ from sgl_disagg_ext.kernels import cuda_driver
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Network
 from sgl_disagg_ext.wire.costs import costs_of
+from sgl_disagg_ext.wire.descriptors import Descriptors
 from sgl_disagg_ext.wire.mooncake import causes
 from sgl_disagg_ext.wire.mooncake.batches import Batches
-from sgl_disagg_ext.wire.mooncake.descriptors import Descriptors
 from sgl_disagg_ext.wire.mooncake.library import load_mooncake, prepare_environment, tcp_lanes
 from sgl_disagg_ext.wire.mooncake.native import register_for_local_use
 from sgl_disagg_ext.wire.mooncake.ports import Ports

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import Annotated
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -18,6 +18,7 @@ from sgl_disagg_ext.layout.geometry import Name
 from sgl_disagg_ext.protocol.incoming import Downlink
 from sgl_disagg_ext.protocol.withheld import Fence, Hold
 from sgl_disagg_ext.wire.base import InBackground, read_from_peer
+from sgl_disagg_ext.wire.guards.sockets import TcpSocket
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +35,6 @@ class Note(Struct, frozen=True):
     adapters: Names
     # Whether any write to this rank has ever failed.
     has_failed: bool
-
-
-class TcpSocket(NamedTuple):
-    inode: str
-    port: int
-    local: str
-    # Empty for a listener, and after a reset, when unread bytes may still be in the socket.
-    peer: str
-    peer_port: int
-    listening: bool
-    has_backlog: bool
 
 
 @dataclass

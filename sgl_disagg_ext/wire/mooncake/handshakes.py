@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 
 from sgl_disagg_ext.addresses import join_address, split_address
-from sgl_disagg_ext.wire.mooncake.sockets import own_tcp_sockets, shut_down
+from sgl_disagg_ext.wire.guards.sockets import own_tcp_sockets, shut_down
 
 _PATIENCE_SECONDS = 1.0
 

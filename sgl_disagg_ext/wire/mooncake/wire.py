@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Annotated
@@ -21,10 +20,12 @@ from sgl_disagg_ext.protocol.messages import Hello
 from sgl_disagg_ext.protocol.withheld import Fence
 from sgl_disagg_ext.settings import Network
 from sgl_disagg_ext.wire.base import InBackground, Peer, SendersWord, Wire, read_from_peer
+from sgl_disagg_ext.wire.descriptors import descriptors_of
+from sgl_disagg_ext.wire.guards.claims import Claim, await_claim
+from sgl_disagg_ext.wire.guards.gates import kept_out_as, source_towards, why_kept_out
+from sgl_disagg_ext.wire.guards.sockets import OwnConnections
 from sgl_disagg_ext.wire.mooncake import causes
 from sgl_disagg_ext.wire.mooncake.caretaker import Caretaker
-from sgl_disagg_ext.wire.mooncake.claims import Claim
-from sgl_disagg_ext.wire.mooncake.descriptors import descriptors_of
 from sgl_disagg_ext.wire.mooncake.engine import Engine, PendingWrite
 from sgl_disagg_ext.wire.mooncake.fences import (
     CleanRecordFence,
@@ -33,13 +34,10 @@ from sgl_disagg_ext.wire.mooncake.fences import (
     Note,
     QueuePairFence,
 )
-from sgl_disagg_ext.wire.mooncake.gates import kept_out_as, source_towards
-from sgl_disagg_ext.wire.mooncake.sockets import OwnConnections
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
 
 # On RDMA, a write that takes this long may be shaking hands again, in order to be retried.
 _SLOW_WRITE_SECONDS = 0.5
-_CLAIM_NAP_SECONDS = 0.05
 
 
 class Endpoint(Struct, frozen=True):
@@ -71,7 +69,7 @@ class MooncakeWire(Wire):
     def register(self, regions: Sequence[Region], writable: bool) -> None:
         self.engine.register(regions, writable)
 
-    def metadata(self) -> bytes:
+    def metadata(self, link: str) -> bytes:
         engine = self.engine
         return msgspec.msgpack.encode(Endpoint(engine.session, engine.data_port, engine.adapters))
 
@@ -191,18 +189,11 @@ class MooncakePeer(Peer):
     def _take_claim(self) -> None:
         addresses = {join_address(*each) for each in (self._handshake_address, self._data_address)}
         self._claim = Claim(addresses, self._epoch)
-        deadline = time.monotonic() + self._limits.probe_timeout
-        while not self._claim.take():
-            if time.monotonic() > deadline:
-                raise ConnectionError(
-                    "a prefill rank on this host may still write to the process that had its port "
-                    "before. Resume or kill a frozen prefill here, or restart that decode"
-                )
-            time.sleep(_CLAIM_NAP_SECONDS)
+        await_claim(self._claim.take, self._limits.probe_timeout)
 
     def _why_unreachable(self) -> str:
         if seen := kept_out_as(*self._handshake_address):
-            return causes.why_kept_out(source_towards(*self._data_address), seen)
+            return why_kept_out(source_towards(*self._data_address), seen)
         return causes.why_unreachable(self._engine.protocol)
 
     def _end_connections(self, source: int) -> None:

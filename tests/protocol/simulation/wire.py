@@ -1,7 +1,7 @@
 """A model of the wires: connections or queue pairs, and writes that fail and land late."""
 
-from sgl_disagg_ext.wire.mooncake.descriptors import descriptors_of
-from sgl_disagg_ext.wire.mooncake.fences import TcpSocket
+from sgl_disagg_ext.wire.descriptors import descriptors_of
+from sgl_disagg_ext.wire.guards.sockets import TcpSocket
 from tests.protocol.simulation.checks import require
 
 

@@ -1,4 +1,4 @@
-"""Turns copies into Mooncake's descriptors, one for each run of bytes."""
+"""Turns copies into descriptors, one for each run of bytes."""
 
 from collections.abc import Sequence
 from itertools import pairwise

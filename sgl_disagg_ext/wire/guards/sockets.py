@@ -1,4 +1,4 @@
-"""This process's own TCP sockets, Mooncake's among them, which Mooncake does not report.
+"""This process's own TCP sockets, among them those that a wire's library does not report.
 
 psutil reads the kernel's table instead, which drops a socket that was reset with bytes unread.
 """
@@ -7,23 +7,37 @@ import contextlib
 import multiprocessing.connection
 import os
 import socket
+import struct
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Collection, Iterator, Set
+from typing import NamedTuple
 
-from sgl_disagg_ext.addresses import join_address, plain_host
-from sgl_disagg_ext.wire.mooncake.fences import TcpSocket
+from sgl_disagg_ext.addresses import join_address, plain_host, split_address
 
-_SCAN_SECONDS = 0.5
+_SCAN_SECONDS, _NAP_SECONDS = 0.5, 0.002
+# Linux's `tcp_info` as far as `tcpi_bytes_acked`.
+_BYTES_ACKED = struct.Struct("120xQ")
 # With this type Python leaves the blocking mode, which a duplicate shares, as it is.
 _KIND = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 # A peer's kernel answers these probes even if its process is frozen. A host that has rebooted, or
-# that gave the connection up during a partition, answers with a reset, and Mooncake then closes it.
+# that gave the connection up during a partition, answers with a reset, which closes it.
 _PROBING = (
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 3),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
     (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 15_000),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
 )
+
+
+class TcpSocket(NamedTuple):
+    inode: str
+    port: int
+    local: str
+    # Empty for a listener, and after a reset, when unread bytes may still be in the socket.
+    peer: str
+    peer_port: int
+    listening: bool
+    has_backlog: bool
 
 
 def own_tcp_sockets() -> Iterator[TcpSocket]:
@@ -38,12 +52,44 @@ def shut_down(inodes: Set[str]) -> None:
                 copy.shutdown(socket.SHUT_RDWR)
 
 
-def listener_on(port: int) -> socket.socket:
-    """A duplicate, for the caller to close."""
-    for found, copy in _each_socket():
+def listener_on(port: int) -> TcpSocket:
+    for found in own_tcp_sockets():
         if found.listening and found.port == port:
-            return socket.socket(copy.family, _KIND, 0, os.dup(copy.fileno()))
+            return found
     raise OSError(f"this process has no listener on port {port}")
+
+
+def duplicate_of(wanted: TcpSocket) -> socket.socket:
+    """The caller closes it."""
+    for found, copy in _each_socket():
+        if found.inode == wanted.inode:
+            return socket.socket(copy.family, _KIND, 0, os.dup(copy.fileno()))
+    raise OSError(f"the socket on {wanted.local} has closed")
+
+
+def share_port(port: int) -> None:
+    """A second listener can bind a port only if every socket that is on it allows that."""
+    deadline = time.monotonic() + _SCAN_SECONDS
+    while True:
+        is_settled = True
+        for found, copy in _each_socket():
+            if found.port == port:
+                is_settled &= not found.has_backlog
+                copy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if is_settled or time.monotonic() > deadline:
+            return
+        time.sleep(_NAP_SECONDS)
+
+
+def bytes_sent_to(listeners: Collection[tuple[str, int]], own_listeners: Collection[str]) -> int:
+    """Counts the connections to `listeners`, and those that their hosts made to `own_listeners`."""
+    dialed, hosts, total = set(map(_spell, listeners)), {host for host, _ in listeners}, 0
+    for found, copy in _each_socket():
+        was_called = found.local in own_listeners and found.peer
+        if found.peer in dialed or (was_called and split_address(found.peer)[0] in hosts):
+            info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
+            total += _BYTES_ACKED.unpack(info)[0]
+    return total
 
 
 def confine_listeners() -> None:

@@ -1,6 +1,6 @@
 """Keeps a write that was meant for one decode process from the next one on the same port.
 
-Mooncake reconnects by itself, and a frozen rank may resume at any point of a write. So nothing that
+A library connects by itself, and a frozen rank may resume at any point of a write. So nothing that
 the writer checks is enough. Instead, the new process admits a host only once a rank there holds a
 claim on its port, and no rank can get one while any rank of its host holds a claim for another
 process. A rank keeps its claim for as long as it has a write, whether it is frozen or not.
@@ -12,12 +12,14 @@ same addresses has that file, even in another container, and the kernel ends a d
 import fcntl
 import os
 import struct
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 
 import xxhash
 
 # A lock's offset has 63 bits: 40 for the port, 2 for a part, and 21 bits of the process's epoch.
 _PORT_BITS, _PARTS, _PART_BITS = 40, 3, 21
+_NAP_SECONDS = 0.05
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -57,6 +59,17 @@ class Claim:
     def _call(self, command: int, kind: int, span: range) -> int:
         lock = _FLOCK.pack(kind, os.SEEK_SET, span.start, len(span), 0)
         return int(_FLOCK.unpack(fcntl.fcntl(self._file, command, lock))[0])
+
+
+def await_claim(take: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not take():
+        if time.monotonic() > deadline:
+            raise ConnectionError(
+                "a prefill rank on this host may still write to the process that had its port "
+                "before. Resume or kill a frozen prefill here, or restart that decode"
+            )
+        time.sleep(_NAP_SECONDS)
 
 
 def _bytes_of(address: str, epoch: str) -> Iterator[tuple[range, int]]:

@@ -1,4 +1,4 @@
-"""Keeps strangers from Mooncake's ports, which listen on every address and ask for no password.
+"""Keeps strangers from the ports of Mooncake and UCX, which ask for no password.
 
 We open a second listener on each port, and have the kernel give it every connection from a host
 that is not admitted. It tells the caller why, and hangs up. None of this needs any privilege.
@@ -14,19 +14,23 @@ import struct
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from sgl_disagg_ext.addresses import is_loopback, plain_host
+from sgl_disagg_ext.addresses import plain_host
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.settings import Network
-from sgl_disagg_ext.wire.mooncake.sockets import (
+from sgl_disagg_ext.wire.guards.claims import Claim
+from sgl_disagg_ext.wire.guards.sockets import (
+    TcpSocket,
     confine,
+    duplicate_of,
     inode_of,
-    listener_on,
+    own_tcp_sockets,
+    share_port,
     shut_down,
     sockets_on,
 )
-from sgl_disagg_ext.wire.mooncake.sorting import Address, Sorter
+from sgl_disagg_ext.wire.guards.sorting import Address, Sorter
 
 logger = logging.getLogger(__name__)
 
@@ -39,41 +43,52 @@ _NAP_SECONDS = 0.01
 
 
 class Gate:
-    """Stands before one port until the process exits. Raises OSError if it cannot.
+    """Stands before one port of `library`. Raises OSError if it cannot.
 
-    `host` is the rank's own address.
+    With `is_local`, other hosts find the port closed. With `calls_itself`, the connections that
+    this process has already made to it are kept.
     """
 
-    def __init__(self, host: str, port: int) -> None:
-        self._port, self._sorter = port, Sorter()
+    def __init__(
+        self,
+        library: str,
+        listener: TcpSocket,
+        *,
+        is_local: bool = False,
+        calls_itself: bool = False,
+    ) -> None:
+        self._library, self._port, self._sorter = library, listener.port, Sorter()
+        self._calls_itself, self._is_closed = calls_itself, False
         self._admitted: dict[object, list[Address | Network]] = {}
         self._counts: Counter[Address | Network] = Counter()
         self._lock = threading.Lock()
-        with listener_on(port) as theirs:
+        if calls_itself:
+            share_port(self._port)
+        with duplicate_of(listener) as theirs:
             self._ours = listen_beside(theirs)
-            # Other hosts then find the port closed.
             with contextlib.suppress(OSError):
-                for listener in (self._ours, theirs) if is_loopback(host) else ():
-                    confine(listener)
+                for each in (self._ours, theirs) if is_local else ():
+                    confine(each)
         self.inode = inode_of(self._ours)
         self._expel_early_callers()
         threading.Thread(target=self._turn_away, name="sgl-disagg-gate", daemon=True).start()
 
-    def admit(self, holder: object, host: str, networks: Sequence[Network] = ()) -> None:
+    def admit(self, holder: object, hosts: Iterable[str], networks: Sequence[Network] = ()) -> None:
         """Each stays admitted until all who have admitted it have been dismissed."""
         try:
-            address = ipaddress.ip_address(plain_host(host).partition("%")[0])
-        except ValueError:
-            raise ProtocolError(f"the peer's wire gives {host!r} as its address") from None
+            addresses = [ipaddress.ip_address(plain_host(x).partition("%")[0]) for x in hosts]
+        except ValueError as error:
+            raise ProtocolError(f"the peer's wire gives a bad address: {error}") from None
         with self._lock:
-            self._admitted[holder] = sources = [address, *networks]
+            sources: list[Address | Network] = [*addresses, *networks]
+            earlier = Counter(self._admitted.get(holder, ()))
             try:
-                self._change_to(self._counts + Counter(sources))
+                self._change_to(self._counts - earlier + Counter(sources))
+                self._admitted[holder] = sources
             except OSError as error:
-                del self._admitted[holder]
                 raise ProtocolError(
-                    f"Mooncake's port {self._port} cannot admit more than {len(self._counts)} "
-                    f"hosts ({error.strerror}); see net.core.optmem_max"
+                    f"{self._library}'s port {self._port} cannot admit more than "
+                    f"{len(self._counts)} hosts ({error.strerror}); see net.core.optmem_max"
                 ) from None
 
     def dismiss(self, holder: object) -> None:
@@ -81,26 +96,33 @@ class Gate:
         with self._lock:
             self._change_to(self._counts - Counter(self._admitted.pop(holder, ())))
 
+    def close(self) -> None:
+        """The library must have closed its own listener, which would otherwise get every caller."""
+        with self._lock, contextlib.suppress(OSError):
+            self._is_closed = True
+            self._ours.shutdown(socket.SHUT_RDWR)
+
     def _change_to(self, counts: Counter[Address | Network]) -> None:
-        if len(counts) != len(self._counts):
+        if counts.keys() != self._counts.keys() and not self._is_closed:
             hosts = [each for each in counts if isinstance(each, Address)]
             networks = [each for each in counts if isinstance(each, Network)]
             _install(self._ours, self._sorter.compile(hosts, networks))
         self._counts = counts
 
     def _expel_early_callers(self) -> None:
-        """Ends the connections that Mooncake took before the gate stood."""
+        """Ends the connections that the library took before the gate stood."""
         deadline = time.monotonic() + _ASKING_SECONDS
         while True:
             found = sockets_on(self._port, but=self.inode)
-            shut_down({each.inode for each in found if not each.listening})
+            own = {each.local for each in own_tcp_sockets()} if self._calls_itself else set()
+            shut_down({x.inode for x in found if not x.listening and x.peer not in own})
             if not any(each.has_backlog for each in found) or time.monotonic() > deadline:
                 return
             time.sleep(_NAP_SECONDS)
 
     def _turn_away(self) -> None:
         next_warning = 0.0
-        while True:
+        while not self._is_closed:
             try:
                 caller, (host, *_) = self._ours.accept()
             except OSError:
@@ -110,8 +132,9 @@ class Gate:
                 caller.send(_NOTICE.format(plain_host(host)).encode(), socket.MSG_DONTWAIT)
             if (now := time.monotonic()) >= next_warning:
                 next_warning = now + _SECONDS_BETWEEN_WARNINGS
-                text = "Kept %s from Mooncake's port %d, because it has no link to this rank."
-                logger.warning(text, plain_host(host), self._port)
+                text = "Kept %s from %s's port %d, because it has no link to this rank."
+                logger.warning(text, plain_host(host), self._library, self._port)
+        self._ours.close()
 
 
 def listen_beside(theirs: socket.socket) -> socket.socket:
@@ -152,10 +175,35 @@ def kept_out_as(host: str, port: int) -> str | None:
         contextlib.suppress(OSError),
         socket.create_connection((host, port), _ASKING_SECONDS) as gate,
     ):
-        # Mooncake itself would wait for us to speak.
+        # The library itself would wait for us to speak.
         with contextlib.suppress(OSError):
             gate.shutdown(socket.SHUT_WR)
         notice = gate.recv(256).decode(errors="replace")
         if said := re.fullmatch(_NOTICE.format(r"([\w.:%]+)"), notice):
             return said[1]
     return None
+
+
+def kernel_can_guard(library: str) -> bool:
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as trial:
+            listen_beside(trial).close()
+        with contextlib.closing(Claim(["trial"], "")) as claim:
+            claim.take()
+    except OSError as error:
+        logger.warning(
+            "This kernel cannot guard %s's ports (%s). Any host that reaches them can read "
+            "and write decode's KV cache, and a frozen prefill's write can reach a decode that "
+            "restarts on the same port. Firewall them, or set SGL_DISAGG_TRANSPORT=mapped.",
+            library,
+            error,
+        )
+        return False
+    return True
+
+
+def why_kept_out(stated: str, seen: str) -> str:
+    return (
+        f"its data ports keep this host out. They expect it at {stated}, and see it at {seen}. "
+        f"If a NAT lies between the two, add {seen} to SGL_DISAGG_NAT_HOSTS on decode"
+    )

@@ -1,0 +1,1 @@
+"""The wire that writes through NIXL, on its UCX back end."""
