@@ -50,6 +50,7 @@ lint: $(INSTALLED)
 
 bench: setup
 	$(BIN)/python -m bench.transfer $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m bench.nixl)
 
 bench-gpu: $(DEVICE_SETUP)
 	$(DEVICE_PYTHON) -m bench.gpu --device $(DEVICE) $(ARGS)

@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -30,11 +30,14 @@ WARM_UP_REQUESTS = 12
 # The threads that a burst of writes adds have retired after this long.
 SPARE_THREAD_SECONDS = 35
 FAULTS = ("restart", "freeze", "partition", "abort")
+# Both hosts are on one machine, where UCX would otherwise copy past the partitions.
+WIRES = {"mooncake": {}, "nixl": {"SGL_DISAGG_TRANSPORT": "nixl", "UCX_TLS": "tcp"}}
 
 
 def main(
     minutes: Annotated[float, typer.Option(min=0.1)] = 20,
     seed: Annotated[int, typer.Option()] = 0,
+    wire: Literal["mooncake", "nixl"] = "mooncake",
 ) -> None:
     """Two prefills and two decodes of a hybrid model, with a router between their two hosts.
 
@@ -45,7 +48,8 @@ def main(
     zygotes, network = Zygotes(base_environment(), folder / "zygote.log"), Network("ipv4")
     try:
         with Cluster(zygotes, folder) as cluster:
-            problems = Chaos(cluster, network, Models(folder)("qwen3_5"), seed).run(minutes * 60)
+            chaos = Chaos(cluster, network, Models(folder)("qwen3_5"), seed, WIRES[wire])
+            problems = chaos.run(minutes * 60)
     finally:
         network.close()
         zygotes.close()
@@ -56,7 +60,9 @@ def main(
 class Chaos:
     """The first server of each side is never restarted, so that a leak there adds up."""
 
-    def __init__(self, cluster: Cluster, network: Network, model: Any, seed: int) -> None:
+    def __init__(
+        self, cluster: Cluster, network: Network, model: Any, seed: int, wire: dict[str, str]
+    ) -> None:
         self._network, self._rng = network, random.Random(seed)
         self._prompts = model.prompts(5, 20, 40, 70, 150)
         self._expected = [model.expected(prompt, NEW_TOKENS) for prompt in self._prompts]
@@ -66,14 +72,18 @@ class Chaos:
 
         def start(role: str, tp: int, path: str) -> Any:
             side = network.sides[role]
-            env = side["env"] | {
-                "SGL_DISAGG_PATH": path,
-                # With steps this small, only the shortest prompts go in one piece.
-                "SGL_DISAGG_LAYERWISE": 1,
-                "SGL_DISAGG_LAYER_STEP_KB": 4,
-                "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": TIMEOUT_SECONDS,
-                "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": TIMEOUT_SECONDS,
-            }
+            env = (
+                side["env"]
+                | wire
+                | {
+                    "SGL_DISAGG_PATH": path,
+                    # With steps this small, only the shortest prompts go in one piece.
+                    "SGL_DISAGG_LAYERWISE": 1,
+                    "SGL_DISAGG_LAYER_STEP_KB": 4,
+                    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": TIMEOUT_SECONDS,
+                    "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": TIMEOUT_SECONDS,
+                }
+            )
             return cluster.start(model, role, tp=tp, host=side["host"], env=env)
 
         self._prefills = [start("prefill", 1, "direct"), start("prefill", 2, "direct")]

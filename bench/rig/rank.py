@@ -19,6 +19,7 @@ from sglang.srt.runtime_context import SpawnRanks, get_context, get_parallel, pu
 from bench.bare import metric_of
 from bench.rig import staging
 from bench.rig.driver import PER_LAYER
+from bench.rig.nixl import tame_built_in_nixl
 from bench.rig.oracle import Oracle
 from bench.rig.pools import Pools
 from bench.rig.shapes import Request, Shape
@@ -111,6 +112,8 @@ class Rank:
         )
         if backend == BACKEND_NAME:
             manager.adopt_scheduler(self.scheduler)
+        elif backend == "nixl":
+            tame_built_in_nixl(self._pools.device)
         else:
             shared_engine._mooncake_transfer_engine = None
             shared_engine.init_mooncake_transfer_engine(self._host, self._gpu, self._ib_device)
@@ -282,6 +285,12 @@ class Rank:
         for each in running:
             each.result()
         return {"began": began, "ended": time.monotonic()}
+
+    def idle_share(self, seconds: float) -> float:
+        """The share of a core that all this process's threads use while it sleeps."""
+        before = time.process_time()
+        time.sleep(seconds)
+        return (time.process_time() - before) / seconds
 
     def clock(self) -> float:
         return time.monotonic()

@@ -203,8 +203,10 @@ def rig(tmp_path_factory):
 def assert_every_byte_arrives(rig, shape, tp_sizes, page_sizes, requests):
     longest = max(request.tokens for request in requests)
     with Servers(rig, shape, tp_sizes, page_sizes, longest) as servers:
-        for path, variable in (("packed", "PATH"), ("direct", "PATH"), ("mapped", "TRANSPORT")):
-            servers.start(Contender(path, env={f"SGL_DISAGG_{variable}": path}, checksum=True))
+        for path in ("packed", "direct", "mapped", "nixl"):
+            variable = "PATH" if path in ("packed", "direct") else "TRANSPORT"
+            env = {f"SGL_DISAGG_{variable}": path, "UCX_TLS": "tcp"}
+            servers.start(Contender(path, env=env, checksum=True))
             for request in requests:
                 needed = servers.assign(request)
                 before = sum(call(servers.prefill, "bytes_counted", name=path))

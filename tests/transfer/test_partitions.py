@@ -9,7 +9,7 @@ import pytest
 
 from tests.e2e.harness.zygote_main import enter_namespace
 from tests.network import Network
-from tests.transfer.ranks import ROOMS, spec
+from tests.transfer.ranks import NIXL_PATHS, ROOMS, spec
 from tests.transfer.remote import DecodeCommands, PrefillCommands, Remote, move
 from tests.waiting import wait_for
 
@@ -56,7 +56,7 @@ class Hosts(Network):
         super().close()
 
 
-@pytest.fixture(params=["packed", pytest.param("direct", marks=pytest.mark.matrix)])
+@pytest.fixture(params=["packed", pytest.param("direct", marks=pytest.mark.matrix), *NIXL_PATHS])
 def hosts(request):
     hosts = Hosts(request.param)
     yield hosts

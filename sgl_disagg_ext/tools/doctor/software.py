@@ -12,7 +12,7 @@ from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin.release import check_sglang, installed_version
 from sgl_disagg_ext.tools.doctor.check import Check, failed, passed, refused, skipped, warned
 from sgl_disagg_ext.tools.doctor.host import Host
-from sgl_disagg_ext.tools.doctor.system import NOT_FOR_MAPPED, uses_mapped_wire
+from sgl_disagg_ext.tools.doctor.system import NOT_FOR_MAPPED, uses_mapped_wire, uses_nixl
 from sgl_disagg_ext.wire.mooncake.library import load_mooncake
 
 PLUGIN = "Plugin and hooks"
@@ -63,6 +63,8 @@ def check_plugin(host: Host) -> Check:
 def check_mooncake(host: Host) -> Check:
     if uses_mapped_wire(host):
         return passed("Mooncake", NOT_FOR_MAPPED)
+    if uses_nixl(host) and not host.environ.get("SGLANG_MOONCAKE_CUSTOM_MEM_POOL"):
+        return passed("Mooncake", "not needed, as NIXL is chosen")
     versions = {name: installed_version(name) for name in (*_CUDA_BUILDS, _HOST_BUILD)}
     builds = {name: version for name, version in versions.items() if version}
     found = " and ".join(f"{name} {version}" for name, version in builds.items())

@@ -3,7 +3,7 @@
 from itertools import islice
 
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.settings import MIB, Settings
+from sgl_disagg_ext.settings import MIB, NIXL, Settings
 from sgl_disagg_ext.tools.doctor.check import Check, failed, passed, refused, skipped, warned
 from sgl_disagg_ext.tools.doctor.host import Host
 from sgl_disagg_ext.tools.launch.ports import is_free
@@ -15,6 +15,7 @@ from sgl_disagg_ext.wire.mooncake.library import (
     check_environment,
 )
 from sgl_disagg_ext.wire.mooncake.transport import TCP, TransportRequest
+from sgl_disagg_ext.wire.nixl.options import Options
 
 NOT_FOR_MAPPED = "not needed, as the mapped wire is chosen"
 
@@ -37,11 +38,19 @@ def uses_mapped_wire(host: Host) -> bool:
         return False
 
 
+def uses_nixl(host: Host) -> bool:
+    try:
+        return read_settings(host).transport == NIXL
+    except ConfigError:
+        return False
+
+
 def check_settings(host: Host) -> Check:
     try:
         settings = read_settings(host)
         if not settings.is_mapped:
             _transport(host)
+        if settings.uses_mooncake:
             check_environment(host.environ)
     except ConfigError as error:
         return refused("Settings", error, "Correct the variable, or unset it.")
@@ -70,6 +79,9 @@ def check_rdma(host: Host, protocol: str | None = None) -> Check:
     down = ", ".join(f"{port} is {state}" for port, state in ports.items() if state != "ACTIVE")
     if not active:
         fix = "Check the cable and the subnet manager" if ports else "Load the adapter's driver"
+        if uses_nixl(host):
+            detail = f"{down or 'none found'}, so NIXL has only NVLink and TCP"
+            return warned(name, detail, f"{fix}, unless NVLink joins all the servers.")
         if request.needs_fabric:
             detail = f"{down or 'none found'}, and {request.needs_fabric}"
             return failed(name, detail, f"{fix}, {_ACCEPT_TCP}.")
@@ -110,7 +122,9 @@ def check_ports(host: Host) -> Check:
     except ConfigError:
         return skipped(name, "needs valid settings")
     ranks, needs, data_ports = max(host.gpus, 1), [], "no data ports"
-    if not uses_mapped_wire(host):
+    if uses_nixl(host):
+        data_ports = f"data on {host.environ.get('UCX_TCP_PORT_RANGE', 'any port')}"
+    elif not uses_mapped_wire(host):
         bounds = [host.environ.get(variable, str(port)) for variable, port in PORT_BOUNDS.items()]
         if not all(map(accepts_port_bound, bounds)) or int(bounds[0]) > int(bounds[1]):
             return failed(
@@ -147,6 +161,9 @@ def check_open_files(host: Host) -> Check:
 
 
 def _transport(host: Host) -> TransportRequest:
+    if uses_nixl(host):
+        asks_for_tcp = Options.read(None, host.environ).asks_for_tcp
+        return TransportRequest(protocol=TCP if asks_for_tcp else NIXL)
     return TransportRequest.resolve(read_settings(host), None, host.gpus > 0, host.environ)
 
 

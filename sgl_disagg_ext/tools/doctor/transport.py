@@ -1,7 +1,7 @@
 """Checks of the transport that a server really gets here, and of its way to GPU memory."""
 
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.settings import MAPPED, MAPPED_HOST
+from sgl_disagg_ext.settings import MAPPED, MAPPED_HOST, NIXL
 from sgl_disagg_ext.tools.doctor.check import Check, passed, refused, skipped
 from sgl_disagg_ext.tools.doctor.host import Host
 from sgl_disagg_ext.tools.doctor.probe import probe_protocol
@@ -23,6 +23,8 @@ def check_transport(host: Host) -> tuple[Check, str | None]:
     if protocol in _MAPPED_MEMORY:
         detail = f"the mapped wire wrote into another process's {_MAPPED_MEMORY[protocol]}"
         return passed(TRANSPORT, detail), protocol
+    if protocol == NIXL:
+        return passed(TRANSPORT, "NIXL starts on UCX, which chooses a way for each peer"), protocol
     return passed(TRANSPORT, f"Mooncake uses {_TITLES.get(protocol, protocol.upper())}"), protocol
 
 
@@ -32,6 +34,8 @@ def check_gpu_memory(host: Host, protocol: str | None) -> Check:
         return passed(name, "there is no GPU")
     if protocol is None:
         return skipped(name, "needs a transport")
+    if protocol == NIXL:
+        return passed(name, "each link is refused if UCX falls back to TCP unasked")
     if protocol == MAPPED:
         obstacle = export_obstacle(host.environ)
     else:

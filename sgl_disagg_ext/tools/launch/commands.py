@@ -10,6 +10,7 @@ from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 Role = Literal["prefill", "decode"]
 
 BACKEND = "mooncake_ext"
+_OURS = (BACKEND, "nixl_ext")
 LAUNCH_SERVER = ("-m", "sglang.launch_server")
 LAUNCH_ROUTER = ("-m", "smg", "launch")
 # The same server, with its ranks forked from one import of SGLang. Part of the CPU platform.
@@ -33,7 +34,7 @@ def role_flags(role: Role, backend: str, bootstrap_port: int) -> list[str]:
 
 def cpu_role_flags(role: Role, backend: str) -> list[str]:
     """By default, the built-in backends' decode server pins host memory through CUDA."""
-    if role == "decode" and backend != BACKEND:
+    if role == "decode" and backend not in _OURS:
         return ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
     return []
 
@@ -43,7 +44,7 @@ def router_flags(backend: str = BACKEND) -> list[str]:
 
     Its circuit breaker is off, because it blames both servers of a failed request.
     """
-    path = ROUTING_HEALTH_PATH if backend == BACKEND else "/health"
+    path = ROUTING_HEALTH_PATH if backend in _OURS else "/health"
     return [
         *(f"--health-check-endpoint={path}", "--health-check-interval-secs=1"),
         *("--health-check-timeout-secs=3", "--health-failure-threshold=2"),
