@@ -6,6 +6,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 from tests.e2e.harness.zygote_main import NAMESPACE, enter_namespace
+from tests.waiting import wait_for
 
 # The prefix of each side's network, and its length.
 FAMILIES = {"ipv4": ("10.231.{}.", 24), "ipv6": ("fd31:{}::", 64)}
@@ -80,4 +81,7 @@ class Network:
         for enter, commands in (([], here), (["nsenter", f"--net={namespace}"], there)):
             script = "\n".join(commands)
             subprocess.run([*enter, "ip", "-batch", "-"], input=script, text=True, check=True)
+        # The kernel takes up to a second to call an interface running, and UCX skips it until then.
+        show = ["nsenter", f"--net={namespace}", "ip", "link", "show", "eth0"]
+        wait_for(lambda: b"state UP" in subprocess.check_output(show))
         return {"host": f"{prefix}2", "env": {NAMESPACE: namespace}}

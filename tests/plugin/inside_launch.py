@@ -153,6 +153,32 @@ def test_nothing_else_is_replaced(launch, backend, value):
     assert config.disaggregation_transfer_backend == backend
 
 
+@pytest.mark.parametrize(("chosen", "wire"), [("", "nixl"), ("auto", "nixl"), ("mapped", "mapped")])
+@pytest.mark.parametrize(("backend", "replace"), [("nixl_ext", "0"), ("nixl", "1")])
+def test_nixls_names_choose_its_wire_unless_mapped_is_asked_for(
+    launch, backend, replace, chosen, wire
+):
+    env = {"SGL_DISAGG_TRANSPORT": chosen, "MC_INTRANODE_NVLINK": "1"}
+
+    config = launch("", backend, SGL_DISAGG_REPLACE_NIXL=replace, **env)
+
+    assert config.disaggregation_transfer_backend == "mooncake_ext"
+    assert Settings.from_env().transport == wire
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("SGL_DISAGG_TRANSPORT", "tcp", "asks for NIXL, and SGL_DISAGG_TRANSPORT for Mooncake"),
+        ("SGLANG_DISAGGREGATION_NIXL_BACKEND", "LIBFABRIC", "'LIBFABRIC' is not supported"),
+        ("SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS", '{"a": 1}', "not a JSON object of strings"),
+    ],
+)
+def test_what_nixl_cannot_honour_is_refused_by_name(launch, variable, value, cause):
+    with pytest.raises(ConfigError, match=cause):
+        launch("", "nixl_ext", **{"SGL_DISAGG_TRANSPORT": ""} | {variable: value})
+
+
 def test_a_model_whose_pool_we_lack_is_refused_before_its_weights_load(launch):
     config = attention_config(2, 4, 32, indexer_n_heads=4)
     (launch.folder / "config.json").write_text(json.dumps(config))

@@ -45,8 +45,8 @@ def refusal_at_start_up(role, side):
         if value is not False and flag not in DROPPED:
             flag = f"--{RENAMED.get(flag, flag)}"
             words += [flag] if value is True else [flag, str(value)]
-    words += ["--disaggregation-transfer-backend", "mooncake_ext"]
-    with mock.patch.dict(os.environ, side["env"]):
+    switch = {"SGL_DISAGG_REPLACE_MOONCAKE": "1", "SGL_DISAGG_REPLACE_NIXL": "1"}
+    with mock.patch.dict(os.environ, side["env"] | switch):
         os.environ.pop("SGL_DISAGG_TRANSPORT", None)
         os.environ.pop("MC_FORCE_TCP", None)
         try:
@@ -80,6 +80,18 @@ def test_check_and_start_up_refuse_the_same_servers_for_the_same_reasons(verdict
         ("refused", "MNNVL"): 9,
         ("refused", "--mamba-radix-cache-strategy"): 2,
     }
+
+
+def test_nixls_recipes_need_only_one_variable(verdicts):
+    flag = "disaggregation-transfer-backend"
+    on_nixl = [
+        verdict for recipe, verdict in verdicts if recipe["decode"]["flags"].get(flag) == "nixl"
+    ]
+
+    remedies = {change.remedy for verdict in on_nixl for change in verdict.changes}
+
+    assert remedies == {"To switch, set SGL_DISAGG_REPLACE_NIXL=1."}
+    assert Counter(verdict.verdict for verdict in on_nixl) == {"accepted": 196, "refused": 2}
 
 
 def test_check_names_each_heartbeat_limit_that_a_rank_would_wait_days_for(verdicts, monkeypatch):

@@ -1,6 +1,7 @@
 """Bare ranks on the guest's two adapters, and the cable between those."""
 
 import contextlib
+import ctypes
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.wire.mooncake import segment
+from sgl_disagg_ext.wire.nixl.library import load_nixl
 from sgl_disagg_ext.wire.registry import Site, start_wire
 from tests.transfer.ranks import ROOMS, spec
 from tests.transfer.remote import DecodeAtFixedAddresses, PrefillCommands, Remote
@@ -25,6 +27,12 @@ import_module("prometheus_client")
 import_module("sgl_disagg_ext.wire.mooncake.wire")
 
 
+def load_nixl_for_soft_roce():
+    """Its wheel's own libibverbs knows only Mellanox adapters, so the system's must come first."""
+    ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_GLOBAL)
+    load_nixl()
+
+
 class OnAdapter:
     def remote_keys(self):
         """What a peer would need in order to read or write this rank's memory."""
@@ -34,6 +42,8 @@ class OnAdapter:
     def __init__(self, adapter, environment, *arguments):
         # Each of Mooncake's workers spins while a write is outstanding.
         os.environ.update(SGL_DISAGG_TRANSPORT="rdma", MC_WORKERS_PER_CTX="1", **environment)
+        if arguments[0].settings.transport == "nixl":
+            os.environ.update(SGL_DISAGG_TRANSPORT="nixl", UCX_TLS="rc_v,ud_v")
         self._adapter = adapter
         super().__init__(*arguments)
 
@@ -52,11 +62,15 @@ class Decode(OnAdapter, DecodeAtFixedAddresses):
 
     def skip_the_fence(self):
         self.rank.receiver.withheld.fence._disconnect = lambda adapters: None
+        if self.spec.settings.transport == "nixl":
+            self.node.wire.agent.destroy = lambda: None
 
 
 class Ranks:
     def __init__(self, path):
         self._path, self._started = path, []
+        if "nixl" in path:
+            load_nixl_for_soft_roce()
 
     def prefill(self, address=None, **fields):
         return self._start(Prefill, "rxe0", {}, fields, address)

@@ -1,4 +1,4 @@
-"""Both paths and their faults on real Mooncake and real verbs. `make test-rdma` runs these."""
+"""Both paths and their faults on real Mooncake, NIXL and verbs. `make test-rdma` runs these."""
 
 import subprocess
 import time
@@ -12,7 +12,9 @@ from tests.transfer.remote import move
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.rdma
-both_paths = pytest.mark.parametrize("ranks", ["packed", "direct"], indirect=True)
+both_paths = pytest.mark.parametrize(
+    "ranks", ["packed", "direct", "nixl-packed", "nixl-direct"], indirect=True
+)
 
 
 @pytest.fixture
@@ -36,7 +38,8 @@ def test_the_right_bytes_cross_the_cable_at_unequal_tp(ranks):
     move(next(ROOMS), prefills, [decode], pages, pages[::-1])
 
     assert fabric.received_bytes("end1") - before >= decode.metric("bytes_total") == 128 * 4096
-    assert (bool(first.remote_keys()), bool(decode.remote_keys())) == (False, True)
+    if first.spec().settings.uses_mooncake:
+        assert (bool(first.remote_keys()), bool(decode.remote_keys())) == (False, True)
 
 
 @both_paths
@@ -53,6 +56,7 @@ def test_a_frozen_prefills_targets_are_withheld_and_come_back(ranks):
     assert attempt(prefill, decode) is None
 
 
+@pytest.mark.parametrize("ranks", ["direct", "nixl-direct"], indirect=True)
 @pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "control"])
 def test_packets_that_outlive_their_prefill_do_not_land(ranks, fenced):
     prefill, decode = ranks.prefill(), ranks.decode()
@@ -60,7 +64,7 @@ def test_packets_that_outlive_their_prefill_do_not_land(ranks, fenced):
         decode.skip_the_fence()
     room = stop_before_a_write(prefill, decode)
 
-    with impaired_cable("delay", "6s", "limit", "10000"):
+    with impaired_cable("delay", "12s", "limit", "10000"):
         prefill.resume()
         wait_for(lambda: fabric.packets_held() > 8)
         prefill.kill()

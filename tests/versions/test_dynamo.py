@@ -24,7 +24,7 @@ from tests.waiting import wait_for
 
 pytestmark = pytest.mark.versions
 
-DYNAMO, ITS_SGLANG = "1.6.1", "0.5.21"
+DYNAMO, ITS_SGLANG, ITS_NIXL = "1.6.1", "0.5.21", "1.5.0"
 PACKAGES = (f"ai-dynamo=={DYNAMO}", f"ai-dynamo-runtime=={DYNAMO}", "redis<9")
 ON_LOOPBACK = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
 TOKEN = {"SGL_DISAGG_TOKEN": "a-secret-of-the-test"}
@@ -133,6 +133,25 @@ def test_a_request_gives_the_references_text(graph):
     graph.assert_matches_transformers(graph.model.prompts(40), 8)
 
     assert all("in place of mooncake" in graph.services[x].log() for x in ("prefill", "decode"))
+
+
+def test_a_recipes_unchanged_nixl_flag_loads_this_backend(new_graph, install):
+    with ExitStack() as running:
+        graph = new_graph(running)
+        pinned = install(f"nixl-{ITS_NIXL}", f"nixl=={ITS_NIXL}", f"nixl-cu13=={ITS_NIXL}")
+        paths = os.pathsep.join([pinned, graph.environment["PYTHONPATH"]])
+        env = {"SGL_DISAGG_REPLACE_NIXL": "1", "SGL_DISAGG_TRANSPORT": "", "PYTHONPATH": paths}
+        for role, tp_size in (("prefill", 1), ("decode", 2)):
+            graph.start_worker(role, tp_size, ["--disaggregation-transfer-backend", "nixl"], env)
+        graph.start_frontend()
+
+        graph.assert_matches_transformers(graph.model.prompts(40), 8)
+
+        for worker in (graph.services[role] for role in ("prefill", "decode")):
+            assert "transport nixl" in worker.log() and "in place of nixl" in worker.log()
+        family = psutil.Process().children(recursive=True)
+        loaded = {x.path for each in family for x in each.memory_maps() if "libnixl.so" in x.path}
+        assert loaded and all(path.startswith(pinned) for path in loaded)
 
 
 def test_a_retracted_request_that_the_store_cannot_hold_is_recomputed(graph):

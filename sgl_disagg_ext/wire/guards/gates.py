@@ -62,10 +62,8 @@ class Gate:
         self._admitted: dict[object, list[Address | Network]] = {}
         self._counts: Counter[Address | Network] = Counter()
         self._lock = threading.Lock()
-        if calls_itself:
-            share_port(self._port)
         with duplicate_of(listener) as theirs:
-            self._ours = listen_beside(theirs)
+            self._ours = self._listen_beside(theirs)
             with contextlib.suppress(OSError):
                 for each in (self._ours, theirs) if is_local else ():
                     confine(each)
@@ -101,6 +99,16 @@ class Gate:
         with self._lock, contextlib.suppress(OSError):
             self._is_closed = True
             self._ours.shutdown(socket.SHUT_RDWR)
+
+    def _listen_beside(self, theirs: socket.socket) -> socket.socket:
+        deadline = time.monotonic() + _ASKING_SECONDS
+        # A connection that the library has yet to accept is in the way, and cannot be reached.
+        while self._calls_itself and time.monotonic() < deadline:
+            share_port(self._port)
+            with contextlib.suppress(OSError):
+                return listen_beside(theirs)
+            time.sleep(_NAP_SECONDS)
+        return listen_beside(theirs)
 
     def _change_to(self, counts: Counter[Address | Network]) -> None:
         if counts.keys() != self._counts.keys() and not self._is_closed:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from sgl_disagg_ext.addresses import join_address, plain_host, split_address
 
-_SCAN_SECONDS, _NAP_SECONDS = 0.5, 0.002
+_SCAN_SECONDS = 0.5
 # Linux's `tcp_info` as far as `tcpi_bytes_acked`.
 _BYTES_ACKED = struct.Struct("120xQ")
 # With this type Python leaves the blocking mode, which a duplicate shares, as it is.
@@ -69,16 +69,9 @@ def duplicate_of(wanted: TcpSocket) -> socket.socket:
 
 def share_port(port: int) -> None:
     """A second listener can bind a port only if every socket that is on it allows that."""
-    deadline = time.monotonic() + _SCAN_SECONDS
-    while True:
-        is_settled = True
-        for found, copy in _each_socket():
-            if found.port == port:
-                is_settled &= not found.has_backlog
-                copy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if is_settled or time.monotonic() > deadline:
-            return
-        time.sleep(_NAP_SECONDS)
+    for found, copy in _each_socket():
+        if found.port == port:
+            copy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 def bytes_sent_to(listeners: Collection[tuple[str, int]], own_listeners: Collection[str]) -> int:
