@@ -49,11 +49,10 @@ lint: $(INSTALLED)
 	MYPYPATH=deploy/cpu $(BIN)/mypy -p sgl_disagg_ext -p sgl_disagg_cpu
 
 bench: setup
-	$(BIN)/python -m bench.transfer $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m bench.nixl)
+	$(BIN)/python -m bench.transfer $(ARGS)$(if $(ARGS),,; status=$$?; $(BIN)/python -m bench.nixl && exit $$status)
 
 bench-gpu: $(DEVICE_SETUP)
-	$(DEVICE_PYTHON) -m bench.gpu --device $(DEVICE) $(ARGS)
+	$(DEVICE_PYTHON) -m bench.gpu --device $(DEVICE) $(ARGS)$(if $(ARGS),,; status=$$?; $(DEVICE_PYTHON) -m bench.nixl --device $(DEVICE) && exit $$status)
 
 gpu-kit: setup
 	$(BIN)/python scripts/gpu-kit/build.py $(ARGS)

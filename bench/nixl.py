@@ -22,15 +22,17 @@ BUILT_IN = (
         "no pool", "nixl", {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": '{"num_threads":"0"}'}
     ),
 )
-FLOORS = {
-    Series(DENSE, 1, 1, 64, False, (128, 2048)): 1,
-    Series(DENSE, 1, 1, 64, True, (128, 2048)): 1,
-    Series(MLA, 1, 1, 64, True, (128, 2048)): 1,
-    Series(DENSE, 1, 1, 1, True, (1024,)): 3,
-    Series(DENSE, 1, 4, 1, True, (512,)): 3,
-    Series(DENSE, 4, 1, 64, True, (512,)): 3,
-    Series(HYBRID, 4, 1, 64, True, (2048,)): 3,
-}
+EQUAL_FLOOR, SLICED_FLOOR = 1, 3
+CASES = (
+    Series(DENSE, 1, 1, 64, False, (128, 2048)),
+    Series(DENSE, 1, 1, 64, True, (128, 2048)),
+    Series(MLA, 1, 1, 64, True, (128, 2048)),
+    Series(DENSE, 1, 1, 1, True, (1024,)),
+    Series(DENSE, 1, 4, 1, True, (512,)),
+    Series(DENSE, 4, 1, 64, True, (512,)),
+    Series(HYBRID, 4, 1, 64, True, (2048,)),
+)
+UCX_TRANSPORTS = {"cpu": "tcp", "cuda": "tcp,cuda_copy,cuda_ipc"}
 IDLE_SECONDS, MOST_IDLE_SHARE = 2, 0.03
 
 
@@ -38,17 +40,16 @@ def main(
     only: Annotated[str, typer.Option(help="Only cases with all these words in their name.")] = "",
     rounds: Annotated[int, typer.Option(min=1)] = 9,
     device: Literal["cpu", "cuda"] = "cpu",
-    ucx_tls: Annotated[str, typer.Option(help="UCX_TLS, for both backends.")] = "tcp",
 ) -> None:
     """The backends take turns on the same processes and pools, and every byte is checked.
 
     Exits with 1 if a floor is missed.
     """
-    env = {"UCX_TLS": ucx_tls, "UCX_NET_DEVICES": "lo"}
+    env = {"UCX_TLS": UCX_TRANSPORTS[device], "UCX_NET_DEVICES": "lo"}
     with tempfile.NamedTemporaryFile(prefix="bench-ranks-", suffix=".log", delete=False) as log:
         stderr.print(f"Importing SGLang. The ranks log to {log.name}")
         with Rig(log, device=device, env=env) as rig:
-            rows = [row for x in matching(list(FLOORS), only) for row in _measure(rig, x, rounds)]
+            rows = [row for x in matching(CASES, only) for row in _measure(rig, x, rounds)]
     headings = ["Case", "Tokens", "Built-in", "Ours", "Ratio", "Floor", "Idle: ours", "All", "Met"]
     print_table("NIXL", headings, rows)
     if missed := [f"{row[0]} at {row[1]} tokens" for row in rows if row[-1] == "no"]:
@@ -70,7 +71,7 @@ def _measure(rig: Rig, series: Series, rounds: int) -> Iterator[list[object]]:
             servers.assign(Request(tokens=tokens, shuffled=series.shuffled))
             times = [[_time(servers, x) for x in (OURS, *BUILT_IN)] for _ in range(rounds + 1)]
             ours, *rivals = map(statistics.median, zip(*times[1:], strict=True))
-            ratio, floor = min(rivals) / ours, FLOORS[series]
+            ratio, floor = min(rivals) / ours, SLICED_FLOOR if series.built_in_cap else EQUAL_FLOOR
             shown = f"{min(rivals) * 1e3:.1f} ms", f"{ours * 1e3:.1f} ms", f"{ratio:.2f}×"
             met = "yes" if ratio >= floor and idle[0] < MOST_IDLE_SHARE else "no"
             row = [series.name, tokens, *shown, f"{floor}×", *(f"{x:.1%}" for x in idle), met]

@@ -29,10 +29,15 @@ AUX_ROW = 2
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+class _Req(Namespace):
+    """Unlike its base, it allows the weak reference that a sender keeps."""
+
+
 class StandIn:
     """Plays the scheduler and, being handed to their methods, both of its queues."""
 
     rust_server = draft_kv_ring = corrector_context = kv_checksum_computer = None
+    batch_result_processor = None
     enable_hisparse = enable_staging = corrector_on_wire = False
     pp_rank = 0
 
@@ -138,8 +143,11 @@ class StandIn:
         return Namespace(reqs=[req], forward_mode=Namespace(is_extend=lambda: True))
 
     def _req(self, request: Request, sender: Any = None, prefix: int = 0) -> Any:
-        return Namespace(
+        return _Req(
             rid="rig",
+            return_logprob=False,
+            return_hidden_states=False,
+            return_routed_experts=False,
             time_stats=Namespace(trace_ctx=TraceNullContext()),
             bootstrap_host="rig",
             bootstrap_room=1,

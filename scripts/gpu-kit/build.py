@@ -27,6 +27,12 @@ _UNUSED = (
     "sglang/srt/rust_extensions/_server.*.so",
     "zstandard/_cffi*.so",
 )
+_NIXL_ROOTS = (
+    "nixl_cu13/*.so",
+    "nixl_cu13.libs/nixl/libplugin_UCX.so",
+    ".nixl_cu13.*/plugins/libplugin_UCX.so",
+    "nixl_cu13.libs/ucx/libuc[mt]_cuda.so*",
+)
 _LARGE_FILE_BYTES = 256 << 10
 # The machine's own copies of these must be used.
 _ON_THE_MACHINE = re.compile(
@@ -94,6 +100,16 @@ def keep_what_the_engine_links(work: Path, more_libraries: Path) -> None:
             path.unlink()
 
 
+def keep_what_nixl_links(site: Path) -> None:
+    """Drops its back ends for storage, and UCX's for adapters, which one GPU does not need."""
+    roots = [path for pattern in _NIXL_ROOTS for path in site.glob(pattern)]
+    found = re.findall(r"=> (/\S+)", output_of("ldd", *roots))
+    linked = {*roots, *(Path(location).resolve() for location in found)}
+    for path in [*site.glob("nixl*/**/*"), *site.glob(".nixl*/**/*")]:
+        if ".so" in path.name and path not in linked:
+            path.unlink()
+
+
 def compress(work: Path) -> None:
     ARCHIVE.parent.mkdir(exist_ok=True)
     packer = "--use-compress-program=xz --threads=0 --x86 --lzma2=preset=6"
@@ -121,6 +137,7 @@ def main() -> None:
             unpack_wheels(work, options.python, options.mooncake)
             declare_checkout(work / "site")
             keep_what_the_engine_links(work, unpack_system_packages(work))
+            keep_what_nixl_links(work / "site")
             compress(work)
         except metadata.PackageNotFoundError as error:
             sys.exit(f"{error}. Run: make gpu-kit")

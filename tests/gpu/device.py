@@ -12,10 +12,15 @@ if DEVICE not in ("cuda", "cpu"):
 ON_GPU = DEVICE == "cuda"
 # The variables that select each transport. The mapped wire is the default for CUDA IPC.
 WIRES = {"nvlink": CUDA_IPC, "tcp": TCP, "mapped": {"MC_INTRANODE_NVLINK": "1"}}
+WIRES["nixl"] = {
+    "SGL_DISAGG_TRANSPORT": "nixl",
+    "UCX_TLS": "tcp,cuda_copy,cuda_ipc" if ON_GPU else "tcp",
+}
 # What a rank then calls its transport.
 TRANSPORTS = {
     "nvlink": "nvlink_intra",
     "tcp": "tcp",
+    "nixl": "nixl",
     "mapped": "mapped" if ON_GPU else "mapped_host",
 }
 

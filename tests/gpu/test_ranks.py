@@ -50,7 +50,7 @@ def rig(tmp_path_factory):
         yield rig
 
 
-@pytest.mark.parametrize("wire", [pytest.param("nvlink", marks=needs_gpu), "tcp", "mapped"])
+@pytest.mark.parametrize("wire", [pytest.param("nvlink", marks=needs_gpu), "tcp", "mapped", "nixl"])
 @pytest.mark.parametrize(("shape", "tp_sizes", "page_sizes"), CASES.values(), ids=CASES)
 def test_every_byte_arrives_once_and_no_other(rig, shape, tp_sizes, page_sizes, wire):
     """Starting a rank takes long, so one set of them runs every setting."""

@@ -28,6 +28,7 @@ PAIRS = {
     "llama-P1D2-mapped": ("llama", 1, 2, "mapped", [CHECKSUM], {}),
     "qwen3_5-P1D1-mapped": ("qwen3_5", 1, 1, "mapped", [], METADATA_ON_GPU),
     "nemotron_h-P2D1-mapped": ("nemotron_h", 2, 1, "mapped", [], {}),
+    "qwen3_5-P1D2-nixl": ("qwen3_5", 1, 2, "nixl", [CHECKSUM], {}),
     "gemma3-P1D1-mapped": ("gemma3", 1, 1, "mapped", ["--page-size", 8], {}),
 }
 

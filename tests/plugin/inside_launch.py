@@ -69,6 +69,7 @@ def launch(tmp_path):
         with mock.patch.dict(os.environ, environment):
             server_args = prepare_server_args(words)
             server_args.resolve_once()
+            resolve.environ = dict(os.environ)
         return resolving_view(server_args)
 
     line = ["--model-path", str(tmp_path), "--disaggregation-mode", "decode"]
@@ -96,7 +97,7 @@ def test_every_refusal_has_a_case():
 
 @pytest.mark.parametrize("flags", REFUSED_FLAGS)
 def test_an_unsupported_flag_is_refused_by_name(launch, flags):
-    with pytest.raises(ConfigError, match=f"{flags.split()[0]}.*transfer-backend mooncake on both"):
+    with pytest.raises(ConfigError, match=f"{flags.split()[0]}.*transfer-backend mooncake or nixl"):
         launch(flags)
     assert flags.split()[0] in launch.check(flags).refusals[0].problem
 
@@ -163,7 +164,7 @@ def test_nixls_names_choose_its_wire_unless_mapped_is_asked_for(
     config = launch("", backend, SGL_DISAGG_REPLACE_NIXL=replace, **env)
 
     assert config.disaggregation_transfer_backend == "mooncake_ext"
-    assert Settings.from_env().transport == wire
+    assert Settings.from_env(launch.environ).transport == wire
 
 
 @pytest.mark.parametrize(
