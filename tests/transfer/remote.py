@@ -242,5 +242,6 @@ def move(room, prefills, decodes, source, target):
         prefill.post("send", room, source)
     for prefill in prefills:
         prefill.reply()
-    assert [rank.outcome(room) for rank in prefills + decodes] == [None] * len(prefills + decodes)
+    failures = [rank.outcome(room) for rank in prefills + decodes]
+    assert not any(failures), failures
     assert all(decode.holds(room, target) for decode in decodes)

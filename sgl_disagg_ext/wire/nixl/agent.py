@@ -1,8 +1,11 @@
 """One NIXL agent: a UCX context with its own connections, keys and ports."""
 
+import atexit
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
+from weakref import WeakSet
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -12,7 +15,7 @@ from sgl_disagg_ext.layout.geometry import Name
 from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.settings import Network
 from sgl_disagg_ext.wire.descriptors import Descriptors
-from sgl_disagg_ext.wire.guards.sockets import own_tcp_sockets
+from sgl_disagg_ext.wire.guards.sockets import own_tcp_sockets, shut_down
 from sgl_disagg_ext.wire.nixl.library import load_nixl
 from sgl_disagg_ext.wire.nixl.options import Options
 from sgl_disagg_ext.wire.nixl.ports import Ports
@@ -21,6 +24,7 @@ from sgl_disagg_ext.wire.nixl.ports import Ports
 _PROGRESS_MICROSECONDS = 10_000
 # An agent's listeners are told from another's by when they appeared.
 _STARTING = threading.Lock()
+_AGENTS: "WeakSet[Agent]" = WeakSet()
 
 Addresses = Annotated[tuple[Name, ...], Meta(max_length=256)]
 
@@ -73,6 +77,7 @@ class Agent:
         # Another thread may have opened a port meanwhile. UCX's are in its address.
         address = self._native.getLocalMD()
         self.ports = Ports([x for x in new if x.port.to_bytes(2, "big") in address], nat)
+        _AGENTS.add(self)
 
     def register(self, regions: Sequence[Region]) -> None:
         listed = [(each.address, each.size, self._gpu or 0, "") for each in regions]
@@ -94,15 +99,20 @@ class Agent:
 
     def remove(self, remote: Endpoint) -> None:
         """Its writes must have ended. They would go on, and nobody could see them end."""
-        self._native.invalidateRemoteMD(remote.name)
+        # After some errors, NIXL has already forgotten it.
+        with contextlib.suppress(self._nixl.nixlNotFoundError):
+            self._native.invalidateRemoteMD(remote.name)
+        # UCX keeps them open for as long as both processes live, and makes new ones each time.
+        shut_down({x.inode for x in own_tcp_sockets() if x.peer in remote.listeners})
 
     def write(self, remote: Endpoint, descriptors: Descriptors) -> Write:
         """The write starts at its first `query`."""
-        nixl, native, handle = self._nixl, self._native, 0
+        nixl, handle = self._nixl, 0
 
         def poll() -> bool:
             nonlocal handle
-            status, look = None, native.getXferStatus
+            native, status = self._native, None
+            look = native.getXferStatus
             if not handle:
                 sources = self._listed(descriptors.sources, descriptors.lengths, self._gpu)
                 targets = self._listed(descriptors.targets, descriptors.lengths, remote.gpu)
@@ -118,7 +128,7 @@ class Agent:
         return Write(poll)
 
     def destroy(self) -> None:
-        """Ends its connections and voids its keys. It must not have made any write itself."""
+        """Ends its connections and voids its keys. Its own writes then fail."""
         self._native = None
         self.ports.close()
 
@@ -129,3 +139,10 @@ class Agent:
         rows = np.empty((len(addresses), 3), dtype=np.uint64)
         rows[:, 0], rows[:, 1], rows[:, 2] = addresses, lengths, gpu or 0
         return self._nixl.nixlXferDList(self._kind(gpu), rows)
+
+
+@atexit.register
+def _stop_progress_threads() -> None:
+    """One that still runs while the libraries are unloaded crashes the process."""
+    for agent in list(_AGENTS):
+        agent.destroy()

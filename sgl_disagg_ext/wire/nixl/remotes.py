@@ -62,7 +62,5 @@ class Remotes:
 
     def _remove(self, remote: Remote) -> None:
         if remote.is_added:
-            # After some errors, NIXL has already forgotten it.
-            with contextlib.suppress(Exception):
-                self._agent.remove(remote.endpoint)
+            self._agent.remove(remote.endpoint)
         remote.is_added = remote.is_broken = False
