@@ -66,6 +66,7 @@ TCP_COSTS = Costs(
 NIXL_HOST_COSTS = replace(
     TCP_COSTS,
     descriptor_seconds=10 * MICROSECOND,
+    seconds_per_mib=300 * MICROSECOND,
     chunks=ChunkLimits(0, direct_bytes=32 * MIB, descriptors=2048),
 )
 RDMA_COSTS = Costs(

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -69,6 +71,29 @@ def test_sides_on_different_wires_refuse_each_other_by_name(ranks, other):
     (why,) = begin(ranks.prefills(path="nixl-direct"), ranks.decodes(path=other)).outcomes()
 
     assert "the transport differs: prefill has nixl, decode has" in why.detail
+
+
+def test_a_process_that_has_started_it_exits_cleanly():
+    script = "from tests.transfer.ranks import *\n"
+    script += "begin(*Ranks().pair(path='nixl-direct')).assert_arrives()"
+
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+def test_a_link_that_is_lost_and_made_again_leaves_no_connection(remotes):
+    quick = spec("nixl-direct", limits={"peer_timeout": 1})
+    prefill, decode, counts = remotes.prefill(quick), remotes.decode(quick), []
+
+    for room in range(1, 4):
+        move(room, [prefill], [decode], FEW, FEW)
+        ports = listeners(decode)
+        counts.append(sum(x.raddr in ports for x in prefill.process.net_connections("tcp")))
+        decode.process.suspend()
+        wait_for(lambda: not prefill.metric("peers"))
+        decode.resume()
+        wait_for(lambda: not decode.metric("peers"))
+
+    assert counts == [1, 1, 1]
 
 
 class InNamespace:

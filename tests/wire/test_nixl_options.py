@@ -16,7 +16,7 @@ def test_the_operators_parameters_are_passed_on_beside_ours():
 
     assert Options.read(None, environ).parameters == {
         "num_workers": "2",
-        "engine_config": "TCP_CONN_NB=y,MAX_RMA_RAILS=4",
+        "engine_config": "TCP_CONN_NB=y,USE_MT_MUTEX=y,MAX_RMA_RAILS=4",
     }
 
 

@@ -1,11 +1,10 @@
 """One NIXL agent: a UCX context with its own connections, keys and ports."""
 
-import atexit
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
-from weakref import WeakSet
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -22,9 +21,9 @@ from sgl_disagg_ext.wire.nixl.ports import Ports
 
 # UCX wakes the progress thread when it has work, so this is only the longest that it sleeps.
 _PROGRESS_MICROSECONDS = 10_000
+_SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS, _WAIT_PRECISION = 0.00005, 0.02, 64
 # An agent's listeners are told from another's by when they appeared.
 _STARTING = threading.Lock()
-_AGENTS: "WeakSet[Agent]" = WeakSet()
 
 Addresses = Annotated[tuple[Name, ...], Meta(max_length=256)]
 
@@ -41,18 +40,21 @@ class Endpoint(Struct, frozen=True):
 
 
 class Write:
-    """NIXL cancels nothing, so `query` must be called until it is true."""
+    """NIXL cancels nothing, so the caller must `wait` for its end."""
 
     def __init__(self, poll: Callable[[], bool]) -> None:
-        self._poll, self._has_ended = poll, False
+        self._poll = poll
         self.error: Exception | None = None
 
-    def query(self) -> bool:
+    def wait(self) -> None:
+        """NIXL has no call that blocks, and each look needs the GIL, so looks grow rarer."""
+        began = time.monotonic()
         try:
-            self._has_ended = self._has_ended or self._poll()
+            while not self._poll():
+                late = (time.monotonic() - began) / _WAIT_PRECISION
+                time.sleep(min(_SHORTEST_NAP_SECONDS + late, _LONGEST_NAP_SECONDS))
         except Exception as error:  # NIXL's errors have no base class of their own.
-            self._has_ended, self.error = True, error.with_traceback(None)
-        return self._has_ended
+            self.error = error.with_traceback(None)
 
 
 class Agent:
@@ -77,7 +79,6 @@ class Agent:
         # Another thread may have opened a port meanwhile. UCX's are in its address.
         address = self._native.getLocalMD()
         self.ports = Ports([x for x in new if x.port.to_bytes(2, "big") in address], nat)
-        _AGENTS.add(self)
 
     def register(self, regions: Sequence[Region]) -> None:
         listed = [(each.address, each.size, self._gpu or 0, "") for each in regions]
@@ -106,7 +107,7 @@ class Agent:
         shut_down({x.inode for x in own_tcp_sockets() if x.peer in remote.listeners})
 
     def write(self, remote: Endpoint, descriptors: Descriptors) -> Write:
-        """The write starts at its first `query`."""
+        """The write starts when it is waited for."""
         nixl, handle = self._nixl, 0
 
         def poll() -> bool:
@@ -128,7 +129,7 @@ class Agent:
         return Write(poll)
 
     def destroy(self) -> None:
-        """Ends its connections and voids its keys. Its own writes then fail."""
+        """Ends its connections and voids its keys. It must have no write of its own."""
         self._native = None
         self.ports.close()
 
@@ -139,10 +140,3 @@ class Agent:
         rows = np.empty((len(addresses), 3), dtype=np.uint64)
         rows[:, 0], rows[:, 1], rows[:, 2] = addresses, lengths, gpu or 0
         return self._nixl.nixlXferDList(self._kind(gpu), rows)
-
-
-@atexit.register
-def _stop_progress_threads() -> None:
-    """One that still runs while the libraries are unloaded crashes the process."""
-    for agent in list(_AGENTS):
-        agent.destroy()

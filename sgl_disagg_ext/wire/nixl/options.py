@@ -13,8 +13,9 @@ logger = logging.getLogger(__name__)
 
 BACKEND = "SGLANG_DISAGGREGATION_NIXL_BACKEND"
 PARAMETERS = f"{BACKEND}_PARAMS"
-# Otherwise, connecting to a silent host stalls the writes to all the others.
-_UCX_SETTINGS = "TCP_CONN_NB=y"
+# Without the first, connecting to a silent host stalls the writes to all the others. Without the
+# second, the threads that wait for writes spin on UCX's lock.
+_UCX_SETTINGS = "TCP_CONN_NB=y,USE_MT_MUTEX=y"
 # With these alone, UCX has no way to another process but TCP.
 _BESIDE_TCP = {"self", "cuda_copy", "gdr_copy"}
 

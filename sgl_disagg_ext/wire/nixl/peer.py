@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from sgl_disagg_ext.kernels.copier import Copier, block_until
+from sgl_disagg_ext.kernels.copier import Copier
 from sgl_disagg_ext.layout.pieces import Copy
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Hello
 from sgl_disagg_ext.wire.base import Peer, read_from_peer
@@ -127,7 +127,7 @@ class NixlPeer(Peer):
 
     def _deliver(self, target: Target, descriptors: Descriptors) -> None:
         with self._remotes.writing(target.remote):
-            block_until(write := self._agent.write(target.remote.endpoint, descriptors))
+            (write := self._agent.write(target.remote.endpoint, descriptors)).wait()
             target.remote.is_broken |= write.error is not None
         if write.error is not None:
             # Over NVLink, its earlier copies may still be in UCX's streams.
