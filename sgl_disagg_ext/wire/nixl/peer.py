@@ -2,8 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -90,9 +89,9 @@ class NixlPeer(Peer):
                 if self._link in move.admitted:
                     self._current = newest
             kept = self._current, newest
-            if left := [x for x in self._targets if x not in kept and not x.users]:
-                self._targets = [x for x in self._targets if x not in left]
-                _in_a_thread(lambda: [target.close() for target in left])
+            for left in [x for x in self._targets if x not in kept and not x.users]:
+                self._targets.remove(left)
+                threading.Thread(target=left.close, name="sgl-disagg-leave", daemon=True).start()
             return self._position()
 
     def close(self) -> None:
@@ -159,7 +158,3 @@ class NixlPeer(Peer):
 
 class _OverTcp(ConnectionError):
     pass
-
-
-def _in_a_thread(work: Callable[[], Any]) -> None:
-    threading.Thread(target=work, name="sgl-disagg-leave", daemon=True).start()
