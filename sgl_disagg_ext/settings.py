@@ -165,6 +165,10 @@ def asks_for_mapped_wire(environ: Mapping[str, str] = os.environ) -> bool:
     return transport_setting(environ).is_mapped
 
 
+def asks_for_nixl(environ: Mapping[str, str] = os.environ) -> bool:
+    return transport_setting(environ).transport == NIXL
+
+
 _EXPECTED = {
     "replace_mooncake": "1 or 0",
     "replace_nixl": "1 or 0",

@@ -19,7 +19,7 @@ from sgl_disagg_ext.cli.output import (
     stdout,
 )
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.settings import asks_for_mapped_wire, default_staging_mb
+from sgl_disagg_ext.settings import asks_for_mapped_wire, asks_for_nixl, default_staging_mb
 from sgl_disagg_ext.tools.planning.wishes import GIB, MAX_TP, Server, Wishes
 from sgl_disagg_ext.tools.workload.options import option
 
@@ -176,6 +176,7 @@ def plan(
         output_len=output_len,
         mem_fraction_static=mem_fraction_static,
         staging_mb=0 if asks_for_mapped_wire() else staging_mb,
+        on_nixl=asks_for_nixl(),
         weights_gib=weights,
         model_path=model_path,
         dtype=dtype.value if dtype else None,

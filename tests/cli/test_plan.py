@@ -48,6 +48,20 @@ def test_the_mapped_wire_gives_the_stagings_memory_to_the_pools(tmp_path, monkey
         assert mapped[role]["pools"]["kv_tokens"] > usual[role]["pools"]["kv_tokens"]
 
 
+@pytest.mark.parametrize("in_the_line", [False, True])
+def test_a_new_command_stays_on_nixl(tmp_path, monkeypatch, in_the_line):
+    words = ["--model-path", LLAMA.save(tmp_path)]
+    if in_the_line:
+        words += ["--disaggregation-transfer-backend", "nixl"]
+    else:
+        monkeypatch.setenv("SGL_DISAGG_TRANSPORT", "nixl")
+
+    plan = planned("--", *words)
+
+    for role in ("prefill", "decode"):
+        assert "--disaggregation-transfer-backend nixl_ext" in plan[role]["launch"]["command"]
+
+
 def test_a_pasted_command_keeps_an_awkward_path_whole(tmp_path):
     folder = LLAMA.save(tmp_path / "it's $(my) [bold]model; ok")
 

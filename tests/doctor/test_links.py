@@ -52,8 +52,9 @@ def test_the_writes_reach_only_the_spare_end_of_the_staging(linked):
     transfer.assert_arrives()
 
 
-def test_a_link_of_the_mapped_wire_is_timed_and_its_pools_are_left_alone(ranks):
-    prefills, decodes = ranks.pair(path="mapped", token="secret")
+@pytest.mark.parametrize("path", ["mapped", "nixl-direct"])
+def test_a_link_of_another_wire_is_timed_and_its_pools_are_left_alone(ranks, path):
+    prefills, decodes = ranks.pair(path=path, token="secret")
     transfer = begin(prefills, decodes)
     transfer.assert_arrives()
 

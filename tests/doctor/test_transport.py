@@ -16,6 +16,8 @@ PEERMEM = {"sys/module/nvidia_peermem/refcnt": "0"}
     [
         ({}, 0, "tcp", "Mooncake uses TCP"),
         ({"SGL_DISAGG_TRANSPORT": "mapped"}, 0, "mapped_host", "into another process's shared"),
+        ({"SGL_DISAGG_TRANSPORT": "nixl"}, 0, "nixl", "NIXL starts on UCX"),
+        ({"SGL_DISAGG_TRANSPORT": "nixl", "UCX_TLS": "none"}, 0, None, "could not start UCX"),
         # The variable alone decides nothing: this wheel does not have that transport.
         ({"MC_FORCE_MNNVL": "1"}, 8, None, "this build of Mooncake lacks that transport"),
     ],

@@ -100,6 +100,23 @@ def test_a_write_for_a_dead_decode_does_not_reach_its_successor(ranks, guarded):
     assert attempt(frozen, successor) is None
 
 
+@pytest.mark.parametrize("ranks", ["nixl-direct"], indirect=True)
+def test_nixls_write_for_a_dead_decode_does_not_reach_a_successor_that_serves_another(ranks):
+    frozen, decode = ranks.prefill(), ranks.decode()
+    stop_before_a_write(frozen, decode)
+    decode.kill()
+    successor = ranks.decode()
+    assert attempt(ranks.prefill(), successor) is None
+    successor.fill(999, PAGES)
+
+    frozen.resume()
+    frozen.reply()
+
+    wait_for(lambda: not frozen.writes_running(), timeout=90)
+    assert successor.holds(999, PAGES)
+    assert attempt(frozen, successor) is None
+
+
 def test_a_hung_decode_holds_up_no_other_and_leaves_no_queue_pairs(ranks):
     prefill, hung = ranks.prefill(limits={"bootstrap_timeout": 12}), ranks.decode()
     # It shares prefill's adapter, so its packets do not need the cable.

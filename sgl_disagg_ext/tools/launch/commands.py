@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 from sgl_disagg_ext.bootstrap.drain import ROUTING_HEALTH_PATH
+from sgl_disagg_ext.settings import NIXL_EXT
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 
 Role = Literal["prefill", "decode"]
 
 BACKEND = "mooncake_ext"
-_OURS = (BACKEND, "nixl_ext")
+_OURS = (BACKEND, NIXL_EXT)
 LAUNCH_SERVER = ("-m", "sglang.launch_server")
 LAUNCH_ROUTER = ("-m", "smg", "launch")
 # The same server, with its ranks forked from one import of SGLang. Part of the CPU platform.

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import bare_host, is_ipv6, is_loopback, join_address
-from sgl_disagg_ext.settings import MAPPED, default_staging_mb
+from sgl_disagg_ext.settings import MAPPED, NIXL_EXT, default_staging_mb
 from sgl_disagg_ext.tools.launch.commands import router_flags
 from sgl_disagg_ext.tools.planning.costs import DEFAULT_CHUNK_TOKENS
 from sgl_disagg_ext.tools.planning.pools import Pools
@@ -63,7 +63,7 @@ def server_launch(
         "--port": _PORTS[server.role],
         "--base-gpu-id": is_decode and share_a_node(wishes) and wishes.prefill.gpus,
         "--disaggregation-mode": server.role,
-        "--disaggregation-transfer-backend": BACKEND_NAME,
+        "--disaggregation-transfer-backend": NIXL_EXT if wishes.on_nixl else BACKEND_NAME,
     }
     assignments = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
     command = as_typed(["sglang", "serve", *_words(place | sizing)])

@@ -10,7 +10,7 @@ from typing import Any
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import unsupported
 from sgl_disagg_ext.plugin.launch_rules import launch_rules
-from sgl_disagg_ext.settings import Settings, asks_for_mapped_wire
+from sgl_disagg_ext.settings import Settings, asks_for_mapped_wire, asks_for_nixl
 from sgl_disagg_ext.tools.deployments.command import unreadable
 from sgl_disagg_ext.tools.deployments.flags import (
     COUNTED,
@@ -151,6 +151,7 @@ def with_lines(wishes: Wishes, lines: Lines, chosen: Collection[str]) -> Wishes:
         model_path=wishes.model_path or lines.shared("model_path"),
         config_overrides=lines.shared("json_model_override_args"),
         uncounted=tuple(uncounted),
+        on_nixl=wishes.on_nixl or any(asks_for_nixl(line.environ) for line in lines.of.values()),
         is_placed=all(map(lines.is_whole, ROLES)),
         gpus_per_node=wishes.gpus_per_node or _gpus_per_node(lines),
     )

@@ -113,6 +113,7 @@ class Wishes:
     mem_fraction_static: float = 0.85
     # It is 0 on the mapped wire, and on no other.
     staging_mb: int = 256
+    on_nixl: bool = False
     weights_gib: float | None = None
     model_path: str | None = None
     dtype: str | None = None

@@ -35,7 +35,7 @@ class Options:
             raise ConfigError(
                 f"{BACKEND}={backend!r} is not supported: only on UCX is a finished write known "
                 "to have landed",
-                fix="Unset it. On EFA, use mooncake_ext with MOONCAKE_PROTOCOL=efa.",
+                fix="Unset it. On EFA, use mooncake_ext with Mooncake's transport efa.",
             )
         try:
             parameters = msgspec.json.decode(environ.get(PARAMETERS, "{}"), type=dict[str, str])
