@@ -76,8 +76,7 @@ def test_check_and_start_up_refuse_the_same_servers_for_the_same_reasons(verdict
         outcomes[(verdict.verdict, *(why.split()[0] for why in checked.values()))] += 1
 
     assert outcomes == {
-        ("accepted",): 279,
-        ("refused", "MNNVL"): 9,
+        ("accepted",): 288,
         ("refused", "--mamba-radix-cache-strategy"): 2,
     }
 
@@ -91,7 +90,7 @@ def test_nixls_recipes_need_only_one_variable(verdicts):
     remedies = {change.remedy for verdict in on_nixl for change in verdict.changes}
 
     assert remedies == {"To switch, set SGL_DISAGG_REPLACE_NIXL=1."}
-    assert Counter(verdict.verdict for verdict in on_nixl) == {"accepted": 196, "refused": 2}
+    assert Counter(verdict.verdict for verdict in on_nixl) == {"accepted": 198}
 
 
 def test_check_names_each_heartbeat_limit_that_a_rank_would_wait_days_for(verdicts, monkeypatch):
