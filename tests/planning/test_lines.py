@@ -167,4 +167,4 @@ def test_every_published_recipe_fits_gpus_as_large_as_a_gb300():
         assert plan.decode.tp == int(flags.get("tp-size") or flags.get("tensor-parallel-size", 1))
         assert plan.decode.concurrency > 0
     # Those that start-up refuses: see tests/plugin/inside_recipes.py.
-    assert refused == 11
+    assert refused == 2

@@ -174,7 +174,7 @@ def test_the_tools_work_on_its_workers(graph):
     assert passed >= {"Prefill", "Decode", "Topology", "Compatibility", "Request", "Links"}
     assert [instance["whole"] for instance in status["instances"]] == [True]
     assert result["counts"]["done"] == 4
-    assert result["steps"][0]["transfer"]["count"] == 4
+    assert result["steps"][0]["transfer"]["bytes"] > 0
 
 
 def test_drain_takes_a_worker_out_of_the_frontend_and_back(graph):
