@@ -101,7 +101,7 @@ def attempt(prefill, decode, pages=PAGES):
 
 def stop_before_a_write(prefill, decode):
     """Prefill freezes with a granted chunk in hand. After `resume()` it owes a `reply()`."""
-    assert attempt(prefill, decode, PAGES[:4]) is None
+    assert (why := attempt(prefill, decode, PAGES[:4])) is None, why
     room = next(ROOMS)
     prefill.signal_after(0, signal.SIGSTOP)
     decode.receive(room, PAGES, prefill.address())

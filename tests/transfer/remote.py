@@ -236,8 +236,10 @@ class Remotes:
 
 def move(room, prefills, decodes, source, target):
     """One whole request, which must arrive."""
+    # Each answers only once it has registered.
+    address, *_ = [prefill.address() for prefill in prefills]
     for decode in decodes:
-        decode.receive(room, target, prefills[0].address())
+        decode.receive(room, target, address)
     for prefill in prefills:
         prefill.post("send", room, source)
     for prefill in prefills:
