@@ -132,9 +132,9 @@ def network():
     network.close()
 
 
-def start(remotes, network, kind, side, **fields):
+def start(remotes, network, kind, side, environment=(), **fields):
     shape = spec("nixl-direct", host=network.sides[side]["host"], **fields)
-    return remotes.start(kind, network.namespaces[side], {}, shape)
+    return remotes.start(kind, network.namespaces[side], dict(environment), shape)
 
 
 @needs_root
@@ -153,6 +153,17 @@ def test_its_ports_admit_no_stranger(network, remotes):
     prefill.kill()
     wait_for(lambda: not decode.metric("peers"))
     assert met("prefill", "decode", decode) == {"gate"}
+
+
+@needs_root
+def test_decodes_on_two_hosts_may_have_the_same_port_on_loopback(network, remotes):
+    prefill = start(remotes, network, Prefill, "prefill")
+    one_port = {"UCX_TCP_PORT_RANGE": "18000-18000"}
+
+    for room, side in enumerate(("decode", "stranger"), 1):
+        decode = start(remotes, network, Decode, side, one_port)
+        assert ("127.0.0.1", 18000) in decode.ports()
+        move(room, [prefill], [decode], FEW, FEW)
 
 
 @needs_root

@@ -96,7 +96,10 @@ class Agent:
         return Endpoint(self.name, self._native.getLocalMD(), self._gpu, self.ports.addresses)
 
     def add(self, remote: Endpoint) -> None:
-        self._native.loadRemoteMD(remote.metadata)
+        try:
+            self._native.loadRemoteMD(remote.metadata)
+        except Exception as error:
+            raise ConnectionError(f"it cannot connect ({error})") from None
 
     def remove(self, remote: Endpoint) -> None:
         """Its writes must have ended. They would go on, and nobody could see them end."""

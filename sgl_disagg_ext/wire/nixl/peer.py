@@ -127,7 +127,8 @@ class NixlPeer(Peer):
     def _deliver(self, target: Target, descriptors: Descriptors) -> None:
         with self._remotes.writing(target.remote):
             (write := self._agent.write(target.remote.endpoint, descriptors)).wait()
-            target.remote.is_broken |= write.error is not None
+            if write.error is not None:
+                target.remote.is_broken = True
         if write.error is not None:
             # Over NVLink, its earlier copies may still be in UCX's streams.
             self._copier.synchronize()

@@ -1,6 +1,8 @@
 """One link's use of one of decode's agents."""
 
-from sgl_disagg_ext.addresses import is_loopback, plain_host, split_address
+from msgspec.structs import replace
+
+from sgl_disagg_ext.addresses import is_loopback, join_address, plain_host, split_address
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.wire.guards.claims import Claim
 from sgl_disagg_ext.wire.guards.gates import source_towards
@@ -20,6 +22,8 @@ class Target:
             raise ProtocolError(f"the peer's NIXL has no valid address: {error}") from None
         routes = _routes(listeners, plain_host(origin))
         self.listeners, self.own_hosts = set(routes), tuple(sorted(set(routes.values())))
+        # The others may be this host's addresses too, where something else has the same port.
+        endpoint = replace(endpoint, listeners=tuple(join_address(*each) for each in routes))
         # Either end of a UCX connection may be the one that dials.
         ports.admit(self, {origin, *(host for host, _ in routes)})
         self._claim = Claim(endpoint.listeners, endpoint.name) if ports.are_guarded else None
