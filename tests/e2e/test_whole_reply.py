@@ -110,6 +110,9 @@ def joined(events):
     whole = {}
     for event in events:
         add(whole, event)
+    # One server, too, drops the log-probability of half a character if that is alone in its step.
+    if (logprobs := whole.get("choices", {}).get("logprobs", {})).get("content"):
+        logprobs["content"] = [x for x in logprobs["content"] if "\ufffd" not in x["token"]]
     return whole
 
 
