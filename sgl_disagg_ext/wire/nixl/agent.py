@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -37,24 +37,6 @@ class Endpoint(Struct, frozen=True):
     gpu: Annotated[int, Meta(ge=0, lt=1 << 16)] | None
     # Where it listens for TCP, as `host:port`.
     listeners: Addresses
-
-
-class Write:
-    """NIXL cancels nothing, so the caller must `wait` for its end."""
-
-    def __init__(self, poll: Callable[[], bool]) -> None:
-        self._poll = poll
-        self.error: Exception | None = None
-
-    def wait(self) -> None:
-        """NIXL has no call that blocks, and each look needs the GIL, so looks grow rarer."""
-        began = time.monotonic()
-        try:
-            while not self._poll():
-                late = (time.monotonic() - began) / _WAIT_PRECISION
-                time.sleep(min(_SHORTEST_NAP_SECONDS + late, _LONGEST_NAP_SECONDS))
-        except Exception as error:  # NIXL's errors have no base class of their own.
-            self.error = error.with_traceback(None)
 
 
 class Agent:
@@ -109,27 +91,23 @@ class Agent:
         # UCX keeps them open for as long as both processes live, and makes new ones each time.
         shut_down({x.inode for x in own_tcp_sockets() if x.peer in remote.listeners})
 
-    def write(self, remote: Endpoint, descriptors: Descriptors) -> Write:
-        """The write starts when it is waited for."""
-        nixl, handle = self._nixl, 0
-
-        def poll() -> bool:
-            nonlocal handle
-            native, status = self._native, None
-            look = native.getXferStatus
-            if not handle:
-                sources = self._listed(descriptors.sources, descriptors.lengths, self._gpu)
-                targets = self._listed(descriptors.targets, descriptors.lengths, remote.gpu)
-                handle = native.createXferReq(nixl.NIXL_WRITE, sources, targets, remote.name)
-                look = native.postXferReq
-            try:
-                status = look(handle)
-            finally:
-                if status != nixl.NIXL_IN_PROG:
-                    native.releaseXferReq(handle)
-            return bool(status == nixl.NIXL_SUCCESS)
-
-        return Write(poll)
+    def write(self, remote: Endpoint, descriptors: Descriptors) -> None:
+        """Returns once it has landed, and raises once it has failed. NIXL cannot cancel it."""
+        nixl, native, began = self._nixl, self._native, time.monotonic()
+        sources = self._listed(descriptors.sources, descriptors.lengths, self._gpu)
+        targets = self._listed(descriptors.targets, descriptors.lengths, remote.gpu)
+        handle = native.createXferReq(nixl.NIXL_WRITE, sources, targets, remote.name)
+        try:
+            status = native.postXferReq(handle)
+            while status == nixl.NIXL_IN_PROG:
+                # NIXL has no call that blocks, and each look needs the GIL, so looks grow rarer.
+                late = (time.monotonic() - began) / _WAIT_PRECISION
+                time.sleep(min(_SHORTEST_NAP_SECONDS + late, _LONGEST_NAP_SECONDS))
+                status = native.getXferStatus(handle)
+        finally:
+            native.releaseXferReq(handle)
+        if status != nixl.NIXL_SUCCESS:
+            raise ConnectionError(str(status))
 
     def destroy(self) -> None:
         """Ends its connections and voids its keys. It must have no write of its own."""

@@ -126,13 +126,14 @@ class NixlPeer(Peer):
 
     def _deliver(self, target: Target, descriptors: Descriptors) -> None:
         with self._remotes.writing(target.remote):
-            (write := self._agent.write(target.remote.endpoint, descriptors)).wait()
-            if write.error is not None:
-                target.remote.is_broken = True
-        if write.error is not None:
-            # Over NVLink, its earlier copies may still be in UCX's streams.
-            self._copier.synchronize()
-            raise ConnectionError(str(write.error))
+            try:
+                self._agent.write(target.remote.endpoint, descriptors)
+                return
+            except Exception as error:  # NIXL's errors have no base class of their own.
+                target.remote.is_broken, reason = True, str(error)
+        # Over NVLink, its earlier copies may still be in UCX's streams.
+        self._copier.synchronize()
+        raise ConnectionError(reason)
 
     def _try_out(self, probe: Descriptors) -> None:
         """NIXL does not say which transport UCX has chosen, but the kernel counts TCP's bytes."""
