@@ -63,6 +63,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     slow_seconds: Annotated[float, Meta(ge=0, le=86400)] = 1
     layerwise: bool = False
     layer_step_kb: Annotated[int, Meta(ge=1, le=1 << 22)] | None = None
+    reuse: bool = False
+    pull_seconds: Annotated[float, Meta(gt=0, le=86400)] | None = None
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ, gpu_bytes: int = 0) -> "Settings":
@@ -104,8 +106,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def staging_bytes(self) -> int:
-        """What each rank takes from the KV pool's budget."""
+        """For KV on its way from prefill to decode."""
         return 0 if self.is_mapped else self.staging_mb * MIB
+
+    @property
+    def pull_staging_bytes(self) -> int:
+        """For KV on its way back."""
+        return max(self.staging_mb // 4, 8) * MIB if self.reuse else 0
 
     def unchecked_facts(self) -> frozenset[str]:
         return frozenset(_listed(self.unchecked))
@@ -173,6 +180,8 @@ _EXPECTED = {
     "replace_mooncake": "1 or 0",
     "replace_nixl": "1 or 0",
     "layerwise": "1 or 0",
+    "reuse": "1 or 0",
+    "pull_seconds": "a number of seconds above 0, and at most 86400",
     "layer_step_kb": "a whole number of KiB from 1 to 4194304",
     "transport": "auto, mooncake, tcp, rdma, mapped or nixl",
     "path": "auto, packed or direct",

@@ -154,6 +154,7 @@ class StandIn:
             origin_input_ids=array("q", range(request.tokens)),
             output_ids=array("q"),
             lora_id=None,
+            cached_tokens=0,
             multimodal_inputs=None,
             input_embeds=None,
             positional_embed_overrides=None,

@@ -10,9 +10,10 @@ from typing import Any
 
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.errors import ConfigError
-from sgl_disagg_ext.plugin import health, loopback, server_key, unsupported
+from sgl_disagg_ext.plugin import caches, health, loopback, server_key, unsupported
 from sgl_disagg_ext.plugin.launch_rules import launch_rules
 from sgl_disagg_ext.plugin.release import TESTED_SGLANG, release, sglang_version
+from sgl_disagg_ext.plugin.reuse import rules as reuse
 from sgl_disagg_ext.proofs import new_nonce
 from sgl_disagg_ext.settings import (
     NIXL,
@@ -143,6 +144,11 @@ def _check_launch(server_args: Any, config: Any) -> None:
     decodes = config.disaggregation_mode == "decode"
     if decodes and config.disaggregation_decode_retraction_backup is None:
         decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME
+    if reuse.is_asked_for(os.environ):
+        if not release().lends_its_cache:
+            raise reuse.refusal(f"SGLang {sglang_version()}; it needs 1.0")
+        if not decodes and config.disable_radix_cache:
+            decided["disable_radix_cache"], os.environ[caches.SHARES_NOTHING] = False, "1"
     if decided:
         declare_resolution(server_args, BACKEND_NAME, **decided)
 
@@ -189,6 +195,7 @@ def _when_resolved(server_args: Any, previous: Step) -> None:
         from sglang.srt.arg_groups.model_override_base import model_config_of
 
         unsupported.refuse_unsupported(config)
+        reuse.refuse_unfit(config, os.environ)
         for name in unsupported.VARIABLES:
             unsupported.refuse_variable(name, os.environ)
         unsupported.refuse_unsupported_model(model_config_of(server_args).hf_config.to_dict())

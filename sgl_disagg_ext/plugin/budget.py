@@ -29,7 +29,8 @@ def charge_staging_after_capture(
 
 
 def _less_staging(available: int) -> int:
-    staging_mb = own_settings().staging_bytes // MIB
+    settings = own_settings()
+    staging_mb = (settings.staging_bytes + settings.pull_staging_bytes) // MIB
     if staging_mb and available <= staging_mb * MIB:
         raise ConfigError(
             f"The KV cache's {available // MIB} MiB cannot spare {staging_mb} MiB for staging. "

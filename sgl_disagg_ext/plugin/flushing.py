@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_disagg, get_parallel
 from sgl_disagg_ext.plugin import caches, retraction
 from sgl_disagg_ext.plugin.handle import RoomHandle
 from sgl_disagg_ext.plugin.manager import current_scheduler
+from sgl_disagg_ext.plugin.placement import own_settings
 from sgl_disagg_ext.plugin.release import release
 from sgl_disagg_ext.protocol.failures import failure
 
@@ -41,15 +42,18 @@ def flush(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> bool
     return is_paused and _disown_cache(scheduler)
 
 
-def flush_after_update(original: Original, updater: Any, *args: Any) -> Any:
+def flush_after_update(original: Original, updater: Any, request: Any, *args: Any) -> Any:
     """The weights have changed, so the cache must go even if the flush is refused."""
+    if not request.flush_cache and own_settings().reuse:
+        # The old weights' KV would pass for that of the new ones in another server's cache.
+        caches.disown_for_waiting_too()
 
     def flush_or_disown(**options: Any) -> bool:
         return bool(flush_cache(**options)) or _disown_cache(current_scheduler())
 
     flush_cache, updater.flush_cache = updater.flush_cache, flush_or_disown
     try:
-        return original(updater, *args)
+        return original(updater, request, *args)
     finally:
         updater.flush_cache = flush_cache
 
@@ -61,12 +65,8 @@ def _withholds_pages(scheduler: Any) -> bool:
 
 def _disown_cache(scheduler: Any) -> bool:
     """False if requests still run on their old KV, as the operator asks with a pause in place."""
-    caches.disown()
+    live = caches.disown_for_waiting_too()
     release().forget_encoded_media()
-    live = [req for req in caches.requests if not req.finished()]
-    for req in live:
-        if req.kv.req_pool_idx is None:
-            caches.tag(req)
     batches = [
         scheduler.running_batch,
         scheduler.last_batch,

@@ -86,10 +86,15 @@ def from_every_rank(own: T) -> list[T]:
 
 
 def on_any_rank(is_so: bool) -> bool:
-    flag = torch.tensor([int(is_so)], device="cpu")
+    return not least_of_ranks(not is_so)[0]
+
+
+def least_of_ranks(*own: int) -> list[int]:
+    """For each number, the least that any rank has. A flag is true if it is so on all."""
+    numbers = torch.tensor([int(each) for each in own], device="cpu")
     for _, group in _groups():
-        torch.distributed.all_reduce(flag, torch.distributed.ReduceOp.MAX, group=group)
-    return bool(flag)
+        torch.distributed.all_reduce(numbers, torch.distributed.ReduceOp.MIN, group=group)
+    return numbers.tolist()
 
 
 def unusable_room(room: int) -> Failure | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import unsupported
+from sgl_disagg_ext.plugin.reuse import rules as reuse
 from sgl_disagg_ext.settings import MAPPED, NIXL, NIXL_NAMES, REPLACED, Settings, transport_setting
 from sgl_disagg_ext.wire.mapped.obstacles import export_obstacle
 from sgl_disagg_ext.wire.mooncake import causes
@@ -29,6 +30,7 @@ def launch_rules(
         *(partial(unsupported.refuse_variable, name, environ) for name in unsupported.VARIABLES),
         partial(unsupported.refuse_idle_extra_buffer, config),
         partial(Settings.from_env, environ),
+        partial(reuse.refuse_unfit, config, environ),
         partial(_refuse_unusable_wire, config, environ, load_mooncake, load_nixl),
     ]
 
@@ -48,9 +50,9 @@ def _refuse_unusable_wire(
     """Without `load_mooncake`, the build is taken to have every transport."""
     transport = asked_transport(environ)
     on_gpu = not str(config.device).startswith("cpu")
-    decodes = config.disaggregation_mode == "decode"
+    receives = config.disaggregation_mode == "decode" or reuse.is_asked_for(environ)
     if transport == MAPPED:
-        obstacle = export_obstacle(environ) if on_gpu and decodes else None
+        obstacle = export_obstacle(environ) if on_gpu and receives else None
     elif transport == NIXL:
         Options.read(None, environ)
         obstacle = None
@@ -65,7 +67,7 @@ def _refuse_unusable_wire(
         check_environment(environ)
         is_ignored = load_mooncake and causes.unmet_request(load_mooncake(), transport, environ)
         # MNNVL sends from any memory.
-        applies = on_gpu and not is_ignored and (decodes or transport != causes.MNNVL)
+        applies = on_gpu and not is_ignored and (receives or transport != causes.MNNVL)
         obstacle = causes.allocator_obstacle(transport, environ) if applies else None
     if obstacle is not None:
         raise obstacle

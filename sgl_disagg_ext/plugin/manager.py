@@ -18,6 +18,7 @@ from sgl_disagg_ext.decode.store import RetractionStore
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import budget, layerwise, placement
 from sgl_disagg_ext.plugin.followers import health_reporter
+from sgl_disagg_ext.plugin.handle import from_every_rank
 from sgl_disagg_ext.plugin.identity import Identity
 from sgl_disagg_ext.plugin.intake import note_if_doorless
 from sgl_disagg_ext.plugin.memory import can_offload, is_cuda, memory_of, wire_for
@@ -58,6 +59,22 @@ def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
         # SGLang would free a failed request's pages after this time, while a write may still land.
         scheduler.disagg_decode_transfer_queue.deferred_kv_release_timeout = math.inf
         budget.confirm_mamba_pool(scheduler.req_to_token_pool)
+    if placement.own_settings().reuse:
+        _start_reuse(scheduler)
+
+
+def _start_reuse(scheduler: Any) -> None:
+    """These modules import names that only SGLang 1.0 has."""
+    from sgl_disagg_ext.plugin.reuse.lending import Lending
+    from sgl_disagg_ext.plugin.reuse.pulling import Pulling
+
+    decodes = get_disagg().disaggregation_mode == "decode"
+    queue = (
+        scheduler.disagg_decode_prealloc_queue
+        if decodes
+        else scheduler.disagg_prefill_bootstrap_queue
+    )
+    queue.kv_manager.reuse = (Lending if decodes else Pulling)(queue.kv_manager, queue)
 
 
 def _log_where_sglang_does() -> None:
@@ -102,6 +119,7 @@ class ExtKVManager(BaseKVManager):
         memory = memory_of(scheduler, args)
         cuda = is_cuda(scheduler.token_to_kv_pool_allocator.get_kvcache())
         wire = wire_for(host, args, settings, memory.copier, cuda)
+        pull_wire = wire_for(host, args, settings, memory.copier, cuda) if settings.reuse else None
         self.identity = Identity(scheduler, args, settings.unchecked_facts())
         requests = scheduler.req_to_token_pool
         limits = placement.own_limits() | {
@@ -113,7 +131,7 @@ class ExtKVManager(BaseKVManager):
             step_bytes = wire.costs.layer_step_bytes(settings.layer_step_kb)
             steps = layerwise.steps_for(scheduler, memory.shard.layout, step_bytes)
             limits["least_step_bytes"] = step_bytes // _SMALLEST_SHARE_OF_A_STEP
-        self.node = Node(role, host, memory, wire, settings, **limits)
+        self.node = Node(role, host, memory, wire, settings, pull_wire, **limits)
         if role == "prefill":
             self._start_prefill()
             if steps is not None:
@@ -139,6 +157,8 @@ class ExtKVManager(BaseKVManager):
     def _start_decode(self) -> None:
         self.decode = DecodeRank(self.node, health_reporter())
         _closers.append(atexit.register(self.decode.close))
+        if (lending := self.decode.lending) is not None:
+            self.decode.inbound.lenders = tuple(from_every_rank(lending.record))
         self.recomputes = Recomputes()
         # Failed requests that SGLang has not released yet, by room.
         self.failed: dict[int, list[Incoming]] = {}

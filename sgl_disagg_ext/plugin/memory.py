@@ -96,7 +96,9 @@ def copier_for(pool: Any, gpu_id: int) -> Copier:
         return CudaCopier(f"cuda:{gpu_id}", pool.maybe_get_custom_mem_pool())
     from sgl_disagg_ext.kernels.host_copier import HostCopier
 
-    return HostCopier(host_memory.allocate if _exports_host_memory() else None)
+    settings = own_settings()
+    shares_staging = _exports_host_memory() or (settings.is_mapped and settings.reuse)
+    return HostCopier(host_memory.allocate if shares_staging else None)
 
 
 def wire_for(host: str, kv_args: Any, settings: Settings, copier: Copier, cuda: bool) -> Wire:

@@ -78,6 +78,7 @@ def own_serving() -> Serving:
     return Serving(
         model=str(serving.served_model_name)[-256:],
         follows_room=by_room and not envs.SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK.get(),
+        pulls=Settings.from_env().reuse,
     )
 
 

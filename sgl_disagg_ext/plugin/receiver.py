@@ -41,6 +41,9 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
         super().__init__(mgr, self.route.incoming)
         self.abort_notified = self._has_requested = False
         self.recompute: Recompute | None = None
+        # What decode lends to prefill for this request, as a `Loan` of `reuse/lending.py`.
+        self.loan: Any = None
+        self._is_cleared = False
         # The arguments of `DecodeRank.request`.
         self._pages: tuple[Any, ...] | None = None
         if (req := mgr.next_request) is not None:
@@ -68,6 +71,11 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
 
     def builds_on_own_kv(self) -> bool:
         return self._pages is not None and self._pages[2] > 0
+
+    def may_lend(self) -> bool:
+        """SGLang also gives pages to a request that comes back from a retraction."""
+        topology, is_new = self.route.topology, not (self._is_cleared or self.recompute)
+        return is_new and topology is not None and topology.serving.pulls
 
     def stale_weights(self) -> Failure | None:
         """The KV may have arrived during a pause, and before this server's weights were updated."""
@@ -123,11 +131,11 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
             self.recompute.is_last_try = True
 
     def failure_exception(self) -> None:
-        self._stop_recomputing()
+        self._let_go()
         super().failure_exception()
 
     def clear(self) -> None:
-        self._stop_recomputing()
+        self._let_go()
         super().clear()
         why = self.own_failure()
         if why is None or why.cause == "unreachable" or self.route.incoming.generation >= 0:
@@ -136,7 +144,9 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
         if self.kv_mgr.node.shard.group_rank == 0:
             door().reject(self.route.address, self.bootstrap_room, why.detail)
 
-    def _stop_recomputing(self) -> None:
-        """SGLang calls both callers on all ranks alike, which keeps their lists equal."""
+    def _let_go(self) -> None:
+        """SGLang calls both callers on all ranks alike, which keeps their lists and locks equal."""
         self.kv_mgr.recomputes.pop(self.recompute, None)
-        self.recompute = None
+        if self.loan is not None:
+            self.kv_mgr.reuse.recall(self.loan)
+        self.recompute, self.loan, self._is_cleared = None, None, True

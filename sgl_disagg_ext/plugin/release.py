@@ -32,6 +32,8 @@ class Release1_0:
     send_event = "_next_send_wait_event"
     # Whether `forecasts.py` knows this release's requests and pools.
     forecasts_pages = True
+    # Whether `reuse/tree.py` knows this release's prefix cache.
+    lends_its_cache = True
 
     def dp_size(self, parallel: Any) -> int:
         return int(parallel.num_dp_ranks)
@@ -104,7 +106,7 @@ class Release0_5(Release1_0):
     retraction = "managers.schedule_batch.ScheduleBatch.retract_decode"
     retractions_without_backup = ()
     send_event = "_early_send_wait_event"
-    forecasts_pages = False
+    forecasts_pages = lends_its_cache = False
 
     def dp_size(self, parallel: Any) -> int:
         """In 0.5.21, `dp_size` counts the groups of DP attention too."""

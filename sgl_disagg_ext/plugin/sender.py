@@ -13,6 +13,8 @@ from sgl_disagg_ext.plugin.pools import plain_indices
 from sgl_disagg_ext.protocol.failures import failure
 from sgl_disagg_ext.protocol.messages import MAX_REPLY_BYTES
 from sgl_disagg_ext.protocol.outgoing import Outgoing
+from sgl_disagg_ext.protocol.pulls import Pull
+from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.transfer.offers import Computed
 
 
@@ -26,6 +28,10 @@ class ExtKVSender(RoomHandle, BaseKVSender):
     # For `forecasts.py`: where its last forecast ends, and how the next pass should begin.
     forecast_until = 0
     next_pass: tuple[int, int] | None = None
+    # For `reuse/pulling.py`: whether it has seen this request, its pull, and what that has brought.
+    has_weighed_pull = False
+    pull: Pull | None = None
+    pulled = range(0)
 
     def __init__(
         self,
@@ -49,6 +55,11 @@ class ExtKVSender(RoomHandle, BaseKVSender):
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         self._pages_left, self._aux_index = num_kv_indices, aux_index
 
+    def poll(self) -> int:
+        status = super().poll()
+        is_pulling = self.pull is not None and not self.pull.settled
+        return Status.BOOTSTRAPPING if is_pulling and status != Status.FAILED else status
+
     def pop_decode_prefix_len(self) -> int:
         return int(self.outgoing.prefix)
 
@@ -71,6 +82,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
             computed = computed._replace(states=states, aux_index=self._aux_index, weights=weights)
             self._has_sent_all = True
             self._hand_over_reply()
+            self._count_tokens()
         self.kv_mgr.prefill.send(self.outgoing, computed)
 
     def builds_on_own_kv(self) -> bool:
@@ -99,6 +111,17 @@ class ExtKVSender(RoomHandle, BaseKVSender):
             if (size := len(outgoing.reply)) > MAX_REPLY_BYTES:
                 detail = f"the prompt's part of the reply has {size} bytes, not {MAX_REPLY_BYTES}"
                 self.give_up(failure("rejected", f"{detail} or fewer"))
+
+    def _count_tokens(self) -> None:
+        """What was pulled may have been evicted again before the request was admitted."""
+        if (req := self._req and self._req()) is None:
+            return
+        found, node = req.cached_tokens, self.kv_mgr.node
+        pulled = len(range(self.pulled.start, min(self.pulled.stop, found)))
+        computed = len(req.origin_input_ids) - found
+        self.outgoing.sources = {"computed": computed, "cached": found - pulled, "pulled": pulled}
+        for source, tokens in self.outgoing.sources.items() if node.shard.group_rank == 0 else ():
+            node.metrics.count("prompt_tokens", source, tokens)
 
     def _make_dp_rank_known(self) -> None:
         manager, room = self.kv_mgr, self.bootstrap_room

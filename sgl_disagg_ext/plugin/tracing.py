@@ -13,16 +13,18 @@ from sgl_disagg_ext.transfer.node import Node
 MAX_SPANS = 256
 
 
-def identify(room: Room, req: Any, node: Node) -> None:
+def identify(room: Room, req: Any, node: Node, name: str = "kv_transfer") -> None:
     """With tracing off, this only notes the request's id, and OpenTelemetry is never imported."""
     room.rid = str(req.rid)
     context = req.time_stats.trace_ctx
     if context.tracing_enable and context.root_span_context is not None:
         rank = f"{node.role} {node.shard.position}"
-        room.trace = partial(_add_spans, context.root_span_context, rank)
+        room.trace = partial(_add_spans, context.root_span_context, name, rank)
 
 
-def _add_spans(parent: Any, rank: str, room: Room, steps: list[Step], ended: float) -> None:
+def _add_spans(
+    parent: Any, title: str, rank: str, room: Room, steps: list[Step], ended: float
+) -> None:
     from opentelemetry import trace
 
     tracer, epoch = trace.get_tracer(BACKEND_NAME), time.time() - time.monotonic()
@@ -37,13 +39,14 @@ def _add_spans(parent: Any, rank: str, room: Room, steps: list[Step], ended: flo
 
     steps = sorted(steps, key=lambda step: step.start)
     whole = add(
-        *("kv_transfer", parent, steps[0].start if steps else ended, ended),
+        *(title, parent, steps[0].start if steps else ended, ended),
         rank=rank,
         room=str(room.room),
         peer=room.peer,
         path="+".join(sorted({step.path for step in steps if step.path})),
         bytes=room.bytes,
         steps_left_out=max(0, len(steps) - MAX_SPANS),
+        **{f"tokens_{source}": tokens for source, tokens in room.sources.items()},
     )
     for phase, start, end, link, path, size in steps[:MAX_SPANS]:
         add(f"kv_{phase}", whole, start, end, peer=room.peer, link=link, path=path, bytes=size)

@@ -45,19 +45,19 @@ class Downlinks:
         self._local, self._withheld = receiver.local, receiver.withheld
         links.serve(m.ToReceiver, self)
 
-    def link_to(self, peer: Sending, control: Link | None = None) -> Downlink:
-        """It may not be open yet. Without `control`, a link that the peer has dialed, it dials."""
+    def link_to(self, peer: Sending) -> Downlink:
+        """It may not be open yet."""
         if peer.epoch in self._by_epoch:
             return self._by_epoch[peer.epoch]
         link_id, own = secrets.token_hex(8), self._local.shard
-        link = Downlink(control or Link(self._links.unsent), link_id, peer, own)
+        link = Downlink(Link(self._links.unsent), link_id, peer, own)
         link.holder.wake = partial(self._receiver.granting.wake, link)
         self.all[link.control] = self._by_epoch[peer.epoch] = link
-        if control is None and peer.record is not None:
-            self._io.dial(peer.record, partial(self._dialed, link))
-        else:
-            link.send(self._io.hello(link))
+        self._io.dial(peer.record, partial(self._dialed, link))
         return link
+
+    def close(self, link: Downlink) -> None:
+        self._links.drop(link.control, failure("aborted", "it is no longer needed"))
 
     def hear(self, control: Link, message: m.Message) -> None:
         link = self.all.get(control)
@@ -108,11 +108,15 @@ class Downlinks:
         return self._withheld.unhealthy_reason({link.peer.server for link in self.open()})
 
     def wind_down(self) -> None:
+        why = failure("peer_lost", f"{self._local.receiver} is shutting down")
         for incoming in list(self._receiver.rooms):
-            self._receiver.end(incoming, failure("peer_lost", "decode is shutting down"))
+            self._receiver.end(incoming, why)
 
     def _dialed(self, link: Downlink, result: Connection | Exception) -> None:
-        if not isinstance(result, Exception):
+        if link.closed:
+            if not isinstance(result, Exception):
+                result.close()
+        elif not isinstance(result, Exception):
             self._links.attach(link.control, result)
             link.send(self._io.hello(link))
         elif isinstance(result, DisaggError):
@@ -128,11 +132,12 @@ class Downlinks:
         if found == link.epoch.encode():
             self._open(link, welcome)
             return
+        sender, receiver = self._local.sender, self._local.receiver
         detail = (
-            f"decode cannot read prefill's test write: {found!r}"
+            f"{receiver} cannot read {sender}'s test write: {found!r}"
             if isinstance(found, Exception)
-            else "prefill's test write did not land where decode looked for it, so the transport "
-            "would misplace KV. Run `sgl-disagg doctor` on both hosts"
+            else f"{sender}'s test write did not land where {receiver} looked for it, so the "
+            "transport would misplace KV. Run `sgl-disagg doctor` on both hosts"
         )
         self._links.drop(link.control, failure("write_failed", detail))
 
@@ -152,5 +157,5 @@ class Downlinks:
     def _ask_silent_senders(self) -> None:
         """On a new link the sender can say that its writes have ended. A refusal shows it too."""
         for hold in list(self._withheld.holds):
-            if not hold.sender_exited and hold.link.peer.record is not None:
+            if not hold.sender_exited:
                 self.link_to(hold.link.peer)

@@ -11,7 +11,7 @@ from sgl_disagg_ext.errors import LayoutError
 Facts = Mapping[str, str]
 
 UNCHECKED = "unchecked"
-_NEVER_WAIVED = ("length", "tokens")
+_NEVER_WAIVED = ("length", "tokens", "salt")
 
 # A fact's name is one of these keys. A fact of one layer has the layer's number after a space.
 TITLES = {
@@ -19,6 +19,7 @@ TITLES = {
     "tokens": "the digest of the prompt",
     "adapter": "the LoRA adapter",
     "media": "the digest of the images, video and audio",
+    "salt": "the digest of cache_salt and extra_key",
     "weights": "the fingerprint of the weights",
     "weight_version": "weight_version",
     "rope": "RoPE",

@@ -21,7 +21,7 @@ from sgl_disagg_ext.protocol.topology import Sending
 
 
 class Downlink(Direction):
-    """The direction of a link in which `peer` writes to this rank."""
+    """A link on which `peer` writes to this rank."""
 
     def __init__(self, control: Link, link_id: str, peer: Sending, own: Shard) -> None:
         source = peer.shard
@@ -59,6 +59,8 @@ class Incoming(Room):
         self.aux_index: int | None = None
         self.aux: dict[str, bytes] = {}
         self.reply = bytearray()
+        # How many of the prompt's first tokens the sender may pull from this rank's server.
+        self.lends = 0
         # Facts of the weights that computed its KV.
         self.weights: Facts = {}
         # All that can write to its memory: direct grants, scatters, and the copy of its `aux`.

@@ -1,4 +1,4 @@
-"""Control connections between ranks. KV can flow either way on one, whoever dialed it."""
+"""Control connections between ranks. On each, KV flows to the rank that dialed it."""
 
 import logging
 from types import UnionType
@@ -45,7 +45,7 @@ class Link:
 
 
 class Direction(Stateful):
-    """One direction of a link, with the plan that both ends have made for it."""
+    """One end of a link, with the plan that both ends have made for it."""
 
     def __init__(self, control: Link, source: Shard, target: Shard) -> None:
         self.control, self.state = control, LinkState.NEW

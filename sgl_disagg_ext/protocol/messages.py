@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from sgl_disagg_ext.layout.chunks import MAX_GRANT_ROWS, Chunk
-from sgl_disagg_ext.layout.geometry import Name, Shard
+from sgl_disagg_ext.layout.geometry import MAX_RANKS, Name, Shard
 from sgl_disagg_ext.layout.plan import MAX_PIECE_BYTES
 from sgl_disagg_ext.layout.regions import Region, Regions
 from sgl_disagg_ext.protocol.failures import MAX_DETAIL, Failure
+from sgl_disagg_ext.protocol.topology import RankRecord
 
 MAX_TOKENS = 1 << 25
 MAX_RECOMPUTE_BYTES = 24 << 20
@@ -55,7 +56,7 @@ class Staging(Struct, frozen=True):
 
 
 class Challenge(Message, frozen=True):
-    """A prefill rank's first words on a connection."""
+    """A sender's first words on a connection."""
 
     nonce: Name
 
@@ -88,6 +89,12 @@ class Hello(Message, frozen=True, kw_only=True):
     address: Name
     # Facts of the model.
     facts: Facts
+    # From a decode that lends its cache: the ranks that serve a request together with this one.
+    lenders: Annotated[tuple[RankRecord, ...], Meta(max_length=MAX_RANKS)] = ()
+
+    def __post_init__(self) -> None:
+        for lender in self.lenders:
+            Shard(self.shard.layout, lender.position)
 
 
 class Approach(Message, frozen=True):
@@ -135,6 +142,8 @@ class Request(Message, frozen=True):
     facts: Facts = {}
     # The parts of the client's reply that it wants. Only the two schedulers read these.
     wants: Facts = {}
+    # How many of the prompt's first tokens the sender can pull from it.
+    lends: Tokens = 0
 
 
 class Recompute(Message, frozen=True):
@@ -281,7 +290,6 @@ class Speed(Message, frozen=True):
     latency: Seconds
 
 
-# A link carries both kinds in both directions, so a rank can be a sender and a receiver at once.
 ToSender = (
     Hello
     | Admitted

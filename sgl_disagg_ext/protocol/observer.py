@@ -11,6 +11,9 @@ class Observer:
     def carried(self, peer: str, size: int, seconds: float) -> None:
         """A link to the server `peer` has been busy for `seconds`, and has written `size` bytes."""
 
+    def worked(self, stage: str, seconds: float) -> None:
+        """A chunk has spent that long in a kernel or on the wire. Any thread may call this."""
+
     def withdrew(self) -> None:
         """What was offered ahead of a forward pass's end has to be sent again."""
 

@@ -12,7 +12,7 @@ from sgl_disagg_ext.layout.regions import AddressMap
 from sgl_disagg_ext.layout.staircase import Staircase
 from sgl_disagg_ext.protocol.links import Direction, Link, holder_for
 from sgl_disagg_ext.protocol.messages import Grant, Hello, Outcome, Request
-from sgl_disagg_ext.protocol.source import Source
+from sgl_disagg_ext.protocol.source import Held, Source
 from sgl_disagg_ext.protocol.states import Room, Stage, Stateful
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Uplink(Direction):
-    """The direction of a link in which this rank writes to the rank that said `hello`."""
+    """A link on which this rank writes to the rank that said `hello`."""
 
     def __init__(self, control: Link, own: Shard, hello: Hello) -> None:
         peer = hello.shard
@@ -56,6 +56,11 @@ class Outgoing(Room):
         self.prefix = 0
         # The scheduler sets this before its last offer, if the receiver wants any.
         self.reply = b""
+        # All its KV, if that exists before it opens. It is then offered without the scheduler.
+        self.held: Held | None = None
+        # From the match on: what the receiver says it lends of the prompt, and a link to it.
+        self.lent = 0
+        self.lender: Uplink | None = None
 
 
 @dataclass(eq=False)

@@ -69,7 +69,9 @@ class Receiver:
         for download in incoming.downloads:
             download.become(Stage.REQUESTED)
             download.begin_attempt(0)
-            download.link.send(m.Request(incoming.generation, prefix, tokens, facts, wants))
+            download.link.send(
+                m.Request(incoming.generation, prefix, tokens, facts, wants, incoming.lends)
+            )
             download.link.line[download] = None
             self.granting.wake(download.link)
 
@@ -156,7 +158,8 @@ class Receiver:
         try:
             checks.check_offer(download, offer)
             if offer.last:
-                require_same(offer.facts, self.local.limits.about.weights())
+                weights = self.local.limits.about.weights()
+                require_same(*self.local.prefill_first(offer.facts, weights))
                 incoming.aux |= checks.aux_of(self.local, link, offer.aux)
                 incoming.weights = offer.facts
                 _begin_reply(download, offer)
@@ -193,7 +196,9 @@ class Receiver:
         incoming = grant.download.incoming
         if written.outcome == "failed":
             self.withheld.start_fence(self.withheld.add(link, [grant]))
-            why = failure("write_failed", "a write to this rank failed; see prefill's log")
+            why = failure(
+                "write_failed", f"a write to this rank failed; see {self.local.sender}'s log"
+            )
             if grant.chunk.direct:
                 # The failed write may land on the pages later, over whatever a retry led to.
                 self.end(incoming, why, link.name)
@@ -245,7 +250,7 @@ class Receiver:
             if slots.starves(download.link.holder) and self.granting.needs_slots(download):
                 detail = (
                     f"{slots.withheld} of {slots.count} staging slots are withheld "
-                    "because a prefill's failed writes may still land in them"
+                    f"because a {self.local.sender}'s failed writes may still land in them"
                 )
                 self.end(incoming, failure("no_slots", detail), download.link.name)
 

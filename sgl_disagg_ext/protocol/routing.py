@@ -74,8 +74,11 @@ class Prefill:
 
 
 class Routes:
-    def __init__(self, receiver: Receiver, downlinks: Downlinks, io: RoutingIO) -> None:
+    def __init__(
+        self, receiver: Receiver, downlinks: Downlinks, io: RoutingIO, lends: bool = False
+    ) -> None:
         self.prefills: dict[str, Prefill] = {}
+        self._lends = lends
         self._receiver, self._downlinks, self._io = receiver, downlinks, io
         self._local, self._limits, self._lookups = receiver.local, receiver.local.limits, 0
         # By a rank's epoch: the prefills that have it as a partner. One may have several names.
@@ -258,6 +261,8 @@ class Routes:
                 "and fewer of its tokens are accepted.",
                 address,
             )
+        if self._lends and not topology.serving.pulls:
+            logger.warning("Prefill at %s has no SGL_DISAGG_REUSE, so it pulls nothing.", address)
         return topology
 
     def _learn_topology(self, prefill: Prefill, topology: Topology) -> None:

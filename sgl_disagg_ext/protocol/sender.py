@@ -6,6 +6,7 @@ from functools import partial
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import DisaggError, LayoutError, ProtocolError
+from sgl_disagg_ext.layout.rows import as_indices
 from sgl_disagg_ext.layout.staircase import ALL_LAYERS
 from sgl_disagg_ext.protocol import messages as m
 from sgl_disagg_ext.protocol.facts import Facts, require_same_prompt
@@ -37,6 +38,8 @@ class Sender:
         self._never_asked = partial(failure, "timeout", detail)
 
     def open(self, outgoing: Outgoing) -> None:
+        if outgoing.ended:
+            return
         now = self.local.now
         outgoing.set_deadline(now + self.local.limits.bootstrap_timeout, self._never_asked)
         outgoing.timeline.enter("wait_peer", now)
@@ -88,8 +91,11 @@ class Sender:
             outgoing.source.trusts_forecasts = False
 
     def fail(self, outgoing: Outgoing, why: Failure) -> None:
-        if not outgoing.ended:
+        if outgoing in self.rooms:
             self.end(outgoing.meeting, why)
+        elif not outgoing.ended:
+            # It has yet to be opened, and now never will be.
+            outgoing.end(why, self.local.now)
 
     def end(self, meeting: Meeting, why: Failure | None) -> None:
         """Every request and upload ends here. Without `why`, they have succeeded."""
@@ -180,14 +186,18 @@ class Sender:
         (prefix, tokens), *others = extents
         try:
             for upload in uploads:
-                require_same_prompt(outgoing.facts, upload.request.facts)
+                require_same_prompt(*self.local.prefill_first(outgoing.facts, upload.request.facts))
             if others or prefix > tokens:
-                raise ProtocolError(f"decode's ranks disagree on the tokens to send: {extents}")
+                raise ProtocolError(
+                    f"{self.local.receiver}'s ranks disagree on the tokens to send: {extents}"
+                )
         except DisaggError as error:
             self.end(meeting, failure_from(error))
             return
         outgoing.source = Source(shard.layout, self.local.pools, prefix, tokens)
         outgoing.prefix = prefix - prefix % shard.layout.page_size
+        if len({upload.request.lends for upload in uploads}) == 1:
+            outgoing.lent, outgoing.lender = uploads[0].request.lends, uploads[0].link
         for upload in uploads:
             upload.become(Stage.MATCHED)
             upload.outgoing, outgoing.wants = outgoing, upload.request.wants or outgoing.wants
@@ -201,6 +211,10 @@ class Sender:
         outgoing.clear_deadline()
         outgoing.become(Status.WAITING_FOR_INPUT)
         outgoing.timeline.enter("compute", self.local.now)
+        if (held := outgoing.held) is not None:
+            pages = as_indices(held.pages)[outgoing.prefix // self.local.shard.layout.page_size :]
+            tokens = held.tokens - outgoing.prefix
+            self.offer(outgoing, pages, tokens, held.states, {}, held.weights)
 
     def _announce(
         self,

@@ -27,7 +27,7 @@ from sgl_disagg_ext.layout.rows import (
     state_rows,
 )
 from sgl_disagg_ext.layout.staircase import ALL_LAYERS, Staircase
-from sgl_disagg_ext.protocol.facts import require_same
+from sgl_disagg_ext.protocol.facts import Facts, require_same
 
 States = Sequence[ArrayLike | None]
 
@@ -41,6 +41,15 @@ class Forecast(NamedTuple):
     # These come with the prompt's last chunk. A state that cannot be forecast is None.
     states: States | None = None
     has_ended: Callable[[], bool] = lambda: False
+
+
+class Held(NamedTuple):
+    """A prompt's first `tokens` as they lie in a cache, and the weights that computed them."""
+
+    pages: ArrayLike
+    tokens: int
+    states: States
+    weights: Facts
 
 
 class Source:

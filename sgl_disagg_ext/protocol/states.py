@@ -29,6 +29,9 @@ new link once its old writes have ended. If it is killed, its port refuses the c
 wire's fence then waits out what is in flight, and the memory is released. The sender's own pages
 need no such care, because nobody uses what is written for a request that has failed.
 
+Prefill can also pull a prompt's beginning from decode's cache. That is this same protocol on links
+of its own, with decode as the sender. `pulls.py` has what it adds.
+
 To add a message, define it in `messages.py`, and list it there under `ToSender` or `ToReceiver`.
 One about a request gets a case in `Sender.hear` or `Receiver.hear`, and one about the link in
 `uplinks.py` or `downlinks.py`. Raise `PROTOCOL_VERSION` if the last release has the current one.
@@ -84,7 +87,7 @@ class GrantState(enum.Enum):
 
 
 class LinkState(enum.Enum):
-    """Of one direction of a link, on either of its ends."""
+    """Of a link, on either of its ends."""
 
     NEW = enum.auto()
     # The receiver's wire is letting the sender's in.
@@ -156,6 +159,8 @@ class Room(Stateful):
         # The other server's address, and whether that has answered.
         self.peer, self.met_peer = "", False
         self.timeline = Timeline()
+        # The prompt's tokens, by where prefill got their KV from.
+        self.sources: dict[str, int] = {}
         # It is given the room, its steps and the time of its end.
         self.trace: Callable[[Room, list[Step], float], None] | None = None
 

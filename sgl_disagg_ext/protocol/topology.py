@@ -31,10 +31,12 @@ class Serving(Struct, frozen=True, kw_only=True):
     model: Name = ""
     # The DP rank that serves a room is `room % dp_size`.
     follows_room: bool = False
+    # It takes a prompt's beginning from a decode that has it.
+    pulls: bool = False
 
 
 class RankRecord(Struct, frozen=True):
-    """One prefill process. A restart gives it a new epoch."""
+    """One process that can send KV. A restart gives it a new epoch."""
 
     position: Position
     epoch: Identifier
@@ -43,17 +45,20 @@ class RankRecord(Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        return f"prefill {self.position} at {join_address(self.host, self.port)}"
+        return self.name_as("prefill")
+
+    def name_as(self, role: str) -> str:
+        return f"{role} {self.position} at {join_address(self.host, self.port)}"
 
 
 class Sending(NamedTuple):
-    """A process that is asked to send KV. Only one with a `record` can be dialed."""
+    """A process that is asked to send KV."""
 
     server: str
     shard: Shard
     epoch: str
     name: str
-    record: RankRecord | None = None
+    record: RankRecord
 
 
 class Registration(Struct, frozen=True):

@@ -50,6 +50,8 @@ class Uplinks:
         self.all: dict[Link, Uplink] = {}
         # By the id that its `Hello` gave it.
         self.open: dict[str, Uplink] = {}
+        # It is told whenever a link has opened or has been lost.
+        self.on_change: Callable[[], None] = lambda: None
         self._links, self._sender, self._io, self._transport = links, sender, io, transport
         self._local = sender.local
         # When a write last could not reach a peer at all, and why.
@@ -88,6 +90,7 @@ class Uplinks:
         link.lose()
         self._sender.lose_link(link, why)
         self._io.detach(link)
+        self.on_change()
 
     def tick(self) -> None:
         self._sender.tick()
@@ -108,20 +111,20 @@ class Uplinks:
 
     def wind_down(self) -> None:
         """Fail every request, which also answers each grant that is not being written."""
-        sender, why = self._sender, failure("peer_lost", "prefill is shutting down")
+        sender, why = self._sender, failure("peer_lost", f"{self._local.sender} is shutting down")
         for meeting in [*sender.lobby.waiting.values(), *(x.meeting for x in sender.rooms)]:
             sender.end(meeting, why)
 
     def _admit(self, control: Link, hello: m.Hello) -> None:
         if hello.target != self._local.epoch:
             self._links.refuse(
-                control, failure("peer_lost", "prefill has restarted"), replaced=True
+                control, failure("peer_lost", f"{self._local.sender} has restarted"), replaced=True
             )
             return
         if (theirs := hello.transport) != (ours := self._transport):
             raise LayoutError(f"the transport differs: prefill has {ours}, decode has {theirs}")
         if len(self.all) >= MAX_LINKS:
-            raise ProtocolError(f"{MAX_LINKS} decode ranks are already connected")
+            raise ProtocolError(f"{MAX_LINKS} {self._local.receiver} ranks are already connected")
         link = Uplink(control, self._local.shard, hello)
         link.holder.wake = partial(self._sender.writing.wake, link)
         require_same(self._local.limits.about.model, hello.facts)
@@ -131,7 +134,7 @@ class Uplinks:
 
     def _approached(self, link: Uplink, result: bytes | Exception) -> None:
         if isinstance(result, Exception):
-            self._cannot_write(link, f"prefill cannot write to {link.name}; {result}")
+            self._cannot_write(link, f"{self._local.sender} cannot write to {link.name}; {result}")
         elif not link.closed:
             link.become(LinkState.ADMITTING)
             link.send(m.Approach(result))
@@ -144,7 +147,7 @@ class Uplinks:
         self._probing.remove(link)
         self._sender.doubted.pop(link, None)
         if isinstance(result, Exception):
-            self._cannot_write(link, f"prefill cannot write to {link.name}; {result}")
+            self._cannot_write(link, f"{self._local.sender} cannot write to {link.name}; {result}")
         elif link.state is LinkState.PROBING and link.hello.link in self.open:
             self._links.refuse(link.control, failure("protocol", "the link id is in use"))
         elif link.state is LinkState.PROBING:
@@ -153,6 +156,7 @@ class Uplinks:
             limits, slots = self._local.limits, self._local.slots
             sizes = slots.chunk_bytes(link.holder.siblings), limits.least_step_bytes
             link.send(m.Welcome(slots.slot_bytes, limits.checksum, *sizes, result))
+            self.on_change()
 
     def _cannot_write(self, link: Uplink, detail: str) -> None:
         if not link.closed:

@@ -56,8 +56,8 @@ class Carrier:
                 self.reactor.node.metrics.early_bytes.inc(part.size)
 
     def _note_times(self, write: Write, began: float, gathered: float, end: float) -> None:
-        self.reactor.node.metrics.count("stage_seconds", "gather", gathered - began)
-        self.reactor.node.metrics.count("stage_seconds", "wire", end - gathered)
+        self.sender.local.observer.worked("gather", gathered - began)
+        self.sender.local.observer.worked("wire", end - gathered)
         steps = write.outgoing.timeline.steps
         where = write.link.hello.name, path_name(write.direct), write.size
         if write.gather is not None:

@@ -22,6 +22,8 @@ COUNTERS = {
     "retries": ("Chunks sent again.", ("cause",)),
     "failures": ("Requests whose transfer failed.", ("cause",)),
     "retractions": ("Retracted requests, by what became of their state.", ("outcome",)),
+    "prompt_tokens": ("Prompts' tokens, by where prefill got their KV from.", ("source",)),
+    "pulls": ("Requests of which decode held more than prefill, by the result.", ("outcome",)),
 }
 GAUGES = {
     "rooms": "Requests in the backend.",
@@ -34,6 +36,9 @@ GAUGES = {
     "healthy": "0 while the rank cannot serve.",
     "retraction_store_bytes": "Bytes in the retraction store.",
     "retraction_store_capacity_bytes": "The retraction store's budget.",
+    "pull_peers": "Ranks of the other side that are connected for pulls.",
+    "pull_slots_in_use": "Staging slots that pulls have taken, withheld ones included.",
+    "pull_tokens_held": "Tokens that pulls keep locked in decode's cache, or fill on prefill.",
 }
 # These are exported as zeros from the start, so that rates and alerts see the first event.
 _KNOWN_LABELS = {
@@ -42,6 +47,8 @@ _KNOWN_LABELS = {
     "retries": ("write_failed", "checksum"),
     "failures": get_args(Cause),
     "retractions": ("offloaded", "recomputed", "refused"),
+    "prompt_tokens": ("computed", "cached", "pulled"),
+    "pulls": ("pulled", "not_faster", "no_room", "no_link", "failed"),
 }
 
 
@@ -79,6 +86,9 @@ class Metrics(Observer):
         self.early_bytes = metric(prometheus.Counter, "early_bytes", text)
         text = "Requests whose early bytes had to be sent again, because their pages had changed."
         self._withdrawals = metric(prometheus.Counter, "early_withdrawals", text)
+        text = "From a pull's request to its last byte in place, if it succeeded."
+        self.pull_seconds = metric(prometheus.Histogram, "pull_seconds", text, buckets=_SECONDS)
+        self.pull_bytes = metric(prometheus.Counter, "pull_bytes", "Bytes that pulls have moved.")
         self.peers = PeerMetrics(role, rank, partial(metric, prometheus.Counter))
 
     def count(self, name: str, label: str, amount: float = 1) -> None:

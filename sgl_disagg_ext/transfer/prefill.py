@@ -1,69 +1,45 @@
-"""A prefill rank: runs the sender against real sockets, kernels and a wire."""
+"""A prefill rank. It sends each request's KV, and may first pull some of it from decode."""
 
-import logging
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import cast
-from weakref import WeakKeyDictionary
+
+from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.kernels.copier import Pollable, block_until
-from sgl_disagg_ext.layout.pieces import Copy
 from sgl_disagg_ext.protocol.doors import LobbyWatch, Question, Verdicts
 from sgl_disagg_ext.protocol.facts import Facts
-from sgl_disagg_ext.protocol.failures import Failure, failure
-from sgl_disagg_ext.protocol.messages import PROBE_BYTES, Measure, Message, Recompute, Speed
-from sgl_disagg_ext.protocol.outgoing import Outgoing, Uplink, Upload
-from sgl_disagg_ext.protocol.sender import Sender
-from sgl_disagg_ext.protocol.source import Forecast
-from sgl_disagg_ext.protocol.topology import RankRecord
-from sgl_disagg_ext.protocol.uplinks import Uplinks
-from sgl_disagg_ext.transfer.carrier import Carrier
-from sgl_disagg_ext.transfer.control.connection import Connection
-from sgl_disagg_ext.transfer.control.listener import Listener, bind
-from sgl_disagg_ext.transfer.link_survey import LinkSurvey
-from sgl_disagg_ext.transfer.node import Node
+from sgl_disagg_ext.protocol.failures import Failure
+from sgl_disagg_ext.protocol.outgoing import Outgoing
+from sgl_disagg_ext.protocol.pulls import Pull, Pulls
+from sgl_disagg_ext.protocol.source import Forecast, States
+from sgl_disagg_ext.transfer.control.listener import bind
+from sgl_disagg_ext.transfer.inbound import Inbound
+from sgl_disagg_ext.transfer.node import End, Node
 from sgl_disagg_ext.transfer.offers import Computed, Offers
+from sgl_disagg_ext.transfer.outbound import Outbound
 from sgl_disagg_ext.transfer.reactor import OnHealth, Reactor
 from sgl_disagg_ext.transfer.recompute import OwnServer, Recomputes
-from sgl_disagg_ext.transfer.speed_test import measure
 from sgl_disagg_ext.transfer.workers import Workers
-from sgl_disagg_ext.wire.base import Peer
-
-logger = logging.getLogger(__name__)
-
-# Enough for four decode ranks at full speed. More are started when they are needed.
-_KEPT_WRITERS = 16
-_DRAIN_SECONDS = 5.0
 
 Forecasts = list[tuple[Outgoing, Forecast]]
 
 
 class PrefillRank(Reactor):
-    """The scheduler calls the methods from `open` to `close`. The others are `UplinkIO`."""
+    """The scheduler calls the methods from `open` to `close`, and those of `pulling`."""
 
     def __init__(self, node: Node, on_health: OnHealth | None = None) -> None:
         port = bind(node.host, node.settings.control_port_range())
         super().__init__(node, on_health)
-        self.sender = Sender(node.local)
-        self._writers = Workers("sgl-disagg-writer", self._bind_thread, self.post, _KEPT_WRITERS)
+        self.outbound = outbound = Outbound(self, node.forward, port)
+        self.sender, self.uplinks, self.record = outbound.sender, outbound.uplinks, outbound.record
         # One thread waits for all the layers' events, which keeps them in order.
         self._layers = Workers("sgl-disagg-layers", self._bind_thread, self.post, kept=0, most=1)
-        self.record = RankRecord(node.shard.position, node.epoch, node.host, port.getsockname()[1])
-        # Decode looks for this rank's epoch in its test write.
-        node.copier.write([(node.staging.probe_cell(0), node.epoch.encode())])
-        self._peers: WeakKeyDictionary[Uplink, Peer] = WeakKeyDictionary()
-        self.uplinks = Uplinks(self.links, self.sender, self, node.wire.transport)
-        self._carrier = Carrier(self, self.sender, self._peers, self._writers, self._crashed)
-        self._offers = Offers(self, self.sender, node.aux, self._crashed)
-        self._survey = LinkSurvey(self.uplinks.open, self._time_link)
+        self._offers = Offers(self, self.sender, node.aux, outbound.crashed)
         self._recomputes = Recomputes(self.sender, self.record, self.post)
+        outbound.on_recompute = self._recomputes.start
         self._lobby_watch: LobbyWatch | None = None
-        token, links = node.settings.token, self.links
-        self._listener = Listener(
-            self.connections, port, self.record, token, links.read, links.ended
-        )
+        self.pulling = None if node.backward is None else Pulling(self, node.backward)
         self._thread.start()
 
     def join(self, server: OwnServer) -> None:
@@ -97,59 +73,9 @@ class PrefillRank(Reactor):
         self.post(self.sender.fail, outgoing, why)
 
     def close(self) -> None:
-        """Decode takes a closed control port to mean that no write is left. So if one is, the
-        port stays open until the process exits.
-        """
-        if self._thread.is_alive():
-            wound_down, deadline = threading.Event(), time.monotonic() + _DRAIN_SECONDS
-            self.post(self.uplinks.wind_down)
-            self.post(wound_down.set)
-            wound_down.wait(_DRAIN_SECONDS)
-            while self.sender.writing.writes and time.monotonic() < deadline:
-                time.sleep(0.01)
-        if not self.sender.writing.writes:
-            super().close()
-            self._listener.close()
-        self.node.wire.close()
-        self._writers.close()
+        self.outbound.close(super().close)
         self._layers.close()
         self._recomputes.close()
-
-    def attach(self, link: Uplink) -> None:
-        connection = cast(Connection, link.control.connection)
-        self._peers[link] = self.node.wire.connect(
-            link.hello, self.node.limits, connection.peer_host
-        )
-        self._listener.trust(connection)
-
-    def approach(self, link: Uplink, then: Callable[[bytes | Exception], None]) -> None:
-        self._writers.run(self._peers[link].approach, then)
-
-    def probe(self, link: Uplink, then: Callable[[bytes | Exception], None]) -> None:
-        cells = self.node.staging.probe_cell(0), link.hello.staging.probe_cell(link.hello.probe)
-        self._writers.run(
-            partial(self._peers[link].probe, Copy.of_bytes(*cells, PROBE_BYTES)), then
-        )
-
-    def answer(self, link: Uplink, question: bytes) -> bytes:
-        return self._peers[link].answer(question)
-
-    def measure(self, asked: Measure, reply: Callable[[Message], None]) -> None:
-        self._survey.answer(asked, reply)
-
-    def recompute(self, upload: Upload, asked: Recompute) -> None:
-        self._recomputes.start(upload, asked)
-
-    def detach(self, link: Uplink) -> None:
-        def report(error: Exception | None) -> None:
-            if error is not None:
-                logger.warning("Could not clean up after a decode rank: %r", error)
-
-        self._writers.run(self._peers[link].close, report)
-
-    def _time_link(self, link: Uplink, then: Callable[[Speed | Exception], None]) -> None:
-        write = self._peers[link].write
-        self._writers.run(partial(measure, self.node.staging, link.hello, write), then)
 
     def _offer_layers(self, requests: Forecasts, below: int, error: Exception | None) -> None:
         for outgoing, forecast in requests:
@@ -158,18 +84,15 @@ class PrefillRank(Reactor):
                     raise error
                 self.sender.offer_layers(outgoing, forecast, below)
             except Exception as raised:
-                self._crashed(outgoing, raised)
-
-    def _crashed(self, outgoing: Outgoing, error: Exception) -> None:
-        logger.error("Room %d failed unexpectedly", outgoing.room, exc_info=error)
-        self.sender.fail(outgoing, failure("internal", repr(error), self.record.name))
+                self.outbound.crashed(outgoing, raised)
 
     def _advance(self) -> None:
-        self._carrier.start_all()
+        self.outbound.advance()
+        if self.pulling is not None:
+            self.pulling.inbound.advance()
 
     def _tick(self, once_a_second: bool) -> None:
-        self._listener.resume()
-        self.uplinks.tick()
+        self.outbound.tick()
         self._recomputes.tick()
         if self._lobby_watch is not None:
             self._lobby_watch.tick()
@@ -180,4 +103,45 @@ class PrefillRank(Reactor):
             peers=len(self.uplinks.open),
             slots_in_use=self.node.local.slots.in_use,
             mapped_bytes=self.node.wire.mapped_bytes,
+        )
+        if self.pulling is not None:
+            self.pulling.tick(once_a_second)
+
+
+class Pulling:
+    """A prefill rank's receiver. Its troubles never make the rank unhealthy."""
+
+    def __init__(self, rank: PrefillRank, end: End) -> None:
+        self._rank, self.inbound = rank, Inbound(rank, end)
+        self.pulls = Pulls(rank.uplinks, self.inbound.downlinks, self.inbound.receiver)
+
+    def start(
+        self,
+        pull: Pull,
+        pages: ArrayLike,
+        states: States,
+        seconds: float,
+        events: Sequence[Pollable] = (),
+    ) -> None:
+        """Nothing is read from `pages` and `states`, or written there, before the events fire."""
+
+        def begin(error: Exception | None) -> None:
+            if error is None:
+                self.inbound.attempt(pull, self.pulls.start, pull, pages, states, seconds)
+            else:
+                self.inbound.crashed(pull, error)
+
+        self._rank.after(events, begin)
+
+    def fail(self, pull: Pull, why: Failure) -> None:
+        self._rank.post(self.inbound.receiver.end, pull, why)
+
+    def tick(self, once_a_second: bool) -> None:
+        downlinks = self.inbound.downlinks
+        downlinks.tick(once_a_second)
+        if once_a_second:
+            self.pulls.follow_uplinks()
+        self._rank.node.metrics.set(
+            pull_peers=len(downlinks.open()),
+            pull_slots_in_use=self.inbound.receiver.local.slots.in_use,
         )

@@ -12,9 +12,10 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from sgl_disagg_ext.kernels.copier import Pollable, block_until
 from sgl_disagg_ext.protocol.links import Links
 from sgl_disagg_ext.transfer.control.connection import Connections
 from sgl_disagg_ext.transfer.node import Node
@@ -64,6 +65,22 @@ class Reactor(ABC):
         """As `post`, but the action waits until something else wakes the thread."""
         self._commands.append((action, args))
 
+    def after(self, events: Sequence[Pollable], then: Callable[[Exception | None], None]) -> None:
+        """Posts `then` once the events have fired, with the error if waiting for one raised."""
+
+        def wait() -> None:
+            for event in events:
+                block_until(event)
+
+        if all(event.query() for event in events):
+            self.post(then, None)
+        else:
+            self.waiters.run(wait, then)
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
     def close(self) -> None:
         if self._thread.is_alive():
             self.post(setattr, self, "_stopping", True)
@@ -93,12 +110,15 @@ class Reactor(ABC):
     def _run(self) -> None:
         _guarded(self._bind_thread)
         next_tick = next_second = 0.0
+        ends = [end for end in (self.node.forward, self.node.backward) if end is not None]
         while not self._stopping:
             self._asleep = True
             patience = 0.0 if self._commands else max(0.0, next_tick - time.monotonic())
             ready = self.connections.poller.poll(patience)
             self._asleep = False
-            self.now = self.node.local.now = time.monotonic()
+            self.now = time.monotonic()
+            for end in ends:
+                end.local.now = self.now
             # The scheduler posts an abort before it frees a request's pages. Commands run in
             # order, so the request has failed before a worker can report what it read from them.
             self._run_commands()

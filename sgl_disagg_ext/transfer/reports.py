@@ -40,6 +40,9 @@ class Reports(Observer):
     def moved(self, direct: bool, size: int) -> None:
         self._metrics.moved(direct, size)
 
+    def worked(self, stage: str, seconds: float) -> None:
+        self._metrics.count("stage_seconds", stage, seconds)
+
     def withdrew(self) -> None:
         self._metrics.withdrew()
 

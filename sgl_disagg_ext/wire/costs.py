@@ -30,7 +30,7 @@ class Costs:
 
     @property
     def needs_staging(self) -> bool:
-        """Packing saves only descriptors, so a wire that has none never packs."""
+        """Packing saves only descriptors, so a wire that has none packs only pulls."""
         return self.chunks.descriptors is not None
 
     def layer_step_bytes(self, chosen_kb: int | None = None) -> int:
@@ -85,9 +85,9 @@ NVLINK_COSTS = replace(
     bytes_per_second=400e9,
 )
 # One launch may take a few milliseconds, for which other requests wait.
-MAPPED_CUDA_COSTS = Costs(chunks=ChunkLimits(0, 1024 * MIB, None), bytes_per_second=400e9)
+MAPPED_CUDA_COSTS = Costs(chunks=ChunkLimits(256 * MIB, 1024 * MIB, None), bytes_per_second=400e9)
 # Smaller writes let a few threads share one request.
-MAPPED_HOST_COSTS = Costs(chunks=ChunkLimits(0, 32 * MIB, None), bytes_per_second=5e9)
+MAPPED_HOST_COSTS = Costs(chunks=ChunkLimits(32 * MIB, 32 * MIB, None), bytes_per_second=5e9)
 
 _BY_TRANSPORT = {
     "tcp": TCP_COSTS,

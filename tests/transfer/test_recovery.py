@@ -13,7 +13,7 @@ from bench.bare import await_status
 from sgl_disagg_ext.protocol.failures import failure
 from sgl_disagg_ext.protocol.states import Status
 from sgl_disagg_ext.tools.launch.metrics import Metrics
-from sgl_disagg_ext.transfer import decode as decode_rank
+from sgl_disagg_ext.transfer import inbound
 from tests.transfer.ranks import ROOMS, begin
 from tests.waiting import wait_for
 
@@ -227,14 +227,14 @@ def test_a_bootstrap_port_that_never_answers_holds_up_no_other_prefill(linked):
 
 def test_a_socket_that_cannot_be_made_is_tried_again(ranks, monkeypatch):
     prefills, decodes = ranks.pair()
-    make, errors = decode_rank.dial, [OSError(errno.EMFILE, "Too many open files")]
+    make, errors = inbound.dial, [OSError(errno.EMFILE, "Too many open files")]
 
     def short_of_files(*arguments):
         if errors:
             raise errors.pop()
         return make(*arguments)
 
-    monkeypatch.setattr(decode_rank, "dial", short_of_files)
+    monkeypatch.setattr(inbound, "dial", short_of_files)
 
     begin(prefills, decodes).assert_arrives()
 

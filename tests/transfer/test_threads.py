@@ -116,7 +116,7 @@ def test_only_bound_threads_touch_the_gpu_or_the_wire_and_never_the_reactor(rank
 def test_over_tcp_a_gpus_pages_count_only_after_the_default_stream(ranks, path):
     prefills, (decode,) = ranks.pair(path=path)
     begin(prefills, [decode]).assert_arrives()
-    decode.rank._lands_late, order = True, []
+    decode.rank.inbound._lands_late, order = True, []
     gate = Gate().delay(decode.copier, "follow_default_stream" if path == "direct" else "scatter")
     follow = decode.copier.follow_default_stream
     decode.copier.follow_default_stream = lambda: (order.append(len(gate.jobs)), follow())[1]

@@ -1,4 +1,4 @@
-"""Connects to a prefill rank's control port, and exchanges proofs of the token. It all blocks."""
+"""Connects to a sender's control port, and exchanges proofs of the token. It all blocks."""
 
 import socket
 from typing import TypeVar

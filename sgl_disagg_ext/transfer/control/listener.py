@@ -1,4 +1,4 @@
-"""A prefill rank's control port. A caller is a guest until it has a link, and guests get little."""
+"""A sender's control port. A caller is a guest until it has a link, and guests get little."""
 
 import contextlib
 import logging
@@ -36,7 +36,7 @@ def bind(host: str, ports: range | None) -> socket.socket:
         except OSError as error:
             reason = error.strerror
     fix = "Check SGLANG_HOST_IP and SGL_DISAGG_CONTROL_PORTS."
-    raise ConfigError(f"Cannot listen for decode ranks on {host}: {reason}", fix=fix)
+    raise ConfigError(f"Cannot listen for peers on {host}: {reason}", fix=fix)
 
 
 class Listener:

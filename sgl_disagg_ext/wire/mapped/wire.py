@@ -98,7 +98,7 @@ class MappedPeer(Peer):
             if self._shifts is None and not self._closed:
                 self._map_all()
         if not self.write([copy]):
-            raise ConnectionError("the test write was not launched; see prefill's log")
+            raise ConnectionError("the test write was not launched; see the sender's log")
         return b""
 
     def write(self, copies: Sequence[Copy]) -> bool:
@@ -149,7 +149,7 @@ class MappedPeer(Peer):
             try:
                 self._mappings.pop().unmap()
             except Exception as error:
-                logger.warning("Could not unmap some of a decode rank's memory: %s", error)
+                logger.warning("Could not unmap some of a peer's memory: %s", error)
         self.mapped_bytes = 0
 
     def _locate(self, target: Selection, shifts: Indices) -> Selection:

@@ -67,4 +67,4 @@ def _logging_errors(work: Callable[..., None], *arguments: object) -> None:
     try:
         work(*arguments)
     except Exception as error:
-        logger.warning("Could not clean up after a decode rank: %r", error)
+        logger.warning("Could not clean up after a peer: %r", error)

@@ -93,7 +93,7 @@ class Succession(Fence):
     def _started(self, started: Started | Exception) -> None:
         self._is_busy = False
         if isinstance(started, Exception):
-            logger.warning("Cannot fence off a lost prefill yet: %s", started)
+            logger.warning("Cannot fence off a lost peer yet: %s", started)
             return
         self._old, (self._current, self._endpoint) = self._current, started
         self._on_old, self._admitted = set(self._links), set()
@@ -101,7 +101,7 @@ class Succession(Fence):
     def _destroyed(self, error: Exception | None) -> None:
         self._is_busy = False
         if error is not None:
-            logger.warning("Cannot fence off a lost prefill yet: %s", error)
+            logger.warning("Cannot fence off a lost peer yet: %s", error)
             return
         self._passed += [hold for hold, agent in self._waits.items() if agent is self._old]
         self._waits = {hold: agent for hold, agent in self._waits.items() if agent is not self._old}
