@@ -10,6 +10,7 @@ from sgl_disagg_ext.cli.output import JsonFlag, print_json, printable, stderr
 from sgl_disagg_ext.cli.report import print_runs
 from sgl_disagg_ext.tools.workload import options
 from sgl_disagg_ext.tools.workload.options import option
+from sgl_disagg_ext.tools.workload.routing_key import DEFAULT_HEADER
 
 
 def _setting(panel: str, text: str, default: str | None = None, *names: str, **more: Any) -> Any:
@@ -30,14 +31,17 @@ def loadtest(
     prompts: options.PromptFile = None,
     prompt_field: options.PromptField = None,
     requests: Annotated[
-        int | None, _setting("Workload", "Requests in each step.", "200, or the whole file")
+        int | None,
+        _setting(
+            "Workload", "Requests in each step; with --turns, chats.", "200, or the whole file"
+        ),
     ] = None,
     input_len: Annotated[
         int | None, _setting("Workload", "Tokens in a synthetic prompt.", "512")
     ] = None,
     output_len: Annotated[int | None, _setting("Workload", "Tokens to generate.", "128")] = None,
     length_spread: Annotated[
-        float | None, _setting("Workload", "Vary both lengths by up to this fraction.", "0")
+        float | None, _setting("Workload", "Vary the lengths by up to this fraction.", "0")
     ] = None,
     shared_prefix: Annotated[
         int | None, _setting("Workload", "Leading tokens that synthetic prompts share.", "0")
@@ -49,6 +53,37 @@ def loadtest(
     ignore_eos: Annotated[
         bool | None,
         _setting("Workload", "Generate the full length.", "ignore", "--ignore-eos/--stop-at-eos"),
+    ] = None,
+    turns: Annotated[
+        int | None, _setting("Chats", "Turns of each chat. Each carries the last answer.", "1")
+    ] = None,
+    think_time: Annotated[
+        float | None, _setting("Chats", "Seconds between an answer and the next turn.", "0")
+    ] = None,
+    message_len: Annotated[
+        int | None, _setting("Chats", "Tokens in each made-up later message.", "32")
+    ] = None,
+    chat_api: Annotated[
+        bool | None,
+        _setting(
+            "Chats",
+            "Send made-up and text prompts as chat messages.",
+            "off",
+            "--chat-api/--no-chat-api",
+        ),
+    ] = None,
+    routing_key: Annotated[
+        bool | None,
+        _setting(
+            "Chats",
+            "Give each chat its own key in a header.",
+            "off",
+            "--routing-key/--no-routing-key",
+        ),
+    ] = None,
+    routing_header: Annotated[
+        str | None,
+        _setting("Chats", "That header. Implies --routing-key.", DEFAULT_HEADER, metavar="NAME"),
     ] = None,
     trace: Annotated[
         Path | None,
@@ -70,7 +105,8 @@ def loadtest(
         str | None,
         _setting(
             "Load",
-            "Requests in flight; a list such as 1,8,64 is a sweep. A cap with --rate or --trace.",
+            "Requests or chats at once; a list such as 1,8,64 is a sweep. "
+            "A cap with --rate or --trace.",
             "16",
             metavar="N,...",
         ),

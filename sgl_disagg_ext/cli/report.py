@@ -81,12 +81,12 @@ def print_diagnosis(diagnosis: "Diagnosis") -> None:
 
 
 def _print_figures(run: "RunSummary") -> None:
-    from sgl_disagg_ext.tools.loadtest.figures import FIGURES
+    from sgl_disagg_ext.tools.loadtest.figures import figures_of
 
     measured = [step for step in run.steps if step.counts.done]
     for start in range(0, len(measured), _STEPS_PER_TABLE):
         steps = measured[start : start + _STEPS_PER_TABLE]
-        rows = [(figure.label, *map(figure.text, steps)) for figure in FIGURES]
+        rows = [(figure.label, *map(figure.text, steps)) for figure in figures_of(steps)]
         print_table(run.label, ("", *(step.name for step in steps)), rows)
 
 

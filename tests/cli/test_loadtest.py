@@ -199,8 +199,11 @@ def test_concurrency_is_reached_and_not_exceeded():
 def test_ready_scenarios_run(scenario):
     with MockServer() as server:
         flags = ("--scenario", scenario, "--requests", 1, "--warmup", 0, "--flush-cache")
-        result = run_json("loadtest", server.url, *flags)
-    assert result["counts"]["done"] == len(server.bodies) == server.flushes == len(result["steps"])
+        quick = ("--think-time", 0, "--output-len", 4) if scenario.stem == "chat" else ()
+        result = run_json("loadtest", server.url, *flags, *quick)
+    steps, turns = len(result["steps"]), result["scenario"]["turns"]
+    assert result["counts"]["done"] == len(server.bodies) == steps * turns
+    assert server.flushes == steps
 
 
 def test_mistakes_are_refused_before_any_load(tmp_path):

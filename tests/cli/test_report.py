@@ -23,6 +23,10 @@ VERSION_1 = REPOSITORY / "tests/loadtest/results-v1.jsonl"
 RELEASED = REPOSITORY / "tests/loadtest/results-0.1.0.jsonl"
 # Written by `loadtest` of commit 20fe8d7, straight to a pair of mock servers.
 VERSION_2 = REPOSITORY / "tests/loadtest/results-v2.jsonl"
+# Written by `loadtest` of commit 8b25659, straight to a pair of mock servers.
+VERSION_3 = REPOSITORY / "tests/loadtest/results-v3.jsonl"
+# Two chats of three turns with a pair of mock servers. The second fails in its second turn.
+VERSION_4 = REPOSITORY / "tests/loadtest/results-v4.jsonl"
 MARKUP = '<img src="x">'
 
 
@@ -62,7 +66,7 @@ def held_in(stored, read):
     return stored == read
 
 
-@pytest.mark.parametrize("path", [RELEASED, VERSION_2], ids=["1", "2"])
+@pytest.mark.parametrize("path", [RELEASED, VERSION_2, VERSION_3, VERSION_4], ids=list("1234"))
 def test_older_results_open_whole(path):
     header, *records = map(json.loads, path.read_text(encoding="utf-8").splitlines())
     opened = read_run(path)
@@ -71,7 +75,13 @@ def test_older_results_open_whole(path):
         del record["type"]
     assert held_in(header, opened.header)
     assert held_in(records, [one for step in opened.steps for one in (*step.requests, step.end)])
-    assert "did not start cold" in run("report", path).stdout
+    assert ("did not start cold" in run("report", path).stdout) == (header["version"] < 3)
+
+
+def test_a_turn_that_its_step_does_not_plan_is_refused(tmp_path):
+    (tmp_path / "r.jsonl").write_bytes(VERSION_4.read_bytes().replace(b'"turn":2', b'"turn":3'))
+    with pytest.raises(DisaggError, match="turn does not fit"):
+        run("report", tmp_path / "r.jsonl")
 
 
 def test_version_2_results_keep_their_rooms_and_phases():
@@ -142,7 +152,7 @@ def test_a_file_cut_in_the_middle_of_a_character_opens(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":4', "format version 4.*upgrade"),
+        ('"version":1', '"version":5', "format version 5.*upgrade"),
         ("sgl-disagg-loadtest", "sgl-disagg-reference", "is a sgl-disagg-reference file"),
         ('"index":1,', '"index":1', r"r\.jsonl:3: damaged"),
         ('"index":1,', '"index":0,', "repeated record"),

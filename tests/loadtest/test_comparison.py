@@ -13,17 +13,24 @@ from tests.workload.commands import run
 CHAT = {"endpoint": "/v1/chat/completions"}
 
 
-def write_run(path, slowness, scenario=None, version=3, **fields):
-    """One request at a time. Each takes its `slowness` times 0.1 s to a token, and 0.2 s in all."""
+def write_run(path, slowness, scenario=None, version=3, later=None, **fields):
+    """One request at a time. Each takes its `slowness` times 0.1 s to a token, and 0.2 s in all.
+
+    With `later`, every second request is a later turn, and has those fields.
+    """
     lines, now = [], 0.0
     for index, factor in enumerate(slowness):
         times = {"sent": now, "first_token": now + factor / 10, "last_token": now + factor / 5}
         now = times["last_token"]
         record = {"type": "request", "step": 0, "index": index, "status": "done", "ended": now}
         lines.append(record | times | {"prompt_tokens": 1000, "output_tokens": 11} | fields)
+        if later is not None and index % 2:
+            lines[-1] |= {"turn": 1} | later
     header = {"format": "sgl-disagg-loadtest", "version": version, "label": path.stem}
     header |= {"started": "", "tool_version": "", "target": "", "servers": []}
     header |= {"scenario": scenario or {}, "steps": [{"name": "one", "requests": len(lines)}]}
+    if later is not None:
+        header["steps"][0]["turns"] = 2
     end = {"type": "step_end", "step": 0, "ending": "completed", "seconds": now, "unsent": 0}
     path.write_text("".join(json.dumps(line) + "\n" for line in (header, *lines, end)))
     return path
@@ -106,6 +113,18 @@ def test_a_change_that_the_servers_may_not_have_made_gets_no_verdict(
 def test_runs_that_start_alike_get_a_verdict(tmp_path, both):
     slow = write_run(tmp_path / "slow", [1] * 32, **both)
     assert verdicts(slow, write_run(tmp_path / "fast", [0.5] * 32, **both))
+
+
+def test_later_turns_get_their_own_verdict_whatever_they_found_cached(tmp_path):
+    computed = write_run(tmp_path / "a", [1, 1] * 16, version=4, later={})
+    reused = write_run(tmp_path / "b", [1, 0.3] * 16, version=4, later={"cached_tokens": 900})
+    found = verdicts(computed, reused)
+    assert found["Later turns' TTFT p50 (ms)"] == "better"
+    assert "First turns' TTFT p50 (ms)" not in found
+
+    warm = write_run(tmp_path / "c", [0.3] * 32, version=4, later={}, cached_tokens=900)
+    assert verdicts(computed, warm) == {}
+    assert "different numbers of turns" in shown(computed, write_run(tmp_path / "d", [1] * 32))[0]
 
 
 def test_a_run_that_lost_requests_gets_no_verdict(tmp_path):

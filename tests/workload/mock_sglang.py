@@ -13,6 +13,7 @@ from collections import Counter
 from aiohttp import web
 
 VOCAB = 1000
+SOURCES = ("computed", "cached", "pulled")
 
 
 def honest_choices(prompt, count):
@@ -51,6 +52,8 @@ class MockServer:
         self.token_seconds = 0.0
         self.frozen = None  # "process" or "scheduler"
         self.bodies, self.served_rooms = [], set()
+        self.headers = []  # Of each of the bodies.
+        self.prompt_tokens = Counter()  # By source, as prefill counts them.
         self.queues = Counter()
         self.in_flight = self.most_in_flight = self.flushes = 0
         self.hold_until_in_flight = 0
@@ -61,6 +64,8 @@ class MockServer:
         self.drops = self.refuses = ()  # Fields of a request, if it stands in for a gateway.
         self.openai_id = lambda rid: rid
         self.held_rids = lambda rid: False
+        self.pullable = lambda prompt: 0  # The leading tokens that prefill can take from decode.
+        self.pulls = 0  # Each takes 4 ms.
         self._published = 0.0
 
     def __enter__(self):
@@ -99,11 +104,18 @@ class MockServer:
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._generate)
         app.router.add_get("/health", self._model_info)
+        app.router.add_get("/health/routing", self._model_info)
         app.router.add_get("/model_info", self._model_info)
+        app.router.add_get("/v1/models", self._models)
         app.router.add_get("/workers", self._workers)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=1024).start()
+
+    async def _models(self, request):
+        if "owned_by" not in self.info:
+            raise web.HTTPNotFound
+        return web.json_response({"data": [{"id": "mock", "owned_by": self.info["owned_by"]}]})
 
     async def _model_info(self, request):
         return web.json_response({"model_path": "mock/model", "is_generation": True})
@@ -171,7 +183,20 @@ class MockServer:
                 f"sglang:kv_transfer_latency_ms_sum{theirs} {rooms * 2}",
                 f"sglang:kv_transfer_total_mb_sum{theirs} {rooms}",
             ]
-        return web.Response(text="\n".join(lines) + "\n")
+        return web.Response(text="\n".join(lines + self._prompt_metrics()) + "\n")
+
+    def _prompt_metrics(self):
+        tokens = self.prompt_tokens
+        lines = [
+            f"sglang:prompt_tokens_histogram_sum {tokens.total()}",
+            f"sglang:uncached_prompt_tokens_histogram_sum {tokens['computed']}",
+        ]
+        if self.metrics == "ours":
+            name = 'sgl_disagg_prompt_tokens_total{role="prefill",rank="0",source='
+            lines += [f'{name}"{source}"}} {tokens[source]}' for source in SOURCES]
+            lines += [f"sgl_disagg_pull_seconds_count {self.pulls}"]
+            lines += [f"sgl_disagg_pull_seconds_sum {self.pulls * 0.004}"]
+        return lines
 
     async def _flush(self, request):
         self.flushes += 1
@@ -192,6 +217,7 @@ class MockServer:
             return web.json_response({"message": message}, status=400)
         fault = self.fault(len(self.bodies))
         self.bodies.append(body)
+        self.headers.append(request.headers)
         if fault in ("freeze_process", "freeze_scheduler"):
             self.frozen = fault.removeprefix("freeze_")
         self.in_flight += 1
@@ -229,7 +255,7 @@ class MockServer:
         return self.cached[-1]
 
     def _openai_answer(self, body):
-        """One token. The tools come before the messages, as in some templates."""
+        """One token, unless it is verified. The tools come first, as in some templates."""
         parts = [*(body.get("tools") or ()), *body.get("messages", ())]
         prompt = body.get("prompt") or "".join(map(_text_in, parts))
         usage = {"prompt_tokens": len(prompt), "completion_tokens": 1}
@@ -237,6 +263,9 @@ class MockServer:
         if self.info.get("enable_cache_report"):
             usage["prompt_tokens_details"] = {"cached_tokens": cached}
         choice = {"text": "a"} if "prompt" in body else {"delta": {"content": "a"}}
+        if body.get("top_logprobs"):
+            choice = self._chat_choice(prompt, body["max_tokens"])
+            usage["completion_tokens"] = body["max_tokens"]
         event = {"id": self.openai_id(body.get("rid", "0" * 32)), "usage": usage}
         event["choices"] = [choice | {"finish_reason": "length"}]
         if not body.get("stream"):
@@ -244,11 +273,26 @@ class MockServer:
         text = f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n"
         return web.Response(text=text, content_type="text/event-stream")
 
+    def _chat_choice(self, prompt, count):
+        tops = [
+            [{"token": f" {token}", "logprob": value} for token, value in top]
+            for top in self.model(prompt, count)
+        ]
+        return {
+            "message": {"content": "".join(top[0]["token"] for top in tops)},
+            "logprobs": {"content": [top[0] | {"top_logprobs": top} for top in tops]},
+        }
+
     async def _answer(self, request, body, fault):
         if request.path != "/generate":
             return self._openai_answer(body)
         prompt = body.get("text") or body["input_ids"]
         cached = self._look_up(body, prompt)
+        pulled = max(0, self.pullable(prompt) - cached)
+        self.pulls += pulled > 0
+        self.prompt_tokens.update(
+            computed=len(prompt) - cached - pulled, cached=cached, pulled=pulled
+        )
         count = 1 if self.mode == "prefill" else body["sampling_params"]["max_new_tokens"]
         choices = self.model(prompt, count)
         finish = {"type": "length", "length": count}
@@ -269,6 +313,9 @@ class MockServer:
             await asyncio.sleep(self.token_seconds)
             ending = finish if made == count else None
             reply = self._reply(body, prompt, cached, choices[:made], ending)
+            if self.info.get("incremental_streaming_output"):
+                reply["output_ids"] = reply["output_ids"][-1:]
+                reply["text"] = " " * (made > 1) + str(reply["output_ids"][0])
             event = f"data: {json.dumps(reply)}\n\n".encode()
             await response.write(event[:20])
             await response.write(event[20:])
@@ -296,6 +343,8 @@ class MockServer:
             meta["output_token_logprobs"] = [top[0] for top in tops]
             meta["output_top_logprobs"] = [top[: body["top_logprobs_num"]] for top in tops]
         reply = {"output_ids": tokens, "meta_info": meta}
+        if "output_ids" in self.drops:
+            del reply["output_ids"]
         if not self.info.get("skip_tokenizer_init"):
             reply["text"] = self.text_of(prompt, tokens)
         return reply

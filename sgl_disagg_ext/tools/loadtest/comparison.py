@@ -1,11 +1,12 @@
 """Sets runs side by side, and calls a change better or worse only if the servers made it."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sgl_disagg_ext.tools.loadtest.figures import CACHED, FIGURES, Figure
+from sgl_disagg_ext.tools.loadtest.figures import CACHED, Figure, figures_of
 from sgl_disagg_ext.tools.loadtest.results import Run, RunHeader, StepEnd, StepResults
 from sgl_disagg_ext.tools.loadtest.summary import StepSummary, summarize_step
 
@@ -91,14 +92,17 @@ def _level(name: str, runs: Sequence[Run], results: list[StepResults | None]) ->
     if len(sides) == 2 and not note:
         parts = list(zip(*map(_parts, sides), strict=True))
         note = "A change without a verdict is within the noise of these runs."
-    return Level(name, results, steps, [_row(figure, steps, parts) for figure in FIGURES], note)
+    rows = [_row(figure, steps, parts) for figure in figures_of(steps)]
+    return Level(name, results, steps, rows, note)
 
 
 def _obstacle(*sides: _Side) -> str:
     """Why no change between these steps can be put down to the servers, if that is so."""
     if any(side.whole.counts.done < side.whole.counts.planned for side in sides):
         return "No verdict: the figures leave out requests that are not done."
-    shares = [CACHED.value(side.whole) for side in sides]
+    if len({side.results.plan.turns for side in sides}) > 1:
+        return "No verdict: the chats of the two runs have different numbers of turns."
+    shares = [CACHED.value(_first_turns(side)) for side in sides]
     low, high = sorted(share or 0.0 for share in shares)
     if high - low > _CACHE_TOLERANCE * (100 - low):
         stated = " and ".join("unknown" if share is None else f"{share:.1f}%" for share in shares)
@@ -114,20 +118,32 @@ def _obstacle(*sides: _Side) -> str:
         )
     if any(side.whole.counts.done < _MIN_REQUESTS for side in sides):
         return f"No verdict: telling a change from noise takes {_MIN_REQUESTS} requests a step."
+    if any(side.whole.chats and side.whole.chats.finished < _PARTS for side in sides):
+        return f"No verdict: telling a change from noise takes {_PARTS} chats a step."
     return ""
+
+
+def _first_turns(side: _Side) -> StepSummary:
+    """Only these show how a run started. What a later turn finds cached is the servers' doing."""
+    if not side.whole.chats:
+        return side.whole
+    first = [request for request in side.results.requests if not request.turn]
+    return summarize_step(StepResults(side.results.plan, first), side.header)
 
 
 def _parts(side: _Side) -> list[StepSummary]:
     """In the order of sending, so that a part has the same requests in both runs.
 
     The parts overlap in time. Each gets a share of the step's seconds, by how long its requests
-    were in flight.
+    were in flight. A chat stays in one part.
     """
     requests = sorted(side.results.requests, key=lambda request: request.index)
     in_flight = sum(request.ended - request.sent for request in requests) or 1.0
+    turns = side.results.plan.turns
+    starts = [number * (len(requests) // turns) // _PARTS * turns for number in range(_PARTS + 1)]
     parts = []
-    for number in range(_PARTS):
-        own = requests[number * len(requests) // _PARTS : (number + 1) * len(requests) // _PARTS]
+    for start, stop in itertools.pairwise(starts):
+        own = requests[start:stop]
         share = sum(request.ended - request.sent for request in own) / in_flight
         end = StepEnd(0, "completed", side.whole.seconds * share, 0)
         parts.append(summarize_step(StepResults(side.results.plan, own, end), side.header))

@@ -24,6 +24,8 @@ class Labels:
     flushed: bool = False
     dropped_on: tuple[str, ...] = ()
     """The endpoints on which labels do not reach the servers. A mark in the prompt stands in."""
+    routing_header: str | None = None
+    """The header that gives each chat a key of its own."""
 
     def requests(self, step: Step) -> Requests:
         """Each call starts cold again."""
@@ -31,7 +33,13 @@ class Labels:
 
         def labelled(index: int) -> Request:
             request, group = step.requests[index], index // step.sharing
-            return Request(lambda: self._label(request.body(), start, group), request.due)
+            header, follow = self.routing_header, request.follow
+            return Request(
+                lambda: self._label(request.body(), start, group),
+                request.due,
+                follow and (lambda attempt, body: _with_new_rid(follow(attempt, body))),
+                {header: f"loadtest-{start}-{index}"} if header else {},
+            )
 
         return Requests(len(step.requests), labelled)
 
@@ -45,6 +53,11 @@ class Labels:
             # Records that have salts of their own stay apart from each other.
             body |= {name: f"{salt}{body.get(name) or ''}" for name in ("cache_salt", "extra_key")}
         return body
+
+
+def _with_new_rid(body: dict[str, Any]) -> dict[str, Any]:
+    """A later turn keeps the salt or the mark of the first, and so can hit what that cached."""
+    return body | {"rid": secrets.token_hex(16)} if "rid" in body else body
 
 
 def _marked(body: dict[str, Any], number: int) -> dict[str, Any]:

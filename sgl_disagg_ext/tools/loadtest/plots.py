@@ -6,7 +6,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from sgl_disagg_ext.tools.loadtest.chart import Chart, Point, lay_out
-from sgl_disagg_ext.tools.loadtest.figures import GOODPUT, THROUGHPUT, TPOT_P50, TTFT_P99
+from sgl_disagg_ext.tools.loadtest.figures import (
+    FIRST_TTFT_P50,
+    GOODPUT,
+    LATER_TTFT_P50,
+    THROUGHPUT,
+    TPOT_P50,
+    TTFT_P99,
+)
 from sgl_disagg_ext.tools.loadtest.results import RequestRecord
 from sgl_disagg_ext.tools.loadtest.summary import StepSummary
 
@@ -45,6 +52,20 @@ def step_charts(runs: Sequence[Sequence[RequestRecord]]) -> list[Chart]:
     return [chart for chart in charts if chart]
 
 
+def turn_charts(steps: Sequence[StepSummary | None]) -> list[Chart]:
+    """Charts of one level of load, if it has chats."""
+    runs = [step.chats.ttft_ms_by_turn if step and step.chats else [] for step in steps]
+    names = [str(turn + 1) for turn in range(max(map(len, runs)))]
+    charts = []
+    for percentile in ("p50", "p99"):
+        series = [
+            [(at, getattr(ttft, percentile)) for at, ttft in enumerate(run) if ttft] for run in runs
+        ]
+        title = f"TTFT {percentile} (ms) by turn"
+        charts.append(lay_out(title, "turn", series, dots=True, categories=names))
+    return [chart for chart in charts if chart]
+
+
 def sweep_charts(levels: dict[str, list[StepSummary | None]]) -> list[Chart]:
     if len(levels) < 2:
         return []
@@ -52,7 +73,7 @@ def sweep_charts(levels: dict[str, list[StepSummary | None]]) -> list[Chart]:
     if len(set(names)) < len(names):
         names = [name.rpartition(" ")[2] for name in levels]
     charts = []
-    for figure in (THROUGHPUT, GOODPUT, TTFT_P99, TPOT_P50):
+    for figure in (THROUGHPUT, GOODPUT, TTFT_P99, TPOT_P50, FIRST_TTFT_P50, LATER_TTFT_P50):
         series = [
             [
                 (position, value)
@@ -61,7 +82,7 @@ def sweep_charts(levels: dict[str, list[StepSummary | None]]) -> list[Chart]:
             ]
             for steps in zip(*levels.values(), strict=True)
         ]
-        x_label = "arrival rate" if names[0].endswith("req/s") else "concurrency"
+        x_label = "arrival rate" if names[0].endswith("/s") else "concurrency"
         charts.append(lay_out(figure.label, x_label, series, dots=True, categories=names))
     return [chart for chart in charts if chart]
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from sgl_disagg_ext.tools.loadtest.phases import Phases
+from sgl_disagg_ext.tools.loadtest.prefill_tokens import PrefillTokens
 from sgl_disagg_ext.tools.loadtest.scenario import MAX_STEPS, Scenario
 from sgl_disagg_ext.tools.loadtest.transfer import Transfer
 from sgl_disagg_ext.tools.workload.bounds import Count, Seconds
@@ -16,16 +17,19 @@ from sgl_disagg_ext.tools.workload.driver import Ending, Status
 from sgl_disagg_ext.tools.workload.openai_request import GENERATE_PATH
 from sgl_disagg_ext.tools.workload.store import Format, read_records
 from sgl_disagg_ext.tools.workload.textfile import InputError
+from sgl_disagg_ext.tools.workload.turns import MAX_TURNS
 
-# Versions 2 and 3 only added fields, so an older file is read with their defaults.
+# Versions 2 to 4 only added fields, so an older file is read with their defaults.
+RESULTS_FORMAT = Format("sgl-disagg-loadtest", 4)
 _LONGEST_LINE = 4 * 2**20
-RESULTS_FORMAT = Format("sgl-disagg-loadtest", 3)
 _FIRST_VERSION_TO_START_COLD = 3
 
 
 class PlannedStep(msgspec.Struct):
     name: str
     requests: Count
+    """Each turn of each chat is one."""
+    turns: Annotated[int, msgspec.Meta(ge=1, le=MAX_TURNS)] = 1
 
 
 class RunHeader(msgspec.Struct):
@@ -69,6 +73,8 @@ class RequestRecord(msgspec.Struct, tag="request", omit_defaults=True, gc=False)
     prefill_url: str | None = None
     decode_url: str | None = None
     phases: Phases | None = None
+    turn: Count = 0
+    """From 0. The turns of a chat have consecutive indexes."""
 
     def __post_init__(self) -> None:
         events = (self.sent, self.first_token, self.last_token, self.ended)
@@ -94,6 +100,7 @@ class StepEnd(msgspec.Struct, tag="step_end"):
     unsent: Count
     transfer: Transfer | None = None
     diagnosis: Diagnosis | None = None
+    prefill_tokens: PrefillTokens | None = None
 
 
 @dataclass
@@ -135,4 +142,6 @@ def read_run(path: Path) -> Run:
     for step in run.steps:
         if len(step.requests) + (step.end.unsent if step.end else 0) > step.plan.requests:
             raise InputError(path, "a step holds more requests than the first line plans for it")
+        if any(request.turn != request.index % step.plan.turns for request in step.requests):
+            raise InputError(path, "a request's turn does not fit the turns that its step plans")
     return run

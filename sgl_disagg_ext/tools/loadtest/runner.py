@@ -10,7 +10,9 @@ from rich.console import Console
 
 from sgl_disagg_ext import __version__
 from sgl_disagg_ext.tools.loadtest.flush import choose_flushed, flush_caches
+from sgl_disagg_ext.tools.loadtest.metrics import scrape
 from sgl_disagg_ext.tools.loadtest.phases import split_ttft
+from sgl_disagg_ext.tools.loadtest.prefill_tokens import prefill_tokens_between
 from sgl_disagg_ext.tools.loadtest.results import (
     RESULTS_FORMAT,
     PlannedStep,
@@ -22,7 +24,7 @@ from sgl_disagg_ext.tools.loadtest.results import (
 )
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
 from sgl_disagg_ext.tools.loadtest.steps import Step, plan_steps
-from sgl_disagg_ext.tools.loadtest.transfer import scrape, transfer_between
+from sgl_disagg_ext.tools.loadtest.transfer import transfer_between
 from sgl_disagg_ext.tools.loadtest.warmup import choose_labels, warm_up
 from sgl_disagg_ext.tools.workload.client import Client, connect
 from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Limits, interrupt_event
@@ -41,6 +43,8 @@ async def run_loadtest(
     async with connect(target) as client:
         if steps[0].has_text:
             client.require_tokenizer()
+        if steps[0].turns.count > 1 and steps[0].has_token_ids:
+            client.require_output_ids()
         flushed = []
         if scenario.flush_cache:
             flushed = await choose_flushed(client, console)
@@ -53,7 +57,7 @@ async def run_loadtest(
             target=str(target),
             servers=client.servers,
             scenario=scenario,
-            steps=[PlannedStep(step.name, len(step.requests)) for step in steps],
+            steps=[PlannedStep(step.name, step.planned, step.turns.count) for step in steps],
             unlabelled=list(labels.dropped_on),
         )
         writer = RecordWriter(path, RESULTS_FORMAT, header, overwrite)
@@ -65,7 +69,7 @@ async def run_loadtest(
         with writer, interrupt_event() as interrupt:
             going = True
             for number, step in enumerate(steps):
-                end = StepEnd(number, "skipped", 0.0, len(step.requests))
+                end = StepEnd(number, "skipped", 0.0, step.planned)
                 if going and await flush_caches(client, flushed, console):
                     labelled = replace(step, requests=labels.requests(step))
                     end = await _run_step(
@@ -88,19 +92,26 @@ async def _run_step(
     console: Console,
 ) -> StepEnd:
     def on_end(attempt: Attempt) -> None:
-        keep(_record(number, attempt, step.requests[attempt.index].due))
+        keep(_record(number, attempt))
 
     before = await scrape(client)
     limits = Limits(step.concurrency, scenario.request_timeout, scenario.stall_timeout)
-    with show_progress(console, step.name, len(step.requests)) as on_tick:
-        outcome = await Driver(client, step.requests, limits, on_end, on_tick).run(interrupt)
-    transfer = transfer_between(before, await scrape(client))
+    with show_progress(console, step.name, step.planned) as on_tick:
+        driver = Driver(client, step.requests, limits, on_end, on_tick, step.turns)
+        outcome = await driver.run(interrupt)
+    after = await scrape(client)
     return StepEnd(
-        number, outcome.ending, outcome.seconds, outcome.unsent, transfer, outcome.diagnosis
+        number,
+        outcome.ending,
+        outcome.seconds,
+        outcome.unsent,
+        transfer_between(before, after),
+        outcome.diagnosis,
+        prefill_tokens_between(client.target.prefill, before, after),
     )
 
 
-def _record(step: int, attempt: Attempt, due: float | None) -> RequestRecord:
+def _record(step: int, attempt: Attempt) -> RequestRecord:
     meta = attempt.reply.meta_info if attempt.reply else MetaInfo()
     route = attempt.route
     return RequestRecord(
@@ -109,7 +120,7 @@ def _record(step: int, attempt: Attempt, due: float | None) -> RequestRecord:
         status=attempt.status,
         sent=attempt.sent,
         ended=attempt.ended,
-        due=due,
+        due=attempt.due,
         first_token=attempt.first_token,
         last_token=attempt.last_token,
         longest_pause=attempt.longest_pause,
@@ -126,4 +137,5 @@ def _record(step: int, attempt: Attempt, due: float | None) -> RequestRecord:
         prefill_url=route.prefill_url,
         decode_url=route.decode_url,
         phases=split_ttft(attempt),
+        turn=attempt.turn,
     )

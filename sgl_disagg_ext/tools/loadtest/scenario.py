@@ -11,9 +11,11 @@ import msgspec
 from msgspec import Meta
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.workload.routing_key import DEFAULT_HEADER, check_header
 from sgl_disagg_ext.tools.workload.synthetic import MAX_LENGTH, SAFE_VOCAB_SIZE
 from sgl_disagg_ext.tools.workload.textfile import InputError, read_text
 from sgl_disagg_ext.tools.workload.trace_units import TimeUnit
+from sgl_disagg_ext.tools.workload.turns import MAX_TURNS
 
 MAX_CONCURRENCY = 16_384
 MAX_REQUESTS = 1_000_000
@@ -56,6 +58,12 @@ class Scenario(msgspec.Struct, frozen=True):
     time_unit: TimeUnit | None = None
     block_tokens: _Length | None = None
     warm_cache: bool = False
+    turns: Annotated[int, Meta(ge=1, le=MAX_TURNS)] = 1
+    think_time: Annotated[float, Meta(ge=0, le=86_400)] = 0.0
+    message_len: _Length = 32
+    chat_api: bool = False
+    routing_key: bool = False
+    routing_header: str = DEFAULT_HEADER
 
 
 # The settings that mean something for only some sources of prompts.
@@ -67,6 +75,10 @@ _SOURCES_OF = {
     "shared_prefix": ("synthetic",),
     "vocab_size": ("synthetic", "trace"),
     "rate": ("synthetic", "prompts"),
+    "turns": ("synthetic", "prompts"),
+    "think_time": ("synthetic", "prompts"),
+    "message_len": ("synthetic", "prompts"),
+    "chat_api": ("synthetic", "prompts"),
     "time_scale": ("trace",),
     "time_unit": ("trace",),
     "block_tokens": ("trace",),
@@ -80,6 +92,9 @@ def load_scenario(path: Path | None, flags: dict[str, Any]) -> Scenario:
     """The file's settings, overridden by each flag that is not None."""
     settings = _read_file(path) if path else {}
     given = {name: value for name, value in flags.items() if value is not None}
+    for source in (settings, given):
+        if "routing_header" in source:
+            source.setdefault("routing_key", True)
     if "prompts" in given or "trace" in given:
         settings = {name: settings[name] for name in settings.keys() - {"prompts", "trace"}}
     for name, value in given.items():
@@ -153,6 +168,12 @@ def _check_combination(scenario: Scenario, given: dict[str, Any]) -> None:
         if source not in _SOURCES_OF.get(name, (source,)):
             what = "on synthetic prompts" if source == "synthetic" else f"with --{source}"
             raise DisaggError(f"{_flag(name)} has no effect {what}")
+    for name in ("think_time", "message_len"):
+        if name in given and scenario.turns == 1:
+            raise DisaggError(f"{_flag(name)} has no effect without --turns of 2 or more")
+    if "vocab_size" in given and scenario.chat_api and source == "synthetic":
+        raise DisaggError("--vocab-size has no effect with --chat-api, which sends words")
+    check_header(scenario.routing_header)
     if source == "synthetic" and scenario.shared_prefix > scenario.input_len:
         raise DisaggError("--shared-prefix is part of --input-len, and cannot be longer")
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.tools.loadtest.chats import Script, as_chat, made_up_chat, script_of
 from sgl_disagg_ext.tools.loadtest.scenario import MAX_CONCURRENCY, MAX_REQUESTS, Scenario
 from sgl_disagg_ext.tools.workload.client import generate_body
-from sgl_disagg_ext.tools.workload.driver import Request
+from sgl_disagg_ext.tools.workload.driver import ONE_TURN, Request, Turns
 from sgl_disagg_ext.tools.workload.openai_request import (
     CHAT_PATH,
     COMPLETIONS_PATH,
@@ -22,8 +23,14 @@ from sgl_disagg_ext.tools.workload.openai_request import (
     endpoint_of,
 )
 from sgl_disagg_ext.tools.workload.prompts import Content, Prompt, read_prompts
-from sgl_disagg_ext.tools.workload.synthetic import MAX_LENGTH, random_tokens, spread_lengths
+from sgl_disagg_ext.tools.workload.synthetic import (
+    MAX_LENGTH,
+    random_tokens,
+    random_words,
+    spread_lengths,
+)
 from sgl_disagg_ext.tools.workload.trace import read_trace, scaled_length, trace_tokens
+from sgl_disagg_ext.tools.workload.turns import check_continuable, is_token_ids
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +43,7 @@ _CHARACTERS_PER_TOKEN = 4
 _WARMUP_WAVES = 3
 
 # Each use of the seed draws from a stream of its own.
-_PREFIX, _PROMPT, _INPUT_LENGTH, _OUTPUT_LENGTH, _ARRIVAL, _WARMUP = range(2, 8)
+_PREFIX, _PROMPT, _INPUT_LENGTH, _OUTPUT_LENGTH, _ARRIVAL, _WARMUP, _MESSAGE = range(2, 9)
 
 
 @dataclass(frozen=True)
@@ -60,12 +67,19 @@ class Requests:
 class Step:
     name: str
     requests: Requests
+    """The first turn of each chat."""
     sharing: int = 1
     """This many requests in a row may share prefixes. The next ones start cold again."""
     mean_tokens: float = 1.0
     concurrency: int = MAX_CONCURRENCY
     has_text: bool = False
     openai_endpoints: tuple[str, ...] = ()
+    has_token_ids: bool = True
+    turns: Turns = ONE_TURN
+
+    @property
+    def planned(self) -> int:
+        return len(self.requests) * self.turns.count
 
 
 def plan_steps(scenario: Scenario) -> list[Step]:
@@ -77,14 +91,16 @@ def plan_steps(scenario: Scenario) -> list[Step]:
     rates = [] if scenario.trace else scenario.rate
     levels = list(itertools.product(rates or [0.0], scenario.concurrency or [0]))
     count = len(load.requests) if load else scenario.requests or DEFAULT_REQUESTS
-    if count * len(levels) > MAX_REQUESTS:
+    turns = ONE_TURN if scenario.trace else Turns(scenario.turns, scenario.think_time)
+    if count * turns.count * len(levels) > MAX_REQUESTS:
+        flags = "--requests or --turns" if turns.count > 1 else "--requests"
         raise DisaggError(
-            f"{len(levels)} steps of {count:,} requests are more than a run's limit of "
-            f"{MAX_REQUESTS:,} requests; lower --requests, or split the sweep"
+            f"{len(levels)} steps of {count * turns.count:,} requests are more than a run's limit "
+            f"of {MAX_REQUESTS:,} requests; lower {flags}, or split the sweep"
         )
     steps = []
     for number, (rate, concurrency) in enumerate(levels):
-        step = load or _made_up_load(scenario, count, number)
+        step = _with_turns(load or _made_up_load(scenario, count, number), turns, scenario)
         steps.append(_capped(_paced(step, rate, scenario.seed) if rate else step, concurrency))
     return steps
 
@@ -108,10 +124,12 @@ def rehearsal_step(steps: list[Step], warmup: int | None) -> Step:
     paced = step.requests[0].due is not None
     concurrency = min(step.concurrency, DEFAULT_CONCURRENCY) if paced else step.concurrency
     total = warmup or _WARMUP_WAVES * max(concurrency, DEFAULT_CONCURRENCY)
+    # Each turn of a chat is a wave, so a few turns stand for them all.
+    turns = Turns(max(1, min(step.turns.count, _WARMUP_WAVES, total - 1)))
     # The trial is the first request of the total.
-    count = min(total - 1, len(step.requests))
-    requests = Requests(count, lambda index: Request(step.requests[index].body))
-    return replace(step, name="warm-up", requests=requests, concurrency=concurrency)
+    count = min((total - 1) // turns.count, len(step.requests))
+    requests = Requests(count, lambda index: replace(step.requests[index], due=None))
+    return replace(step, name="warm-up", requests=requests, concurrency=concurrency, turns=turns)
 
 
 def _read_prompts(scenario: Scenario) -> list[Prompt]:
@@ -145,6 +163,10 @@ def _trace_load(scenario: Scenario, path: Path) -> Step:
 
 def _file_load(scenario: Scenario, prompts: list[Prompt]) -> Step:
     count = scenario.requests or len(prompts)
+    if scenario.chat_api:
+        prompts = list(map(as_chat, prompts))
+    if scenario.turns > 1:
+        check_continuable(prompts)
     contents = [prompt.content for prompt in prompts]
     openai = [content for content in contents if isinstance(content, OpenAiRequest)]
     if limited := sum(request.limits_output for request in openai):
@@ -154,13 +176,18 @@ def _file_load(scenario: Scenario, prompts: list[Prompt]) -> Step:
             len(prompts),
         )
     sent = contents[:count]
+
+    def script(index: int) -> Script:
+        return script_of(contents[index % len(contents)], scenario, _MESSAGE, index)
+
     return Step(
         "",
-        _with_output_lengths(scenario, count, lambda index: contents[index % len(contents)]),
+        _with_output_lengths(scenario, count, script),
         sharing=len(contents),
         mean_tokens=sum(map(_estimate_tokens, sent)) / len(sent),
         has_text=any(prompt.needs_tokenizer for prompt in prompts),
         openai_endpoints=tuple(sorted({endpoint_of(request.body) for request in openai})),
+        has_token_ids=any(map(is_token_ids, sent)),
     )
 
 
@@ -172,22 +199,48 @@ def _made_up_load(scenario: Scenario, count: int, step: int) -> Step:
     seed, vocab_size = scenario.seed, scenario.vocab_size
     lengths = spread_lengths(scenario.input_len, scenario.length_spread, count, seed, _INPUT_LENGTH)
 
-    def content(index: int) -> Content:
-        length = lengths[index]
+    def content(index: int) -> Content | OpenAiRequest:
+        shared = min(lengths[index], scenario.shared_prefix)
+        own = lengths[index] - shared
         # New tokens in each step keep a sweep's steps apart even under --warm-cache.
-        prefix = random_tokens(min(length, scenario.shared_prefix), vocab_size, seed, _PREFIX, step)
-        return prefix + random_tokens(length - len(prefix), vocab_size, seed, _PROMPT, step, index)
+        prefix_key, own_key = (seed, _PREFIX, step), (seed, _PROMPT, step, index)
+        if scenario.chat_api:
+            return made_up_chat(random_words(shared, *prefix_key), random_words(own, *own_key))
+        prefix = random_tokens(shared, vocab_size, *prefix_key)
+        return prefix + random_tokens(own, vocab_size, *own_key)
 
-    requests = _with_output_lengths(scenario, count, content)
-    return Step("", requests, count if scenario.shared_prefix else 1, scenario.input_len)
+    def script(index: int) -> Script:
+        return Script(partial(content, index), scenario, (_MESSAGE, step, index))
+
+    requests = _with_output_lengths(scenario, count, script)
+    load = Step("", requests, count if scenario.shared_prefix else 1, scenario.input_len)
+    if scenario.chat_api:
+        return replace(load, has_text=True, has_token_ids=False, openai_endpoints=(CHAT_PATH,))
+    return load
 
 
 def _with_output_lengths(
-    scenario: Scenario, count: int, content: Callable[[int], Content | OpenAiRequest]
+    scenario: Scenario, count: int, script: Callable[[int], Script]
 ) -> Requests:
     spread = scenario.length_spread
     lengths = spread_lengths(scenario.output_len, spread, count, scenario.seed, _OUTPUT_LENGTH)
-    return Requests(count, lambda at: _request(scenario, partial(content, at), lengths[at]))
+
+    def request(index: int) -> Request:
+        own = script(index)
+        return replace(_request(scenario, own.opening, lengths[index]), follow=own.follow)
+
+    return Requests(count, request)
+
+
+def _with_turns(step: Step, turns: Turns, scenario: Scenario) -> Step:
+    """A chat is counted at the length of its last prompt, which the client then holds."""
+    last = step.mean_tokens + (turns.count - 1) * (scenario.output_len + scenario.message_len)
+    if turns.count > 1 and last > MAX_LENGTH:
+        raise DisaggError(
+            f"a chat of {turns.count:,} turns ends with a prompt of {last:,.0f} tokens, and the "
+            f"limit is {MAX_LENGTH:,}; lower --turns, --output-len or --message-len"
+        )
+    return replace(step, turns=turns, mean_tokens=last)
 
 
 def _paced(step: Step, rate: float, seed: int) -> Step:
@@ -196,9 +249,10 @@ def _paced(step: Step, rate: float, seed: int) -> Step:
     arrivals = (np.cumsum(gaps) - gaps[0]) / rate
 
     def request(index: int) -> Request:
-        return Request(step.requests[index].body, float(arrivals[index]))
+        return replace(step.requests[index], due=float(arrivals[index]))
 
-    return replace(step, name=f"{rate:g} req/s", requests=Requests(len(arrivals), request))
+    name = f"{rate:g} {'chats' if step.turns.count > 1 else 'req'}/s"
+    return replace(step, name=name, requests=Requests(len(arrivals), request))
 
 
 def _capped(step: Step, concurrency: int) -> Step:

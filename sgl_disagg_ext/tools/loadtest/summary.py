@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import msgspec
 import numpy as np
 
+from sgl_disagg_ext.tools.loadtest.prefill_tokens import PrefillTokens
 from sgl_disagg_ext.tools.loadtest.results import RequestRecord, Run, RunHeader, StepResults
 from sgl_disagg_ext.tools.loadtest.scenario import Scenario
 from sgl_disagg_ext.tools.loadtest.slowest import SlowRequest, slowest_requests
@@ -48,6 +49,18 @@ class TransferSummary(msgspec.Struct):
     share_of_ttft: float | None
 
 
+class ChatSummary(msgspec.Struct):
+    turns: int
+    planned: int
+    finished: int
+    """Every turn is done."""
+    broken: int
+    """A turn failed or timed out, so the rest were not sent."""
+    first_ttft_ms: Spread | None
+    later_ttft_ms: Spread | None
+    ttft_ms_by_turn: list[Spread | None]
+
+
 class StepSummary(msgspec.Struct):
     """Latencies and rates count only the requests that are done."""
 
@@ -75,6 +88,9 @@ class StepSummary(msgspec.Struct):
     slowest: list[SlowRequest] = []
     unreported: list[str] = []
     """The totals above that leave out some requests, because their replies did not state them."""
+    chats: ChatSummary | None = None
+    """None for a load of single turns."""
+    prefill_tokens: PrefillTokens | None = None
 
 
 class RunSummary(msgspec.Struct):
@@ -103,7 +119,7 @@ def summarize(run: Run) -> RunSummary:
         steps=steps,
         servers=header.servers,
         scenario=header.scenario,
-        notes=_notes(header),
+        notes=_notes(header) + _chat_notes(steps),
     )
 
 
@@ -116,6 +132,21 @@ def _notes(header: RunHeader) -> list[str]:
         "were given a first line of eight digits, so that they start cold."
         for endpoint in header.unlabelled
     ]
+
+
+def _chat_notes(steps: list[StepSummary]) -> list[str]:
+    notes = [
+        f"At {step.name}, {step.chats.broken:,} of {step.chats.planned:,} chats ended at a turn "
+        "that failed or timed out. Their later turns count as unsent."
+        for step in steps
+        if step.chats and step.chats.broken
+    ]
+    if any(step.chats and step.counts.done and not step.prefill_tokens for step in steps):
+        notes.append(
+            "What prefill computed is not known. It takes --prefill for each prefill server, "
+            "and SGLang's --enable-metrics there."
+        )
+    return notes
 
 
 def summarize_step(step: StepResults, header: RunHeader) -> StepSummary:
@@ -151,6 +182,24 @@ def summarize_step(step: StepResults, header: RunHeader) -> StepSummary:
         diagnosis=end.diagnosis if end else None,
         slowest=slowest_requests(requests, header),
         unreported=_unreported(requests),
+        chats=_summarize_chats(step, done) if step.plan.turns > 1 else None,
+        prefill_tokens=end.prefill_tokens if end else None,
+    )
+
+
+def _summarize_chats(step: StepResults, done: list[RequestRecord]) -> ChatSummary:
+    turns = step.plan.turns
+    by_turn: list[list[float | None]] = [[] for _ in range(turns)]
+    for request in done:
+        by_turn[request.turn].append(request.ttft_ms)
+    return ChatSummary(
+        turns=turns,
+        planned=step.plan.requests // turns,
+        finished=len(by_turn[-1]),
+        broken=len(step.requests) - len(done),
+        first_ttft_ms=_spread(by_turn[0]),
+        later_ttft_ms=_spread(request.ttft_ms for request in done if request.turn),
+        ttft_ms_by_turn=list(map(_spread, by_turn)),
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from dataclasses import replace
 
 from rich.console import Console
 
@@ -23,14 +24,16 @@ async def choose_labels(client: Client, scenario: Scenario, load: Step, console:
     Labels arrive if the reply has the id that they gave the request.
     """
     cold, dropped_on = not scenario.warm_cache, []
+    header = scenario.routing_header if scenario.routing_key else None
     for endpoint in load.openai_endpoints if client.has_gateway else ():
         trial = trial_step(scenario, endpoint)
-        (attempt,), outcome = await _send(client, scenario, Labels(cold), trial, console)
+        labels = Labels(cold, routing_header=header)
+        (attempt,), outcome = await _send(client, scenario, labels, trial, console)
         if not (attempt.cause or "").startswith(_REFUSALS):
             _require_success([attempt], outcome)
         if not _has_our_id(attempt):
             dropped_on.append(endpoint)
-    return Labels(cold, scenario.flush_cache, tuple(dropped_on))
+    return Labels(cold, scenario.flush_cache, tuple(dropped_on), header)
 
 
 def _has_our_id(attempt: Attempt) -> bool:
@@ -53,7 +56,7 @@ async def warm_up(
         trial = trial_step(scenario, next(iter(steps[0].openai_endpoints), GENERATE_PATH))
         _require_success(*await _send(client, scenario, labels, trial, console))
     if scenario.warmup not in (0, 1):
-        apart = Labels(cold=True, dropped_on=labels.dropped_on)
+        apart = replace(labels, cold=True, flushed=False)
         await _send(client, scenario, apart, rehearsal_step(steps, scenario.warmup), console)
 
 
@@ -62,8 +65,8 @@ async def _send(
 ) -> tuple[list[Attempt], Outcome]:
     attempts: list[Attempt] = []
     limits = Limits(step.concurrency, scenario.request_timeout, scenario.stall_timeout)
-    with show_progress(console, step.name, len(step.requests)) as on_tick:
-        driver = Driver(client, labels.requests(step), limits, attempts.append, on_tick)
+    with show_progress(console, step.name, step.planned) as on_tick:
+        driver = Driver(client, labels.requests(step), limits, attempts.append, on_tick, step.turns)
         return attempts, await driver.run(asyncio.Event())
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -92,6 +93,13 @@ class Client:
                     "use prompts with input_ids, or synthetic ones"
                 )
 
+    def require_output_ids(self) -> None:
+        if self._is_dynamo:
+            raise DisaggError(
+                "Dynamo's frontend answers only with text, so no turn can follow a prompt of "
+                "token ids. Pass --chat-api, or use prompts of text"
+            )
+
     async def generate(
         self, body: dict[str, Any], on_reply: Callable[[Reply], None], route: Route | None = None
     ) -> Reply:
@@ -99,7 +107,10 @@ class Client:
         route = route or Route()
         if self.target.url:
             return await self._through_router(self.target.url, body, on_reply, route)
-        prefill_url, decode_url = self._next_pair()
+        if route.prefill_url and route.decode_url:
+            prefill_url, decode_url = route.prefill_url, route.decode_url
+        else:
+            prefill_url, decode_url = self._next_pair()
         # Left to themselves, the two servers would each make up a rid of their own.
         body = {"rid": secrets.token_hex(16)} | body | self._bootstrap_fields(prefill_url)
         route.rid, route.room = body["rid"], body["bootstrap_room"]
@@ -108,10 +119,9 @@ class Client:
         def on_prefill_reply(reply: Reply) -> None:
             route.prefill_reply = reply
 
-        prefill = asyncio.create_task(
-            post_generate(self.session, prefill_url, _for_prefill(body), on_prefill_reply)
-        )
-        decode = asyncio.create_task(post_generate(self.session, decode_url, body, on_reply))
+        post = partial(post_generate, self.session, headers=route.headers)
+        prefill = asyncio.create_task(post(prefill_url, _for_prefill(body), on_prefill_reply))
+        decode = asyncio.create_task(post(decode_url, body, on_reply))
         try:
             return await _join(prefill, decode)
         finally:
@@ -126,7 +136,7 @@ class Client:
             body = dynamo_frontend.body_for_dynamo(body, self.models[0])
         body, route.rid = self._under_a_listed_name(body), body.get("rid")
         try:
-            return await post_generate(self.session, url, body, on_reply)
+            return await post_generate(self.session, url, body, on_reply, route.headers)
         except RequestFailed as error:
             if route.rid is None or _RID_IN_USE not in str(error):
                 raise
@@ -134,7 +144,7 @@ class Client:
         # ours, it would have been served.
         route.rid = None
         unnamed = {name: value for name, value in body.items() if name != "rid"}
-        return await post_generate(self.session, url, unnamed, on_reply)
+        return await post_generate(self.session, url, unnamed, on_reply, route.headers)
 
     def _under_a_listed_name(self, body: dict[str, Any]) -> dict[str, Any]:
         """What follows a colon names a LoRA adapter, and is kept."""

@@ -72,6 +72,7 @@ async def post_generate(
     url: str,
     body: dict[str, Any],
     on_reply: Callable[[Reply], None],
+    headers: dict[str, str] | None = None,
 ) -> Reply:
     """The final reply. `on_reply` sees it too, and each stream event before it.
 
@@ -81,7 +82,7 @@ async def post_generate(
     path = endpoint_of(body)
     parse = parse_reply if path == GENERATE_PATH else OpenAiReplyReader().read
     encoded = msgspec.json.encode(body)
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", **(headers or {})}
     if "rid" in body:
         headers["X-Request-Id"] = body["rid"]  # Routers log this, and the servers log the field.
     async with _exchange(

@@ -7,6 +7,7 @@ from sgl_disagg_ext.tools.workload.reply import (
     FinishReason,
     Logprob,
     MetaInfo,
+    Piece,
     Reply,
     RequestFailed,
     checked_reply,
@@ -47,16 +48,10 @@ class _Logprobs(msgspec.Struct):
         return [[(value, token, None) for token, value in top.items()] for top in tops]
 
 
-class _Message(msgspec.Struct):
-    content: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[object] | None = None
-
-
 class _Choice(msgspec.Struct):
     text: str | None = None
-    message: _Message | None = None
-    delta: _Message | None = None
+    message: Piece | None = None
+    delta: Piece | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
     meta_info: MetaInfo | None = None
@@ -127,4 +122,5 @@ class OpenAiReplyReader:
             if usage.prompt_tokens_details:
                 meta.cached_tokens = usage.prompt_tokens_details.cached_tokens
         self._meta = meta
-        return Reply(meta, choice.message.content if choice.message else choice.text)
+        text = choice.message.content if choice.message else choice.text
+        return Reply(meta, text, piece=choice.message or choice.delta or Piece(choice.text))

@@ -56,11 +56,34 @@ class MetaInfo(msgspec.Struct):
     first_token_latency: Interval | None = None
 
 
+class FunctionCall(msgspec.Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ToolCall(msgspec.Struct):
+    index: int | None = None
+    id: str | None = None
+    function: FunctionCall | None = None
+
+
+class Piece(msgspec.Struct):
+    """The assistant's message on an OpenAI endpoint, or the part that one event adds to it."""
+
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+
 class Reply(msgspec.Struct):
     meta_info: MetaInfo = msgspec.field(default_factory=MetaInfo)
     text: str | None = None
     """Absent when the server has no tokenizer."""
     error: object = None
+    output_ids: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    """Left as JSON until a later turn needs them, since each event may repeat them all."""
+    piece: Piece | None = None
+    """Only a reply of an OpenAI endpoint has one."""
 
 
 _decoder = msgspec.json.Decoder(Reply)
