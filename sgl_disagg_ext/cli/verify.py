@@ -19,6 +19,7 @@ from sgl_disagg_ext.cli.report import print_causes, print_diagnosis
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.workload import options
 from sgl_disagg_ext.tools.workload.options import option
+from sgl_disagg_ext.tools.workload.routing_key import DEFAULT_HEADER, check_header
 
 if TYPE_CHECKING:
     from sgl_disagg_ext.tools.verify.findings import Finding, Findings
@@ -30,7 +31,7 @@ _MEANINGS = {
     "corrupt": "differs by more than rounding explains",
     "failed": "an error instead of an answer",
     "timed_out": "no answer in time",
-    "unsent": "the run ended first",
+    "unsent": "the run or the chat ended first",
 }
 
 
@@ -88,6 +89,19 @@ def verify(
     seed: Annotated[
         int | None, option("Workload", "For made-up prompts.", min=0, max=2**64, show_default="0")
     ] = None,
+    turns: Annotated[
+        int | None,
+        option(
+            "Chats",
+            "Turns of each prompt. Each carries the answers before it.",
+            min=1,
+            max=1000,
+            show_default="2 for made-up prompts, 1 for a file, or as saved",
+        ),
+    ] = None,
+    routing_header: Annotated[
+        str, option("Chats", "The header that gives a router each chat's key.", metavar="NAME")
+    ] = DEFAULT_HEADER,
     concurrency: Annotated[int, option("Load", "Requests in flight.", min=1, max=16_384)] = 16,
     request_timeout: Annotated[
         float, option("Load", "Seconds that one request may take.", min=0.001)
@@ -108,6 +122,7 @@ def verify(
     import asyncio
 
     from sgl_disagg_ext.tools.verify import inputs
+    from sgl_disagg_ext.tools.verify.chats import make_chats
     from sgl_disagg_ext.tools.verify.runner import (
         Interrupted,
         LiveReference,
@@ -116,6 +131,7 @@ def verify(
     )
     from sgl_disagg_ext.tools.workload.driver import Limits
     from sgl_disagg_ext.tools.workload.store import check_distinct, check_writable
+    from sgl_disagg_ext.tools.workload.synthetic import SAFE_VOCAB_SIZE
     from sgl_disagg_ext.tools.workload.target import make_target
 
     if not all(map(math.isfinite, (tolerance or 0, request_timeout, stall_timeout))):
@@ -126,6 +142,7 @@ def verify(
         raise DisaggError(
             "--input-len is for made-up prompts, and cannot change those of --prompts"
         )
+    check_header(routing_header)
     only_saving = save and not (url or prefill or decode)
     target = None if only_saving else make_target(url, prefill, decode, api_key, bootstrap_host)
     saved = inputs.saved_reference(reference)
@@ -150,18 +167,22 @@ def verify(
         if given and not prompts:
             made_up = inputs.synthetic_prompts(saved.header.prompts, **given)
             inputs.check_synthetic(saved.path, entries, made_up)
-        chosen = [entry.prompt for entry in entries]
-        source = Reference(saved.header.server, [entry.output for entry in entries])
+        chats, answers = inputs.saved_chats(saved, entries, turns)
+        source = Reference(saved.header.server, answers)
     else:
         count = len(chosen) if chosen else limit or inputs.default_count(target)
+        turns = turns or inputs.default_turns(0 if chosen else count, sampling)
+        inputs.check_requests(count, turns)
         # The answers to real prompts may end long before --max-new-tokens.
         if ignore_eos or not chosen:
-            inputs.check_answer_tokens(count, sampling)
+            inputs.check_answer_tokens(count * turns, sampling)
         chosen = chosen or inputs.synthetic_prompts(count, **given)
+        chats = make_chats(chosen, turns, vocab_size or SAFE_VOCAB_SIZE, seed or 0)
         server = make_target(reference, api_key=reference_api_key or api_key)
         source = LiveReference(server, reference_concurrency or concurrency, save, overwrite)
     limits = Limits(concurrency, request_timeout, stall_timeout)
-    verification = Verification(chosen, sampling, limits, stderr)
+    header = routing_header if chats[0].turns > 1 else None
+    verification = Verification(chats, sampling, limits, stderr, header)
 
     try:
         if target:
@@ -169,9 +190,10 @@ def verify(
         elif isinstance(source, LiveReference):
             asyncio.run(verification.ask(source))
             if json:
-                print_json({"ok": True, "saved": str(save), "prompts": len(chosen)})
+                print_json({"ok": True, "saved": str(save), "prompts": len(chats)})
             else:
-                stdout.print(printable(f"Saved {len(chosen)} answers to {save}."), soft_wrap=True)
+                total = sum(chat.turns for chat in chats)
+                stdout.print(printable(f"Saved {total} answers to {save}."), soft_wrap=True)
     except Interrupted as error:
         print_error(str(error))
         raise typer.Exit(130) from None
@@ -189,6 +211,8 @@ def _conclude(result: "Findings", json: bool) -> None:
 def _print_findings(result: "Findings") -> None:
     rows = [(name.replace("_", " "), n, _MEANINGS[name]) for name, n in result.counts.items()]
     print_table(f"{result.prompts} prompts", ("Verdict", "Prompts", "Meaning"), rows)
+    if result.turns > 1:
+        _print_turns(result)
     if score := result.score:
         scores = (("reference", score.reference_correct), ("target", score.target_correct))
         print_table(
@@ -197,7 +221,7 @@ def _print_findings(result: "Findings") -> None:
             [(side, correct, f"{correct / score.questions:.1%}") for side, correct in scores],
         )
     if result.first_divergence:
-        _print_divergence(result.first_divergence)
+        _print_divergence(result.first_divergence, result.turns)
     print_causes("Not answered", result.causes)
     if result.diagnosis:
         print_diagnosis(result.diagnosis)
@@ -209,6 +233,19 @@ def _print_findings(result: "Findings") -> None:
     )
     verdict, style = _verdict(result)
     stdout.print(printable(verdict), style=f"bold {style}", soft_wrap=True)
+
+
+def _print_turns(result: "Findings") -> None:
+    print_table(
+        "By turn",
+        ("Turn", *(name.replace("_", " ").capitalize() for name in result.counts)),
+        [(turn, *counts.values()) for turn, counts in enumerate(result.counts_by_turn, 1)],
+    )
+    stdout.print(
+        f"{result.after_own_answers:,} of {result.prompts * (result.turns - 1):,} later turns "
+        "followed an answer that the target had given itself, and could reuse all of it.\n",
+        soft_wrap=True,
+    )
 
 
 def _verdict(result: "Findings") -> tuple[str, str]:
@@ -228,11 +265,14 @@ def _verdict(result: "Findings") -> tuple[str, str]:
     return f"PASS: no corruption in the {tested} prompts tested, and all were answered.", "green"
 
 
-def _print_divergence(finding: "Finding") -> None:
+def _print_divergence(finding: "Finding", turns: int) -> None:
+    from sgl_disagg_ext.tools.verify.chats import name_turn
+
     if (where := finding.divergence) is None:
         return
+    origin = name_turn(finding.origin, finding.turn, turns)
     heading = (
-        f"First divergence ({finding.verdict}): {finding.origin}, output token {where.position + 1}"
+        f"First divergence ({finding.verdict}): {origin}, output token {where.position + 1}"
         f": {where.reason}.\nPrompt: {finding.prompt_excerpt!r}"
     )
     if finding.retractions:

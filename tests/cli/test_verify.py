@@ -37,15 +37,15 @@ def test_passes_a_pair_without_a_tokenizer(reference):
         result = run_json("verify", *pair, "--reference", reference.url, *SMALL)
         with pytest.raises(DisaggError, match="cannot take text"):
             run("verify", *pair, "--reference", VERSION_1)
-    assert (result["counts"]["match"], result["tokens_compared"]) == (4, 16)
-    assert (result["retractions"], result["score"]) == (8, None)
+    assert (result["counts"]["match"], result["tokens_compared"]) == (4, 32)
+    assert (result["retractions"], result["score"]) == (16, None)
 
 
 def test_shows_the_first_divergence(reference):
     with MockServer(model=wrong_from_the_second_token) as target:
         result = run("verify", target.url, "--reference", reference.url, *SMALL)
     assert result.exit_code == 1
-    assert "First divergence (corrupt): synthetic:1, output token 2" in result.stdout
+    assert "First divergence (corrupt): synthetic:1, turn 1, output token 2" in result.stdout
     assert "FAIL: 4 corrupt, 0 unanswered" in result.stdout
 
 
@@ -137,7 +137,7 @@ def test_saved_answers_stand_in_for_the_server(reference, tmp_path):
     assert result["counts"]["corrupt"] == 4
 
     check = ("verify", reference.url, "--reference", saved)
-    assert run_json(*check)["tokens_compared"] == 16
+    assert run_json(*check)["tokens_compared"] == 32
     with pytest.raises(DisaggError, match="saved with max_new_tokens = 4"):
         run(*check, "--max-new-tokens", 9)
     saved.write_bytes(saved.read_bytes()[:-30])
@@ -222,8 +222,8 @@ def test_a_failing_reference_is_not_blamed_on_the_target(reference):
 def test_version_1_answers_open_and_a_newer_version_is_refused(reference, tmp_path):
     assert run_json("verify", reference.url, "--reference", VERSION_1)["counts"]["match"] == 2
     newer = tmp_path / "newer.jsonl"
-    newer.write_text(VERSION_1.read_text().replace('"version":1', '"version":3', 1))
-    with pytest.raises(DisaggError, match="format version 3"):
+    newer.write_text(VERSION_1.read_text().replace('"version":1', '"version":4', 1))
+    with pytest.raises(DisaggError, match="format version 4"):
         run("verify", reference.url, "--reference", newer)
 
 

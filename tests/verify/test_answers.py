@@ -8,11 +8,11 @@ from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.verify.answers import read_answers
 
 # Each was saved by the release that brought its format.
-RELEASED = [Path(__file__).with_name(f"reference-v{version}.jsonl") for version in (1, 2)]
+RELEASED = [Path(__file__).with_name(f"reference-v{version}.jsonl") for version in (1, 2, 3)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("released", RELEASED, ids=["v1", "v2"])
+@pytest.mark.parametrize("released", RELEASED, ids=["v1", "v2", "v3"])
 def test_a_released_format_opens_whole(tmp_path, released, encoding):
     text = released.read_text("utf-8")
     header, *entries = map(json.loads, text.splitlines())

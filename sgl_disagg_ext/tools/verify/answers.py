@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from sgl_disagg_ext.tools.workload.client import ServerInfo
-from sgl_disagg_ext.tools.workload.prompts import Prompt
-from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed, Token
+from sgl_disagg_ext.tools.workload.prompts import Content, Prompt
+from sgl_disagg_ext.tools.workload.reply import Piece, Reply, RequestFailed, Token, ToolCall
 from sgl_disagg_ext.tools.workload.store import Format, read_records
 from sgl_disagg_ext.tools.workload.textfile import InputError
+from sgl_disagg_ext.tools.workload.transcript import Transcript
+from sgl_disagg_ext.tools.workload.turns import MAX_TURNS, is_token_ids
 
-# Version 2 added OpenAI requests and their tokens, so a file of version 1 is read as it is.
-ANSWERS_FORMAT = Format("sgl-disagg-reference", 2)
+# Version 2 added OpenAI requests and version 3 later turns, so an older file is read as it is.
+ANSWERS_FORMAT = Format("sgl-disagg-reference", 3)
 # The answers of one server are held in memory, and must fit in a file that can be opened again.
 MAX_ANSWER_TOKENS = 4_000_000
 
@@ -30,6 +33,13 @@ class Choice(msgspec.Struct, array_like=True, gc=False):
 class Answer(msgspec.Struct, omit_defaults=True):
     choices: list[Choice]
     text: str | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+
+    def transcript(self) -> Transcript:
+        """What the next turn's prompt carries."""
+        ids = [choice.token for choice in self.choices if isinstance(choice.token, int)]
+        return Transcript(ids, self.text or "", self.reasoning, self.tool_calls)
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -40,18 +50,31 @@ class Sampling(msgspec.Struct, frozen=True):
     stop: tuple[str, ...] = ()
 
 
-class AnswersHeader(msgspec.Struct):
+class AnswersHeader(msgspec.Struct, omit_defaults=True):
     created: str
     tool_version: str
     server: ServerInfo
     sampling: Sampling
     prompts: int
+    turns: Annotated[int, msgspec.Meta(ge=1, le=MAX_TURNS)] = 1
 
 
-class SavedAnswer(msgspec.Struct):
+class LaterTurn(msgspec.Struct):
+    """Its prompt is the previous turn's prompt, that turn's output, and `message`."""
+
+    message: Content
+    output: Answer
+
+
+class SavedAnswer(msgspec.Struct, omit_defaults=True):
     index: int
     prompt: Prompt
     output: Answer
+    later: list[LaterTurn] = []
+
+    @property
+    def outputs(self) -> list[Answer]:
+        return [self.output, *(turn.output for turn in self.later)]
 
 
 @dataclass(frozen=True)
@@ -71,13 +94,13 @@ class SavedAnswers:
                     f"save it again, or pass --limit {len(self.entries)}",
                 )
             return self.entries[:wanted]
-        outputs = {_identity(entry.prompt): entry.output for entry in self.entries}
+        entries = {_identity(entry.prompt): entry for entry in self.entries}
         selected = []
         for index, prompt in enumerate(prompts):
-            output = outputs.get(_identity(prompt))
-            if output is None:
+            entry = entries.get(_identity(prompt))
+            if entry is None:
                 raise InputError(self.path, f"has no answer to the prompt at {prompt.origin}")
-            selected.append(SavedAnswer(index, prompt, output))
+            selected.append(SavedAnswer(index, prompt, entry.output, entry.later))
         return selected
 
 
@@ -97,9 +120,20 @@ def read_answers(path: Path) -> SavedAnswers:
             problem = f"holds answer {entry.index}, but was saved with {header.prompts} prompts"
             raise InputError(path, f"{problem}; save it again")
         seen.add(entry.index)
-        if not is_usable_reference(entry.output):
+        if not all(map(is_usable_reference, entry.outputs)):
             raise InputError(path, f"the answer to {entry.prompt.origin} has no log-probabilities")
+        if fault := _fault_of_later_turns(entry, header.turns):
+            raise InputError(path, f"the chat of {entry.prompt.origin} {fault}; save it again")
     return SavedAnswers(path, header, sorted(entries, key=lambda entry: entry.index))
+
+
+def _fault_of_later_turns(entry: SavedAnswer, turns: int) -> str | None:
+    if 1 + len(entry.later) != turns:
+        return f"holds {1 + len(entry.later)} of its {turns} turns"
+    has_ids = is_token_ids(entry.prompt.content)
+    if any(isinstance(turn.message, list) != has_ids for turn in entry.later):
+        return "mixes text and token ids"
+    return None
 
 
 def is_usable_reference(answer: Answer) -> bool:
@@ -118,4 +152,5 @@ def answer_from(reply: Reply) -> Answer:
         Choice(token, logprob, [(id_, value) for value, id_, _ in top or () if value is not None])
         for (logprob, token, _), top in zip(chosen, tops, strict=True)
     ]
-    return Answer(choices, reply.text)
+    piece = reply.piece or Piece()
+    return Answer(choices, reply.text, piece.reasoning_content or "", piece.tool_calls or [])

@@ -1,6 +1,7 @@
-"""Asks one endpoint for its answers to all the prompts."""
+"""Asks one endpoint for its answers to all the turns of all the chats."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,20 +10,30 @@ from typing import Any
 from rich.console import Console
 
 from sgl_disagg_ext.tools.verify.answers import Answer, Sampling, answer_from
+from sgl_disagg_ext.tools.verify.chats import Chat
 from sgl_disagg_ext.tools.workload.client import Client, generate_body
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
-from sgl_disagg_ext.tools.workload.driver import Attempt, Driver, Ending, Limits, Request, Status
+from sgl_disagg_ext.tools.workload.driver import (
+    Attempt,
+    Driver,
+    Ending,
+    Limits,
+    Request,
+    Status,
+    Turns,
+)
 from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.progress import show_progress
 from sgl_disagg_ext.tools.workload.prompts import Prompt
-from sgl_disagg_ext.tools.workload.reply import RequestFailed
+from sgl_disagg_ext.tools.workload.reply import Reply, RequestFailed
+from sgl_disagg_ext.tools.workload.turns import next_body
 
 TOP_LOGPROBS = 5
 
 
 @dataclass
 class Collected:
-    """By prompt index. A prompt with neither an answer nor a failure was not sent."""
+    """By a turn's index, chat by chat. A turn with neither an answer nor a failure was not sent."""
 
     answers: dict[int, Answer] = field(default_factory=dict)
     failures: dict[int, tuple[Status, str]] = field(default_factory=dict)
@@ -36,15 +47,29 @@ class Collected:
 async def collect(
     title: str,
     client: Client,
-    prompts: list[Prompt],
+    chats: list[Chat],
     sampling: Sampling,
     limits: Limits,
     interrupt: asyncio.Event,
     console: Console,
     on_answer: Callable[[int, Answer], None] = lambda index, answer: None,
+    carried: list[Answer] | None = None,
+    routing_header: str | None = None,
 ) -> Collected:
-    """`on_answer` may refuse an answer by raising `RequestFailed`."""
-    collected = Collected()
+    """`on_answer` may refuse an answer by raising `RequestFailed`.
+
+    A later turn carries the endpoint's own answers, unless `carried` has those of another. Two
+    endpoints thus get the same prompts even where their answers differ.
+    """
+    collected, turns, run = Collected(), chats[0].turns, secrets.token_hex(8)
+
+    def follow(attempt: Attempt, body: dict[str, Any]) -> dict[str, Any]:
+        answer = carried[attempt.index] if carried else answer_from(attempt.reply or Reply())
+        return next_body(body, answer.transcript(), chats[attempt.chat].messages[attempt.turn])
+
+    def request(number: int, chat: Chat) -> Request:
+        headers = {routing_header: f"verify-{run}-{number}"} if routing_header else {}
+        return Request(partial(_body, chat.prompt, sampling), None, follow, headers)
 
     def on_end(attempt: Attempt) -> None:
         index = attempt.index
@@ -61,9 +86,10 @@ async def collect(
         collected.retractions[index] = attempt.reply.meta_info.num_retractions or 0
         collected.pairings[index] = attempt.route.prefill_url, attempt.route.decode_url
 
-    requests = [Request(partial(_body, prompt, sampling)) for prompt in prompts]
-    with show_progress(console, title, len(prompts)) as on_tick:
-        outcome = await Driver(client, requests, limits, on_end, on_tick).run(interrupt)
+    requests = [request(number, chat) for number, chat in enumerate(chats)]
+    with show_progress(console, title, len(chats) * turns) as on_tick:
+        driver = Driver(client, requests, limits, on_end, on_tick, Turns(turns))
+        outcome = await driver.run(interrupt)
     collected.ending, collected.diagnosis = outcome.ending, outcome.diagnosis
     return collected
 

@@ -1,27 +1,28 @@
 """The result of a verification: a verdict for every prompt, and their totals."""
 
-from collections import Counter
 from itertools import product, zip_longest
 
 import msgspec
 
 from sgl_disagg_ext.tools.verify.answers import Answer
+from sgl_disagg_ext.tools.verify.chats import Chat
 from sgl_disagg_ext.tools.verify.collect import Collected
 from sgl_disagg_ext.tools.verify.compare import Divergence, compare
 from sgl_disagg_ext.tools.verify.scoring import final_number
 from sgl_disagg_ext.tools.workload.causes import count_causes
 from sgl_disagg_ext.tools.workload.client import Client
 from sgl_disagg_ext.tools.workload.diagnosis import Diagnosis
-from sgl_disagg_ext.tools.workload.prompts import Prompt
+from sgl_disagg_ext.tools.workload.reply import Token
 from sgl_disagg_ext.tools.workload.target import Target
 
-VERDICTS = ("match", "noise", "untested", "corrupt", "failed", "timed_out", "unsent")
+_FAULTS = ("corrupt", "failed", "timed_out", "unsent")
+VERDICTS = ("match", "noise", "untested", *_FAULTS)
 _CONTEXT_CHARACTERS = 60
 _CONTEXT_TOKENS = 6
 
 
 class Finding(msgspec.Struct):
-    """A prompt whose answer is not an exact match."""
+    """A turn whose answer is not an exact match."""
 
     index: int
     origin: str
@@ -32,6 +33,8 @@ class Finding(msgspec.Struct):
     reference_excerpt: str | None = None
     target_excerpt: str | None = None
     retractions: int = 0
+    turn: int = 0
+    """From 0."""
 
 
 class Score(msgspec.Struct):
@@ -49,7 +52,14 @@ class Findings(msgspec.Struct):
     ending: str
     prompts: int
     counts: dict[str, int]
-    """By verdict. They sum to `prompts`."""
+    """By verdict. They sum to `prompts`, since a prompt gets one verdict for all its turns."""
+    turns: int
+    counts_by_turn: list[dict[str, int]]
+    after_own_answers: int
+    """The later turns that followed an answer in which the target had the reference's tokens.
+
+    Only those can reuse all the KV that the target generated.
+    """
     tolerance: float
     tokens_compared: int
     largest_difference: float
@@ -63,65 +73,94 @@ class Findings(msgspec.Struct):
 
 
 def judge(
-    prompts: list[Prompt],
+    chats: list[Chat],
     references: list[Answer],
     target: Collected,
     client: Client,
     tolerance: float,
 ) -> Findings:
-    counts = Counter(dict.fromkeys(VERDICTS, 0))
-    findings, tested = [], []
-    tokens, largest = 0, 0.0
-    for index, (prompt, reference) in enumerate(zip(prompts, references, strict=True)):
+    turns = chats[0].turns
+    comparisons = {
+        index: compare(references[index], answer, tolerance)
+        for index, answer in target.answers.items()
+    }
+    verdicts = ["unsent"] * len(references)
+    findings = []
+    for index in sorted({*comparisons, *target.failures}):
+        number, turn = divmod(index, turns)
+        prompt = chats[number].prompt
         if index in target.failures:
-            status, cause = target.failures[index]
-            counts[status] += 1
-            findings.append(Finding(index, prompt.origin, status, cause))
-            continue
-        if (answer := target.answers.get(index)) is None:
-            counts["unsent"] += 1
-            continue
-        comparison = compare(reference, answer, tolerance)
-        counts[comparison.verdict] += 1
-        tokens += comparison.tokens_compared
-        largest = max(largest, comparison.largest_difference)
-        if comparison.verdict != "untested":
-            tested.append(target.pairings[index])
-        elif not comparison.divergence:
-            findings.append(Finding(index, prompt.origin, "untested"))
-        if where := comparison.divergence:
-            expected, actual = _excerpts(reference, answer, where.position)
-            findings.append(
-                Finding(
-                    index,
-                    prompt.origin,
-                    comparison.verdict,
-                    divergence=where,
-                    prompt_excerpt=_shorten(str(prompt.content), 0),
-                    reference_excerpt=expected,
-                    target_excerpt=actual,
-                    retractions=target.retractions[index],
-                )
-            )
+            finding = Finding(number, prompt.origin, *target.failures[index], turn=turn)
+        else:
+            finding = Finding(number, prompt.origin, comparisons[index].verdict, turn=turn)
+            if where := comparisons[index].divergence:
+                excerpts = _excerpts(references[index], target.answers[index], where.position)
+                finding.reference_excerpt, finding.target_excerpt = excerpts
+                finding.prompt_excerpt = _shorten(str(prompt.content), 0)
+                finding.divergence, finding.retractions = where, target.retractions[index]
+        verdicts[index] = finding.verdict
+        if finding.verdict != "match":
+            findings.append(finding)
+    by_chat = [verdicts[start : start + turns] for start in range(0, len(verdicts), turns)]
+    overall = list(map(_verdict_of_chat, by_chat))
+    is_faultless = not {*overall} & {*_FAULTS}
+    untested = None
+    if is_faultless:
+        tested = [target.pairings[n * turns] for n, own in enumerate(overall) if own != "untested"]
+        untested = _what_is_untested(tested, len(chats), client.target) or _untested_turn(by_chat)
     divergent = [finding for finding in findings if finding.divergence]
-    is_faultless = counts["match"] + counts["noise"] + counts["untested"] == len(prompts)
-    untested = _what_is_untested(tested, len(prompts), client.target) if is_faultless else None
     return Findings(
         ok=is_faultless and not untested,
         untested=untested,
         plain_target=bool(client.target.url) and not client.has_gateway,
         ending=target.ending,
-        prompts=len(prompts),
-        counts=dict(counts),
+        prompts=len(chats),
+        counts=_count(overall),
+        turns=turns,
+        counts_by_turn=[_count(verdicts[turn::turns]) for turn in range(turns)],
+        after_own_answers=_after_own_answers(references, target, turns),
         tolerance=tolerance,
-        tokens_compared=tokens,
-        largest_difference=largest,
+        tokens_compared=sum(each.tokens_compared for each in comparisons.values()),
+        largest_difference=max((c.largest_difference for c in comparisons.values()), default=0.0),
         retractions=sum(target.retractions.values()),
-        score=_score(prompts, references, target),
+        score=_score(chats, references, target),
         causes=count_causes(finding.cause for finding in findings),
         first_divergence=min(divergent, key=lambda f: f.verdict != "corrupt", default=None),
         findings=findings,
         diagnosis=target.diagnosis,
+    )
+
+
+def _count(verdicts: list[str]) -> dict[str, int]:
+    return {verdict: verdicts.count(verdict) for verdict in VERDICTS}
+
+
+def _verdict_of_chat(verdicts: list[str]) -> str:
+    """The worst of its turns', except that only the first turn can leave it untested."""
+    if fault := next((fault for fault in _FAULTS if fault in verdicts), None):
+        return fault
+    return "noise" if verdicts[0] == "match" and "noise" in verdicts else verdicts[0]
+
+
+def _after_own_answers(references: list[Answer], target: Collected, turns: int) -> int:
+    def is_same(index: int) -> bool:
+        answer = target.answers.get(index)
+        return answer is not None and _tokens(answer) == _tokens(references[index])
+
+    return sum(is_same(index - 1) for index in target.answers if index % turns)
+
+
+def _tokens(answer: Answer) -> list[Token]:
+    return [choice.token for choice in answer.choices]
+
+
+def _untested_turn(by_chat: list[list[str]]) -> str | None:
+    later = {verdict for verdicts in by_chat for verdict in verdicts[1:]}
+    if later != {"untested"}:
+        return None
+    return (
+        "no later turn could be judged past its first token. Ask for longer answers, as with "
+        "--ignore-eos, or pass --turns 1"
     )
 
 
@@ -139,11 +178,12 @@ def _what_is_untested(
     return None
 
 
-def _score(prompts: list[Prompt], references: list[Answer], target: Collected) -> Score | None:
-    """A question that the target did not answer counts as wrong."""
+def _score(chats: list[Chat], references: list[Answer], target: Collected) -> Score | None:
+    """Of the first turns. A question that the target did not answer counts as wrong."""
     score = Score(0, 0, 0)
-    for index, (prompt, reference) in enumerate(zip(prompts, references, strict=True)):
-        expected = final_number(prompt.answer or "")
+    for number, chat in enumerate(chats):
+        index = number * chat.turns
+        expected, reference = final_number(chat.prompt.answer or ""), references[index]
         if expected is None or reference.text is None:
             continue
         answer = target.answers.get(index)

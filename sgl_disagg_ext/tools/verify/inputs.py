@@ -9,20 +9,23 @@ from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.tools.json_text import as_unicode
 from sgl_disagg_ext.tools.verify.answers import (
     MAX_ANSWER_TOKENS,
+    Answer,
     Sampling,
     SavedAnswer,
     SavedAnswers,
     read_answers,
 )
+from sgl_disagg_ext.tools.verify.chats import Chat
 from sgl_disagg_ext.tools.workload.openai_request import OpenAiRequest
 from sgl_disagg_ext.tools.workload.prompts import Prompt, read_prompts
 from sgl_disagg_ext.tools.workload.synthetic import SAFE_VOCAB_SIZE, random_tokens
 from sgl_disagg_ext.tools.workload.target import Target
-from sgl_disagg_ext.tools.workload.textfile import MAX_INPUT_BYTES, InputError
+from sgl_disagg_ext.tools.workload.textfile import MAX_INPUT_BYTES, MAX_RECORDS, InputError
 
 MAX_SYNTHETIC_TOKENS = 25_000_000
 
 _DEFAULT_PROMPTS, _PROMPTS_PER_PAIRING = 32, 4
+_MADE_UP_TURNS = 2
 
 
 def saved_reference(reference: str) -> SavedAnswers | None:
@@ -89,11 +92,41 @@ def check_synthetic(path: Path, entries: list[SavedAnswer], prompts: list[Prompt
         )
 
 
-def check_answer_tokens(prompts: int, sampling: Sampling) -> None:
-    if (tokens := prompts * sampling.max_new_tokens) > MAX_ANSWER_TOKENS:
+def default_turns(made_up: int, sampling: Sampling) -> int:
+    """`made_up` is 0 for a file, whose prompts are sent as they are unless --turns is given."""
+    answers = made_up * _MADE_UP_TURNS
+    fits = answers <= MAX_RECORDS and answers * sampling.max_new_tokens <= MAX_ANSWER_TOKENS
+    return _MADE_UP_TURNS if made_up and fits else 1
+
+
+def saved_chats(
+    saved: SavedAnswers, entries: list[SavedAnswer], turns: int | None
+) -> tuple[list[Chat], list[Answer]]:
+    """The first `turns` of each chat, or all that were saved, and the answers to them."""
+    turns = turns or saved.header.turns
+    if turns > saved.header.turns:
+        raise InputError(
+            saved.path,
+            f"was saved with --turns {saved.header.turns}, and has no answers to later turns; "
+            f"save it again with --turns {turns}",
+        )
+    chats = [Chat(e.prompt, [turn.message for turn in e.later[: turns - 1]]) for e in entries]
+    return chats, [answer for entry in entries for answer in entry.outputs[:turns]]
+
+
+def check_answer_tokens(answers: int, sampling: Sampling) -> None:
+    if (tokens := answers * sampling.max_new_tokens) > MAX_ANSWER_TOKENS:
         raise DisaggError(
-            f"{prompts:,} answers would have {tokens:,} tokens, more than the limit of "
-            f"{MAX_ANSWER_TOKENS:,}; lower --limit or --max-new-tokens"
+            f"{answers:,} answers would have {tokens:,} tokens, more than the limit of "
+            f"{MAX_ANSWER_TOKENS:,}; lower --limit, --turns or --max-new-tokens"
+        )
+
+
+def check_requests(prompts: int, turns: int) -> None:
+    if prompts * turns > MAX_RECORDS:
+        raise DisaggError(
+            f"{prompts:,} chats of {turns:,} turns are more than the limit of {MAX_RECORDS:,} "
+            "requests; lower --limit or --turns"
         )
 
 

@@ -14,17 +14,18 @@ from sgl_disagg_ext.tools.verify.answers import (
     MAX_ANSWER_TOKENS,
     Answer,
     AnswersHeader,
+    LaterTurn,
     Sampling,
     SavedAnswer,
     is_usable_reference,
 )
+from sgl_disagg_ext.tools.verify.chats import Chat, name_turn
 from sgl_disagg_ext.tools.verify.collect import collect
 from sgl_disagg_ext.tools.verify.compare import default_tolerance
 from sgl_disagg_ext.tools.verify.findings import Findings, judge
 from sgl_disagg_ext.tools.workload.causes import count_causes
 from sgl_disagg_ext.tools.workload.client import Client, ServerInfo, connect
 from sgl_disagg_ext.tools.workload.driver import Limits, interrupt_event
-from sgl_disagg_ext.tools.workload.prompts import Prompt
 from sgl_disagg_ext.tools.workload.reply import RequestFailed
 from sgl_disagg_ext.tools.workload.store import RecordWriter
 from sgl_disagg_ext.tools.workload.target import Target
@@ -38,6 +39,7 @@ class Interrupted(DisaggError):
 class Reference:
     server: ServerInfo
     answers: list[Answer]
+    """To every turn, chat by chat."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,11 @@ class LiveReference:
 
 @dataclass(frozen=True)
 class Verification:
-    prompts: list[Prompt]
+    chats: list[Chat]
     sampling: Sampling
     limits: Limits
     console: Console
+    routing_header: str | None = None
 
     async def check(
         self, target: Target, source: Reference | LiveReference, tolerance: float | None
@@ -68,11 +71,13 @@ class Verification:
                 answers = await collect(
                     "target",
                     client,
-                    self.prompts,
+                    self.chats,
                     self.sampling,
                     self.limits,
                     interrupt,
                     self.console,
+                    carried=reference.answers,
+                    routing_header=self.routing_header,
                 )
         servers = [reference.server, *client.servers]
         models = sorted({Path(server.model_path).name for server in servers if server.model_path})
@@ -80,23 +85,28 @@ class Verification:
             self.console.print(f"Note: the servers name different models: {models}", soft_wrap=True)
         if tolerance is None:
             tolerance = default_tolerance(server.dtype for server in servers)
-        return judge(self.prompts, reference.answers, answers, client, tolerance)
+        return judge(self.chats, reference.answers, answers, client, tolerance)
 
     async def ask(self, source: LiveReference) -> Reference:
-        """The reference server's answer to every prompt, saved as they come if so asked."""
-        writer, tokens = None, 0
+        """The reference server's answer to every turn. If so asked, a chat is saved as it ends."""
+        writer, tokens, turns = None, 0, self.chats[0].turns
+        answers: list[list[Answer]] = [[] for _ in self.chats]
 
         def on_answer(index: int, answer: Answer) -> None:
             nonlocal tokens
             if (tokens := tokens + len(answer.choices)) > MAX_ANSWER_TOKENS:
                 raise DisaggError(
                     f"the reference's answers have more than the limit of {MAX_ANSWER_TOKENS:,} "
-                    "tokens; lower --limit or --max-new-tokens"
+                    "tokens; lower --limit, --turns or --max-new-tokens"
                 )
             if not is_usable_reference(answer):
                 raise RequestFailed("a log-probability is NaN or infinite")
-            if writer:
-                writer.write(SavedAnswer(index, self.prompts[index], answer))
+            number = index // turns
+            answers[number].append(answer)
+            if writer and len(answers[number]) == turns:
+                chat, (first, *later) = self.chats[number], answers[number]
+                rest = list(map(LaterTurn, chat.messages, later))
+                writer.write(SavedAnswer(number, chat.prompt, first, rest))
 
         limits = replace(self.limits, concurrency=source.concurrency)
         async with connect(source.target) as client, contextlib.AsyncExitStack() as stack:
@@ -104,35 +114,42 @@ class Verification:
             server = client.servers[0]
             if source.save:
                 now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-                header = AnswersHeader(now, __version__, server, self.sampling, len(self.prompts))
+                header = AnswersHeader(
+                    now, __version__, server, self.sampling, len(self.chats), turns
+                )
                 writer = RecordWriter(source.save, ANSWERS_FORMAT, header, source.overwrite)
                 stack.callback(writer.close)
             interrupt = stack.enter_context(interrupt_event())
             got = await collect(
                 "reference",
                 client,
-                self.prompts,
+                self.chats,
                 self.sampling,
                 limits,
                 interrupt,
                 self.console,
                 on_answer,
             )
-            if writer and len(got.answers) == len(self.prompts):
+            whole = sum(len(own) == turns for own in answers)
+            if writer and whole == len(self.chats):
                 writer.finish()
-        if len(got.answers) < len(self.prompts):
+        if whole < len(self.chats):
             causes = count_causes(cause for _, cause in got.failures.values())
             lines = [f"{count} × {cause}" for cause, count in list(causes.items())[:5]]
             if got.failures:
-                lines.append(f"The first is {self.prompts[min(got.failures)].origin}.")
+                number, turn = divmod(min(got.failures), turns)
+                first = name_turn(self.chats[number].prompt.origin, turn, turns)
+                lines.append(f"The first is {first}.")
+                if turn:
+                    lines.append("If the chat outgrew the model's context, lower --turns.")
             raise (Interrupted if got.ending == "interrupted" else DisaggError)(
-                f"the reference answered {len(got.answers)} of {len(self.prompts)} prompts, "
+                f"the reference answered {whole} of {len(self.chats)} prompts, "
                 "so nothing was compared:\n" + "\n".join(lines)
             )
-        return Reference(server, [got.answers[index] for index in range(len(self.prompts))])
+        return Reference(server, [answer for own in answers for answer in own])
 
     def _check_tokenizer(self, client: Client) -> None:
-        if self.sampling.stop or any(prompt.needs_tokenizer for prompt in self.prompts):
+        if self.sampling.stop or any(chat.prompt.needs_tokenizer for chat in self.chats):
             client.require_tokenizer()
 
 
