@@ -19,6 +19,7 @@ from sgl_disagg_ext.layout.pairing import are_partners
 from sgl_disagg_ext.protocol.downlinks import Downlinks
 from sgl_disagg_ext.protocol.failures import Failure, failure
 from sgl_disagg_ext.protocol.incoming import Downlink, Incoming
+from sgl_disagg_ext.protocol.messages import Hello
 from sgl_disagg_ext.protocol.outgoing import Uplink
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.source import States
@@ -95,10 +96,8 @@ class Pulls:
 
     def _lenders_behind(self, link: Uplink) -> list[Sending]:
         hello, own = link.hello, self._local.shard
-        if not hello.lenders:
-            logger.warning("%s has no SGL_DISAGG_REUSE, so nothing is pulled from it.", link.name)
-        elif own.layout.has_draft() and not hello.shard.layout.has_draft():
-            logger.warning("%s has no draft's KV, so nothing is pulled from it.", link.name)
+        if reason := _reason_not_to_pull(hello, own):
+            logger.warning("%s %s, so nothing is pulled from it.", link.name, reason)
             return []
         layout = without_first_token(hello.shard).layout
         ranks = (
@@ -124,6 +123,25 @@ class Pulls:
             for link, lenders in self._lenders.items()
             if lenders and all(each.epoch in linked for each in lenders)
         )
+
+
+def _reason_not_to_pull(hello: Hello, own: Shard) -> str | None:
+    if not hello.lenders:
+        return "has no SGL_DISAGG_REUSE"
+    if own.layout.has_draft() and not hello.shard.layout.has_draft():
+        return "has no draft's KV"
+    return None if _names_its_group(hello) else "does not name its ranks rightly"
+
+
+def _names_its_group(hello: Hello) -> bool:
+    """A pull from only some of the ranks would succeed, and leave the others' heads unwritten."""
+    at, size = hello.shard.position, hello.shard.layout.tp_size
+    epochs = {each.position: each.epoch for each in hello.lenders}
+    return (
+        epochs.keys() == {replace(at, tp_rank=rank) for rank in range(size)}
+        and len(set(epochs.values())) == len(hello.lenders)
+        and epochs[at] == hello.epoch
+    )
 
 
 def without_first_token(shard: Shard) -> Shard:

@@ -32,8 +32,8 @@ class Sender:
         # An earlier link's id, and a link that has asked about it. Several may ask, in any order.
         self._flushes: dict[tuple[str, Uplink], None] = {}
         detail = (
-            f"decode did not ask for the request within {local.limits.bootstrap_timeout:g} s "
-            "(SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT)"
+            f"{local.receiver} did not ask for the request within "
+            f"{local.limits.bootstrap_timeout:g} s (SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT)"
         )
         self._never_asked = partial(failure, "timeout", detail)
 
@@ -92,7 +92,11 @@ class Sender:
 
     def fail(self, outgoing: Outgoing, why: Failure) -> None:
         if outgoing in self.rooms:
+            is_unused_loan = outgoing.held is not None and not outgoing.meeting.uploads
             self.end(outgoing.meeting, why)
+            if is_unused_loan:
+                # Most loans are never asked for, so the lobby must not wait for a latecomer.
+                self.lobby.stop_awaiting(outgoing.room, sender=False)
         elif not outgoing.ended:
             # It has yet to be opened, and now never will be.
             outgoing.end(why, self.local.now)

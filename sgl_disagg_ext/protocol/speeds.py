@@ -7,6 +7,8 @@ from statistics import median
 # Each estimate is a median, so that one slow first run or one pause does not decide it.
 _ENOUGH, _MOST = 3, 5
 _KEPT_PULLS = 32
+# A much smaller pull shows mostly the fixed cost, so its time is scaled up by at most this.
+_LARGEST_FACTOR = 4
 # A link that is too slow gets no pulls, and so no new measurements. Its old ones must expire.
 FORGET_SECONDS = 60.0
 
@@ -25,8 +27,10 @@ class ComputeSpeed:
             alike.append(seconds / tokens)
 
     def seconds_for(self, tokens: int) -> float:
-        """It is infinite until a batch has run."""
-        return tokens * min(map(median, self._by_size.values()), default=float("inf"))
+        """It is infinite until a batch has run. Rare sizes count only while all are rare."""
+        sizes = self._by_size.values()
+        common = [alike for alike in sizes if len(alike) >= _ENOUGH]
+        return tokens * min(map(median, common or sizes), default=float("inf"))
 
 
 class LinkSpeed:
@@ -44,4 +48,4 @@ class LinkSpeed:
         if len(recent) < _ENOUGH:
             return 0.0
         nearest = sorted(recent, key=lambda pull: abs(round(log(pull[0] / tokens, 2))))[:_MOST]
-        return tokens * median(seconds / size for size, seconds in nearest)
+        return median(seconds * min(tokens / size, _LARGEST_FACTOR) for size, seconds in nearest)

@@ -121,13 +121,14 @@ class Uplinks:
                 control, failure("peer_lost", f"{self._local.sender} has restarted"), replaced=True
             )
             return
-        if (theirs := hello.transport) != (ours := self._transport):
-            raise LayoutError(f"the transport differs: prefill has {ours}, decode has {theirs}")
+        prefill, decode = self._local.prefill_first(self._transport, hello.transport)
+        if prefill != decode:
+            raise LayoutError(f"the transport differs: prefill has {prefill}, decode has {decode}")
         if len(self.all) >= MAX_LINKS:
             raise ProtocolError(f"{MAX_LINKS} {self._local.receiver} ranks are already connected")
         link = Uplink(control, self._local.shard, hello)
         link.holder.wake = partial(self._sender.writing.wake, link)
-        require_same(self._local.limits.about.model, hello.facts)
+        require_same(*self._local.prefill_first(self._local.limits.about.model, hello.facts))
         self._io.attach(link)
         self.all[control] = link
         self._io.approach(link, partial(self._approached, link))

@@ -113,6 +113,7 @@ class Decode(Rank):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.landings, self.fences, self.stored_aux, self.dials = [], [], [], {}
+        self.lenders = ()
         fence = SendersWord()
         fence.start = self.fences.append
         self.receiver = Receiver(self.local, fence, self)
@@ -150,6 +151,7 @@ class Decode(Rank):
             server=self.server,
             address="",
             facts={},
+            lenders=self.lenders,
         )
 
     def admit(self, link, note=b""):
