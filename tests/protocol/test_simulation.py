@@ -1,7 +1,5 @@
 """The shipped state machines under seeded faults. `run_schedule(seed)` replays a failure."""
 
-from collections import Counter
-
 import pytest
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -24,7 +22,15 @@ from sgl_disagg_ext.wire.mooncake.fences import (
     QueuePairFence,
 )
 from tests.protocol.simulation.checks import Violation
-from tests.protocol.simulation.schedule import BETWEEN_PASSES, HARMFUL, HARMLESS, run_schedule
+from tests.protocol.simulation.pull_faults import HARMLESS_TO_PULLS, IN_MID_PULL, ONLY_PULLS
+from tests.protocol.simulation.schedule import (
+    BETWEEN_PASSES,
+    HARMFUL,
+    HARMLESS,
+    SEEDS_WITH_REUSE,
+    run_schedules,
+)
+from tests.protocol.simulation.world import of_pulls
 
 MUST_OCCUR = {
     *HARMFUL,
@@ -35,32 +41,33 @@ MUST_OCCUR = {
     *("early direct grant", "chunk of several slots", "grant written in parts", "overdue write"),
     *("closed data connections", "unreachable", "mismatch", "tcp", "rdma", "efa", "mapped"),
     *("grants in one write", "gathered direct write", "early window", "window that begins later"),
-    *("striped source", "striped target", "DP ranks", "reversed transfer", "duplicate_room"),
+    *("striped source", "striped target", "DP ranks", "duplicate_room"),
     *("success", "aborted", "rejected", "peer_lost", "timeout", "write_failed", "checksum"),
 }
-
-
-def run_schedules(seeds, layerwise=False):
-    seen = Counter()
-    for seed in seeds:
-        try:
-            seen += run_schedule(seed, layerwise)
-        except Violation as violation:
-            raise Violation(f"{violation} (seed {seed})") from violation
-    return seen
+IN_PULLS = (
+    *("unequal TP", "unequal pages", "replicated heads", "window", "Mamba state", "prefix"),
+    *("prefill DP ranks", "decode DP ranks", "several prefills", "several decodes"),
+    *("tcp", "rdma", "efa", "mapped", "chunk of several slots", "grant written in parts"),
+    *("late landing", "landing after its link", "withheld slot", "overdue write"),
+    *("retry after checksum", "retry after write_failed", "no link", "cached", "nothing lent"),
+    *("success", "aborted", "peer_lost", "timeout", "write_failed", "mismatch", "protocol"),
+)
+MUST_OCCUR |= {*HARMLESS_TO_PULLS, *ONLY_PULLS, *IN_MID_PULL, *map(of_pulls, IN_PULLS)}
+# The shortest run need not reach these.
+RARE = {"failed disconnect", of_pulls("failed disconnect"), of_pulls("write_failed")}
 
 
 @pytest.mark.parametrize(
-    "seeds",
+    ("seeds", "excused"),
     [
-        pytest.param(range(700), id="700"),
-        pytest.param(range(700, 2000), id="1300", marks=pytest.mark.slow),
-        pytest.param(range(2000, 22_000), id="20000", marks=pytest.mark.matrix),
+        pytest.param(range(700), RARE, id="700"),
+        pytest.param(range(700, 2000), set(), id="1300", marks=pytest.mark.slow),
+        pytest.param(range(2000, 22_000), set(), id="20000", marks=pytest.mark.matrix),
     ],
 )
-def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(seeds):
-    seen = run_schedules(seeds)
-    assert seen.keys() >= MUST_OCCUR
+def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(seeds, excused):
+    missed = MUST_OCCUR - run_schedules(seeds).keys()
+    assert missed <= excused
 
 
 @pytest.mark.parametrize(
@@ -73,7 +80,7 @@ def test_every_room_ends_with_right_bytes_or_an_error_and_frees_what_it_held(see
 def test_that_holds_with_faults_in_the_middle_of_a_layered_pass(seeds):
     seen = run_schedules(seeds, layerwise=True)
     assert seen.keys() >= {*HARMFUL, *BETWEEN_PASSES, "written during its pass", "second attempt"}
-    assert "early grant written during its pass" in seen
+    assert seen.keys() >= {"early grant written during its pass", of_pulls("success")}
 
 
 def test_the_schedules_take_every_step_between_states(monkeypatch):
@@ -224,6 +231,7 @@ FIRST_SEEDS = {
     "grant_again_while_the_first_attempt_can_land": 67,
     "overlook_a_connection_that_is_not_accepted_yet": 4395,
     "hide_an_abort_while_writing": 147,
+    "take_the_room_for_the_request": 1003,
 }
 
 
@@ -251,8 +259,9 @@ FIRST_SEEDS = {
 )
 def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
     plant(monkeypatch)
+    seeds = range(FIRST_SEEDS.get(plant.__name__, 0), 12_000)
     with pytest.raises(Violation, match=f"^{symptom}"):
-        run_schedules(range(FIRST_SEEDS.get(plant.__name__, 0), 12_000))
+        run_schedules(seed for seed in seeds if seed not in SEEDS_WITH_REUSE)
 
 
 def offer_a_layer_one_step_too_soon(monkeypatch):

@@ -1,6 +1,6 @@
 """`python -m tests.protocol.simulation FIRST STOP` runs those seeds, and prints each that fails.
 
-With `--layerwise` after them, prefill sends layer by layer.
+With `--layerwise` after them, prefill sends layer by layer. Every third fleet has reuse.
 """
 
 import gc

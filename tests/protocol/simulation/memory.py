@@ -6,13 +6,13 @@ from sgl_disagg_ext.layout.regions import Region
 from sgl_disagg_ext.protocol.messages import SPARE_BYTES, Staging
 from tests.protocol.simulation.checks import require
 
-# Each buffer, and the staging, starts a block of its own.
+# Each buffer, and each staging, starts a block of its own.
 BLOCK = 1 << 20
 ROWS = 144
 
 
 class Memory:
-    def __init__(self, rng, buffers, page_size, slots, slot_bytes):
+    def __init__(self, rng, buffers, page_size):
         self.buffers = buffers
         self.regions = {}
         self._rng = rng
@@ -23,13 +23,13 @@ class Memory:
             address = self._add(ROWS * buffer.stride)
             self._pools[address // BLOCK] = buffer
             self.regions.setdefault(buffer.stream, []).append(Region(address, ROWS * buffer.stride))
-        size = slots * slot_bytes + SPARE_BYTES
-        self.staging, self.staging_out = (
-            Staging(Region(self._add(size), size), slot_bytes, slots) for _ in range(2)
-        )
         self._page_rows = {name: 1 if name == "mamba" else page_size for name in self.regions}
         self._free = {name: list(range(ROWS // n))[::-1] for name, n in self._page_rows.items()}
         self._owners = {name: {} for name in self.regions}
+
+    def add_staging(self, slots, slot_bytes):
+        size = slots * slot_bytes + SPARE_BYTES
+        return Staging(Region(self._add(size), size), slot_bytes, slots)
 
     def allocate(self, stream, request, positions):
         """Pages for `positions`, the most recently freed first. Returns them and the rows."""
@@ -41,6 +41,18 @@ class Memory:
         self._owners[stream].update(dict.fromkeys(pages, request))
         span = range(first * size, positions.stop)
         return pages, {at: pages[at // size - first] * size + at % size for at in span}
+
+    def store(self, stream, rows, request):
+        """`rows` has the row of each position."""
+        for block, buffer in self.of_stream(stream):
+            for position, row in rows.items():
+                at = row * buffer.stride
+                block[at : at + buffer.stride] = buffer.row(request, position)
+
+    def verify(self, stream, rows, request):
+        for block, buffer in self.of_stream(stream):
+            held = [block[row * buffer.stride : (row + 1) * buffer.stride] for row in rows.values()]
+            require(held == [buffer.row(request, at) for at in rows], "wrong bytes", buffer.name)
 
     def release(self, request):
         for stream, owners in self._owners.items():
@@ -110,8 +122,8 @@ class Memory:
 class TokenStripes(Memory):
     """Decode context parallelism: the `ranks` take turns to hold a token."""
 
-    def __init__(self, ranks, rank, rng, buffers, page_size, *staging):
-        super().__init__(rng, buffers, page_size // ranks, *staging)
+    def __init__(self, ranks, rank, rng, buffers, page_size):
+        super().__init__(rng, buffers, page_size // ranks)
         self._ranks, self._rank, self._page_size = ranks, rank, page_size
 
     def allocate(self, stream, request, positions):

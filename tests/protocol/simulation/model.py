@@ -9,6 +9,7 @@ from sgl_disagg_ext.layout.geometry import Layout, Part, Section, Stream
 
 LAYERS = 2
 AUX = {"first_token": 4, "logprob": 2}
+WEIGHTS = {"weights": "current"}
 
 
 class Model(NamedTuple):
@@ -48,6 +49,8 @@ class Request:
     contents: dict[str, bytes]
     aux: dict[str, bytes]
     relayed: bool = False
+    # Its beginning as decode's cache holds it, if both servers have reuse.
+    history: "Request | None" = None
     jobs: list = field(default_factory=list)
 
     @classmethod

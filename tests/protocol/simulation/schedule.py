@@ -1,15 +1,18 @@
 """One seeded schedule: a small fleet serves some requests under faults, then one without."""
 
+from collections import Counter
 from functools import partial
 
 from sgl_disagg_ext.layout.chunks import ChunkLimits, PathRule
 from sgl_disagg_ext.protocol.doors import DoorReport, Rejection
 from sgl_disagg_ext.protocol.limits import Limits
 from sgl_disagg_ext.protocol.states import Status
-from tests.protocol.simulation.checks import require
+from tests.protocol.simulation.checks import Violation, require
 from tests.protocol.simulation.model import Model, Request
+from tests.protocol.simulation.pull_faults import HARMLESS_TO_PULLS, IN_MID_PULL, ONLY_PULLS, aim_at
+from tests.protocol.simulation.reuse import Reuse, draw_history
 from tests.protocol.simulation.servers import Server
-from tests.protocol.simulation.world import World
+from tests.protocol.simulation.world import TICK_SECONDS, World, of_pulls
 
 # With only these, every request must succeed; otherwise a timeout could hide a wedge.
 HARMLESS = {"stall": 0.02, "slow scheduler": 0.04}
@@ -41,6 +44,8 @@ HARMFUL = {
 BETWEEN_PASSES = {"swapped pages": 0.2, "started over": 0.05}
 SLOTS = (1, 2, 4, 8, 16, 40)
 TP_PAIRS = ((1, 1), (1, 1), (1, 1), (1, 2), (1, 2), (2, 1), (2, 1), (3, 1), (2, 2), (3, 2))
+# The fleets of these seeds have reuse.
+SEEDS_WITH_REUSE = range(2, 1 << 62, 3)
 
 
 def run_schedule(seed, layerwise=False):
@@ -48,15 +53,30 @@ def run_schedule(seed, layerwise=False):
     return Schedule(seed, layerwise).run()
 
 
+def run_schedules(seeds, layerwise=False):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += run_schedule(seed, layerwise)
+        except Violation as violation:
+            raise Violation(f"{violation} (seed {seed})") from violation
+    return seen
+
+
 class Schedule:
     def __init__(self, seed, layerwise):
         self.world = world = World(seed)
         rng = world.rng
-        harmful = {name: chance for name, chance in HARMFUL.items() if rng.random() < 0.22}
-        world.faults = HARMLESS | (harmful if rng.random() < 0.9 else {})
-        self.calm = world.faults == HARMLESS
-        self.layerwise = layerwise
+        self.reuses, self.layerwise = seed in SEEDS_WITH_REUSE, layerwise
+        harmful = self._some_of(HARMFUL, 0.1 if self.reuses else 0.22)
+        harmful, to_pulls = harmful if rng.random() < (0.6 if self.reuses else 0.9) else {}, {}
+        if self.reuses and (harmful or rng.random() < 0.75):
+            to_pulls = self._some_of(ONLY_PULLS | (IN_MID_PULL if harmful else {}), 0.22)
+        # In a calm schedule every request must succeed, and in some of those every pull.
+        self.calm, self.spares_pulls = not harmful, not (harmful or to_pulls)
+        world.faults = HARMLESS | HARMLESS_TO_PULLS | harmful | to_pulls
         world.faults |= BETWEEN_PASSES if layerwise else {}
+        world.on_pull = self._aim_at
         self.timeout = 60 if self.calm else 4
         self.requests = []
         # For each request behind a door: the job, its server's role, and its prefill.
@@ -71,12 +91,13 @@ class Schedule:
         self._settle()
         if self.calm:
             self._require_success(self.requests)
+        if self.spares_pulls:
+            self._require_pulls(self.requests)
         world.faults, earlier = {}, len(self.requests)
         self._plan(0, 100, again=False)
-        if rng.random() < 0.3:
-            world.at(world.now + rng.choice((0, 0.03, 0.5)), self._send_back)
         self._settle()
         self._require_success(self.requests[earlier:])
+        self._require_pulls(self.requests[earlier:])
         for request in self.requests:
             for job in request.jobs:
                 require(job.over, "stuck", f"room {request.room} never ended")
@@ -93,6 +114,9 @@ class Schedule:
                 world.seen.update(causes)
         return world.seen
 
+    def _some_of(self, faults, share):
+        return {name: chance for name, chance in faults.items() if self.world.rng.random() < share}
+
     def _build_fleet(self):
         world, rng = self.world, self.world.rng
         prefill_tp, decode_tp = rng.choice(TP_PAIRS)
@@ -100,27 +124,31 @@ class Schedule:
         self.model = Model(
             heads, rng.choice((2, 2, 2, 4)), rng.choice((0, 0, 0, 5)), rng.random() < 0.25
         )
-        striped = rng.choice(("prefill", "decode")) if rng.random() < 0.15 else None
+        striped = (
+            rng.choice(("prefill", "decode")) if not self.reuses and rng.random() < 0.15 else None
+        )
         if striped:
             self.model = Model(1, self.model.value_bytes, 0, False)
             prefill_tp, decode_tp = rng.choice(((2, 1), (2, 2)))[
                 :: 1 if striped == "prefill" else -1
             ]
         prefill_pp, decode_pp = (1, 1)
-        if prefill_tp * decode_tp < 3 and not striped:
+        if prefill_tp * decode_tp < 3 and not (striped or self.reuses):
             prefill_pp, decode_pp = rng.choice(((1, 1),) * 6 + ((2, 1), (2, 1), (2, 2)))
         mapped = world.transport == "mapped"
         path = PathRule(0 if mapped else rng.choice((0, 0, 12, 12, float("inf"), float("inf"))))
         sizes = [(0, 4096, 256), (4096, 200, 16), (4096, 4096, 256)]
         chunks = [ChunkLimits(packed, direct, None if mapped else n) for packed, direct, n in sizes]
 
-        def build(role, tp, pp):
+        is_corrupt = world.faults.keys() & {"corruption", of_pulls("corruption")}
+
+        def build(role, tp, pp, is_extra=False):
             limits = Limits(
                 peer_timeout=self.timeout,
                 bootstrap_timeout=self.timeout,
                 waiting_timeout=self.timeout,
                 withhold_limit=rng.choice((0.0, 0.25)),
-                checksum=rng.random() < (0.7 if "corruption" in world.faults else 0.1),
+                checksum=rng.random() < (0.7 if is_corrupt else 0.1),
                 rule=path,
                 chunks=rng.choice(chunks),
                 early_requests=rng.choice((0, 0, 1, 4, 4)),
@@ -143,14 +171,24 @@ class Schedule:
                 is_striped=is_striped,
                 is_layerwise=self.layerwise and rng.random() < 0.9,
                 follows_room=rng.random() < 0.5,
+                reuse=self._draw_reuse(is_extra),
             )
 
         self.prefills = [build("prefill", prefill_tp, prefill_pp)]
         self.decodes = [build("decode", decode_tp, decode_pp)]
         if rng.random() < 0.25:
-            self.prefills += [build("prefill", 1, decode_pp) for _ in range(2)]
-        if rng.random() < 0.15:
-            self.decodes.append(build("decode", 1, 1))
+            self.prefills += [build("prefill", 1, decode_pp, True) for _ in range(2)]
+        if rng.random() < (0.3 if self.reuses else 0.15):
+            self.decodes.append(build("decode", 1, 1, True))
+
+    def _draw_reuse(self, is_extra):
+        """A fleet's first prefill and first decode have reuse, and the others may lack it."""
+        rng = self.world.rng
+        if not self.reuses or (is_extra and rng.random() < 0.2):
+            return None
+        if self.spares_pulls:
+            return Reuse(rng.choice(SLOTS), self.timeout, self.timeout / 2)
+        return Reuse(rng.choice(SLOTS), rng.choice((1, self.timeout)), rng.choice((1, 3, 8)))
 
     def _plan(self, after, room, again):
         self.world.at(self.world.now + after, self._issue, room, again)
@@ -159,6 +197,8 @@ class Schedule:
         world, rng = self.world, self.world.rng
         prefill, decode = rng.choice(self.prefills), rng.choice(self.decodes)
         request = on_prefill = self._draw(room, decode)
+        if prefill.reuse and decode.reuse:
+            request.history = draw_history(rng, self.model, request, prefill, decode)
         if world.strikes("another prompt"):
             on_prefill = self._draw(room, decode)
             on_prefill.jobs = request.jobs
@@ -191,19 +231,29 @@ class Schedule:
         elif again:
             self._reuse_room(request)
 
-    def _send_back(self):
-        """From a decode to a prefill, on links that the decode has dialed."""
-        prefill, decode = self.prefills[0], self.decodes[0]
-        is_plain = prefill.pp == decode.pp and not (prefill.is_striped or decode.is_striped)
-        if is_plain and (links := prefill.links_back_to(0, decode.group(0))):
-            self.world.seen["reversed transfer"] += 1
-            request = self._draw(200, prefill)
-            decode.send(request, 0)
-            prefill.receive_back(request, 0, links)
+    def _aim_at(self, pulling):
+        jobs = pulling.job.request.jobs
+        (decode_job,) = (job for job in jobs if not job.sends)
+        prefill, decode, model = pulling.job.server, decode_job.server, self.model
+        facts = {
+            "unequal TP": prefill.tp != decode.tp,
+            "unequal pages": prefill.page != decode.page,
+            self.world.transport: True,
+            "replicated heads": model.heads < max(prefill.tp, decode.tp),
+            "window": model.window,
+            "Mamba state": model.recurrent,
+            "prefix": pulling.job.request.history.prefix,
+            "prefill DP ranks": prefill.dp > 1,
+            "decode DP ranks": decode.dp > 1,
+            "several prefills": len(self.prefills) > 1,
+            "several decodes": len(self.decodes) > 1,
+        }
+        self.world.seen.update(of_pulls(fact) for fact, holds in facts.items() if holds)
+        aim_at(pulling, prefill, decode, decode_job)
 
     def _draw(self, room, receiver):
         rng = self.world.rng
-        tokens, page = rng.randint(1, 16), receiver.page
+        tokens, page = rng.randint(4 if self.reuses else 1, 16), receiver.page
         prefix = rng.randint(0, tokens // page) * page if rng.random() < 0.3 else 0
         request = Request.draw(rng, self.model, room, tokens, prefix)
         request.relayed = receiver.pp > 1
@@ -249,20 +299,34 @@ class Schedule:
         """Run until nothing is left to happen, then check that nothing is held."""
         world = self.world
         self.began = world.now
-        world.at(world.now + 1, self._tick)
+        world.at(world.now + TICK_SECONDS, self._tick)
         world.run(until=world.now + 10 * self.timeout + 60)
         for rank in self._ranks():
             rank.check_baseline()
 
     def _tick(self):
         self._inside = [each for each in self._inside if not each[0].over]
+        if self.world.idle and not self._inside:
+            self._restart_what_is_due()
         for job, role, prefill in self._inside:
             prefill.doors.note(DoorReport(role, [job.request.room]), self.world.now)
         for rank in self._ranks():
-            if not rank.at_rest():
+            if not (rank.is_frozen or rank.at_rest()):
                 rank.step(rank.tick)
-        if not (self.world.idle and all(rank.at_rest() for rank in self._ranks())):
-            self.world.at(self.world.now + 1, self._tick)
+        is_over = self.world.idle and not self.world.due_for_restart
+        if not (is_over and all(rank.at_rest() for rank in self._ranks())):
+            self.world.at(self.world.now + TICK_SECONDS, self._tick)
+
+    def _restart_what_is_due(self):
+        while self.world.due_for_restart:
+            if (rank := self.world.due_for_restart.pop()).alive:
+                rank.server.restart()
+
+    def _require_pulls(self, requests):
+        for job in (job for request in requests if request.history for job in request.jobs):
+            if pulling := job.pulling:
+                allowed = "success", "cached", *(["no link"] if pulling.is_hasty else [])
+                require(pulling.outcome in allowed, "needless failure", of_pulls(pulling.outcome))
 
     def _require_success(self, requests):
         for request in requests:

@@ -7,6 +7,13 @@ from collections import Counter
 
 from tests.protocol.simulation.checks import require
 
+TICK_SECONDS = 1
+
+
+def of_pulls(event):
+    """Faults strike pulls under names of their own, and what happens there is counted apart."""
+    return f"pull: {event}"
+
 
 class World:
     """`faults` maps the name of a fault to its chance at each opportunity."""
@@ -18,8 +25,12 @@ class World:
         self.faults = {}
         self.seen = Counter()
         self.connections = []
-        # Prefill's servers by their bootstrap address, and its ranks by their control address.
+        # The servers by their address, and their ranks by their control address.
         self.listeners = {}
+        # It is told of each pull that begins.
+        self.on_pull = lambda pulling: None
+        # Ranks that the operator restarts once no request is running.
+        self.due_for_restart = []
         self._events = []
         self._order = itertools.count()
 
