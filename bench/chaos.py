@@ -1,6 +1,7 @@
 """`python -m bench.chaos`: real CPU servers under load, while faults strike them. Needs root."""
 
 import random
+import secrets
 import tempfile
 import threading
 import time
@@ -15,13 +16,17 @@ import typer
 from bench.command import run
 from sgl_disagg_ext.cli.output import print_table, stderr
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.plugin.reuse.rules import DECODE_CACHE_FLAG
 from tests.e2e.harness import Cluster, Models, Pair, assert_same
+from tests.e2e.harness.chats import AT_EVERY_END, MESSAGE, REUSE, outcomes
+from tests.e2e.harness.plugins import PullDelay
 from tests.e2e.harness.servers import base_environment
 from tests.e2e.harness.zygote import Zygotes
 from tests.network import Network
 
 CLIENTS = 6
 NEW_TOKENS = 4
+TURNS, PULL_SECONDS = 4, 3
 LONGEST_FAULT_SECONDS = 14
 # A request that takes longer has hung. Every timeout of the servers lies beyond it.
 HANG_SECONDS = 60
@@ -38,6 +43,7 @@ def main(
     minutes: Annotated[float, typer.Option(min=0.1)] = 20,
     seed: Annotated[int, typer.Option()] = 0,
     wire: Literal["mooncake", "nixl"] = "mooncake",
+    chats: Annotated[bool, typer.Option("--chats", help="Send chats, and pull their KV.")] = False,
 ) -> None:
     """Two prefills and two decodes of a hybrid model, with a router between their two hosts.
 
@@ -48,7 +54,8 @@ def main(
     zygotes, network = Zygotes(base_environment(), folder / "zygote.log"), Network("ipv4")
     try:
         with Cluster(zygotes, folder) as cluster:
-            chaos = Chaos(cluster, network, Models(folder)("qwen3_5"), seed, WIRES[wire])
+            delay = PullDelay(folder / "decodes") if chats else None
+            chaos = Chaos(cluster, network, Models(folder)("qwen3_5"), seed, WIRES[wire], delay)
             problems = chaos.run(minutes * 60)
     finally:
         network.close()
@@ -58,14 +65,23 @@ def main(
 
 
 class Chaos:
-    """The first server of each side is never restarted, so that a leak there adds up."""
+    """The first server of each side is never restarted, so that a leak there adds up.
+
+    With a `delay`, the clients send chats, and each fault waits for a pull that is under way.
+    """
 
     def __init__(
-        self, cluster: Cluster, network: Network, model: Any, seed: int, wire: dict[str, str]
+        self,
+        cluster: Cluster,
+        network: Network,
+        model: Any,
+        seed: int,
+        wire: dict[str, str],
+        delay: PullDelay | None = None,
     ) -> None:
-        self._network, self._rng = network, random.Random(seed)
-        self._prompts = model.prompts(5, 20, 40, 70, 150)
-        self._expected = [model.expected(prompt, NEW_TOKENS) for prompt in self._prompts]
+        self._network, self._rng, self._model = network, random.Random(seed), model
+        self._delay, self._prompts = delay, model.prompts(5, 20, 40, 70, 150)
+        self._chats = [self._chat(x, TURNS if delay else 1) for x in self._prompts]
         self._counts: Counter[str] = Counter()
         self._problems: list[str] = []
         self._stopped = threading.Event()
@@ -84,7 +100,12 @@ class Chaos:
                     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": TIMEOUT_SECONDS,
                 }
             )
-            return cluster.start(model, role, tp=tp, host=side["host"], env=env)
+            options: dict[str, Any] = {"env": env}
+            if delay is not None:
+                options = {"env": env | REUSE | {"SGL_DISAGG_PULL_SECONDS": PULL_SECONDS}}
+                options["flags"] = [*AT_EVERY_END, *([DECODE_CACHE_FLAG] * (role == "decode"))]
+                options["cwd"] = delay.folder if role == "decode" else None
+            return cluster.start(model, role, tp=tp, host=side["host"], **options)
 
         self._prefills = [start("prefill", 1, "direct"), start("prefill", 2, "direct")]
         self._decodes = [start("decode", 1, "direct"), start("decode", 2, "packed")]
@@ -105,8 +126,18 @@ class Chaos:
             for client in clients:
                 client.result()
         self._require_baseline(baseline)
+        if self._delay is not None:
+            # The other prefill has lost its counts at each restart.
+            for outcome, count in outcomes(self._prefills[0]).items():
+                self._counts[f"pulls of {self._prefills[0].name}: {outcome}"] = int(count)
         print_table("What happened", ["Event", "Count"], sorted(self._counts.items()))
         return self._problems
+
+    def _chat(self, prompt: list[int], turns: int) -> list[list[int]]:
+        """The prompt of each turn, which carries the right answer to the turn before."""
+        answer = self._model.expected(prompt, NEW_TOKENS).tokens
+        later = [*prompt, *answer, *self._model.prompt(MESSAGE, len(prompt))]
+        return [prompt, *(self._chat(later, turns - 1) if turns > 1 else ())]
 
     def _warm_up(self) -> None:
         """The baseline must hold what a server makes once, when it first needs it."""
@@ -116,7 +147,7 @@ class Chaos:
         # Mooncake opens a peer's four connections only as writes come to overlap.
         with ThreadPoolExecutor(CLIENTS) as pool:
             pairs = [pair for pair in self._pairs for _ in range(WARM_UP_REQUESTS)]
-            list(pool.map(lambda pair: self._ask(pair, len(self._prompts) - 1), pairs))
+            list(pool.map(lambda pair: self._talk(pair, self._chats[-1]), pairs))
         time.sleep(SPARE_THREAD_SECONDS)
         self._ask_every_pair()
 
@@ -124,6 +155,8 @@ class Chaos:
         side = self._rng.choice((self._prefills, self._decodes))
         victim, lasting = self._rng.choice(side), self._rng.uniform(1, LONGEST_FAULT_SECONDS)
         victim = side[1] if fault == "restart" else victim
+        if self._delay is not None:
+            self._counts["fault: in mid-pull"] += self._await_pull(self._delay, victim)
         stderr.print(f"{time.strftime('%T')} {fault} {victim.name} {lasting:.0f} s")
         self._counts[f"fault: {fault}"] += 1
         if fault == "restart":
@@ -139,13 +172,33 @@ class Chaos:
             time.sleep(lasting)
             self._network.forward(True)
 
+    def _await_pull(self, delay: PullDelay, victim: Any) -> bool:
+        """The decodes hold their writes back from now until just after the fault has struck."""
+        delay.set("inf")
+        deadline, is_pulling = time.monotonic() + 2 * PULL_SECONDS, False
+        while not is_pulling and time.monotonic() < deadline:
+            time.sleep(0.1)
+            is_pulling = victim.metrics().total("sgl_disagg_pull_slots_in_use") > 0
+        threading.Timer(self._rng.uniform(0.05, 0.5), delay.set, [0]).start()
+        return is_pulling
+
     def _keep_asking(self, client: int) -> None:
         rng = random.Random(client)
         while not self._stopped.is_set():
-            self._ask(rng.choice(self._pairs), rng.randrange(len(self._prompts)))
+            self._talk(rng.choice(self._pairs), rng.choice(self._chats), rng)
 
-    def _ask(self, pair: Pair, index: int) -> bool:
-        answer = pair.generate(self._prompts[index], NEW_TOKENS, timeout=HANG_SECONDS)
+    def _talk(self, pair: Pair, chat: list[list[int]], rng: random.Random | None = None) -> bool:
+        """A chat stays on its decode. With `rng`, its turns go to any prefill."""
+        # Under a new salt, no cache has the chat yet.
+        fields = {"cache_salt": secrets.token_hex(8)} if len(chat) > 1 else {}
+        for prompt in chat:
+            if not self._ask(pair, prompt, fields):
+                return False
+            pair = Pair(rng.choice(self._prefills), pair.decode) if rng and fields else pair
+        return True
+
+    def _ask(self, pair: Pair, prompt: list[int], fields: dict[str, str]) -> bool:
+        answer = pair.generate(prompt, NEW_TOKENS, timeout=HANG_SECONDS, **fields)
         where = f"{time.strftime('%T')} {pair.prefill.name} → {pair.decode.name}"
         if any("ReadTimeout" in (half.error or "") for half in (answer, answer.prefill)):
             self._problems.append(f"{where} hung: {answer.error}; {answer.prefill.error}")
@@ -154,13 +207,13 @@ class Chaos:
             return False
         self._counts["answer: tokens"] += 1
         try:
-            assert_same(answer, self._expected[index])
+            assert_same(answer, self._model.expected(prompt, NEW_TOKENS))
         except AssertionError as error:
             self._problems.append(f"{where} answered wrongly: {error}")
         return True
 
     def _ask_every_pair(self) -> bool:
-        answered = [self._ask(pair, len(self._prompts) - 1) for pair in self._pairs]
+        answered = [self._talk(pair, self._chats[-1]) for pair in self._pairs]
         return all(answered)
 
     def _resources(self) -> dict[str, float]:
@@ -168,6 +221,7 @@ class Chaos:
         for server in self._prefills + self._decodes:
             metrics, ranks = server.metrics(), server.schedulers()
             gauges = ("rooms", "slots_in_use", "tokens_withheld")
+            gauges += ("pull_slots_in_use", "pull_tokens_held") if self._delay else ()
             own = {name: metrics.total(f"sgl_disagg_{name}") for name in gauges}
             # SGLang flushes only when no request holds a page or a Mamba slot.
             own["busy pools"] = int(not server.post("/flush_cache").ok)

@@ -47,6 +47,9 @@ def up(
     ] = None,
     device: Annotated[Device, typer.Option(help="auto is cuda if there is a GPU.")] = Device.AUTO,
     backend: Annotated[str, typer.Option(help="The KV transfer backend.")] = BACKEND,
+    reuse: Annotated[
+        bool, typer.Option("--reuse", help="Let prefill take a chat's earlier turns from decode.")
+    ] = False,
     log_dir: Annotated[
         Path | None, typer.Option(help="Where the logs go.", show_default="a temporary directory")
     ] = None,
@@ -73,6 +76,7 @@ def up(
         backend=backend,
         port=_choose_port(port),
         force_tcp=_needs_tcp(backend),
+        reuse=reuse,
         extra_flags=[*_api_key_flags(), *(sglang_flags or ())],
     )
     _check_host(spec, gpus)
@@ -81,6 +85,8 @@ def up(
     _say(f"Starting {model} on {spec.device}: prefill TP {prefill_tp}, decode TP {decode_tp}.")
     if spec.force_tcp:
         _say("This host has no RDMA device, so KV moves over TCP (SGL_DISAGG_TRANSPORT=tcp).")
+    if reuse and not os.environ.get("SGL_DISAGG_TOKEN", "").strip():
+        _say("The servers get a random token. To run doctor or status, set SGL_DISAGG_TOKEN first.")
     _say(f"Logs are in {log_dir}")
     # On GPUs SGLang has other sources and weight formats, and chooses among them itself.
     path = local_model(model, spec.flag_value("--revision")) if spec.device == "cpu" else model

@@ -144,11 +144,8 @@ def _check_launch(server_args: Any, config: Any) -> None:
     decodes = config.disaggregation_mode == "decode"
     if decodes and config.disaggregation_decode_retraction_backup is None:
         decided["disaggregation_decode_retraction_backup"] = BACKEND_NAME
-    if reuse.is_asked_for(os.environ):
-        if not release().lends_its_cache:
-            raise reuse.refusal(f"SGLang {sglang_version()}; it needs 1.0")
-        if not decodes and config.disable_radix_cache:
-            decided["disable_radix_cache"], os.environ[caches.SHARES_NOTHING] = False, "1"
+    if not decodes and config.disable_radix_cache and reuse.is_asked_for(os.environ):
+        decided["disable_radix_cache"], os.environ[caches.SHARES_NOTHING] = False, "1"
     if decided:
         declare_resolution(server_args, BACKEND_NAME, **decided)
 

@@ -6,6 +6,7 @@ A wrong forecast costs only time, because `protocol/source.py` compares it with 
 from typing import Any
 
 from sgl_disagg_ext.layout.layer_steps import LayerSteps
+from sgl_disagg_ext.plugin.release import release
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.source import Forecast
 from sgl_disagg_ext.transfer.prefill import PrefillRank
@@ -74,6 +75,4 @@ class Forecasts:
 
 def _to_host(indices: Any) -> Any:
     """The forward pass waits for this copy's stream, so a layer's event covers the copy too."""
-    from sglang.srt.utils.device import async_d2h
-
-    return async_d2h(indices)
+    return release().to_host(indices)

@@ -64,7 +64,7 @@ def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
 
 
 def _start_reuse(scheduler: Any) -> None:
-    """These modules import names that only SGLang 1.0 has."""
+    """These modules import SGLang's prefix cache, on which a server without reuse need not rely."""
     from sgl_disagg_ext.plugin.reuse.lending import Lending
     from sgl_disagg_ext.plugin.reuse.pulling import Pulling
 

@@ -32,8 +32,8 @@ class Release1_0:
     send_event = "_next_send_wait_event"
     # Whether `forecasts.py` knows this release's requests and pools.
     forecasts_pages = True
-    # Whether `reuse/tree.py` knows this release's prefix cache.
-    lends_its_cache = True
+    # Prefill calls this method of its bootstrap queue in each turn of its loop.
+    bootstrap_turn = "move_bootstrapped"
 
     def dp_size(self, parallel: Any) -> int:
         return int(parallel.num_dp_ranks)
@@ -98,6 +98,32 @@ class Release1_0:
 
         clear_mm_embedding_cache()
 
+    def to_host(self, indices: Any) -> Any:
+        """The copy is made on the current stream, and nobody waits for it."""
+        from sglang.srt.utils.device import async_d2h
+
+        return async_d2h(indices)
+
+    def cache_key(self, req: Any, is_paired: bool) -> Any:
+        from sglang.srt.mem_cache.radix_cache import RadixKey
+
+        return RadixKey.from_req(req, req.origin_input_ids, is_bigram=is_paired)
+
+    def evicted_from_window(self, core: Any, key: Any, start: int, stop: int) -> bool:
+        from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+        return bool(core.swa_tombstone_ranges(key, start, stop, ComponentType.SWA))
+
+    def evictable_window(self, cache: Any) -> int:
+        return sum(cache.window_evictable_size(name) for name, _ in cache.window_sub_pools())
+
+    def window_to_evict(self, cache: Any, tokens: int) -> dict[str, Any]:
+        """As a field of `EvictParams`."""
+        return {"window_num_tokens": {name: tokens for name, _ in cache.window_sub_pools()}}
+
+    def recomputes_window(self, cache: Any) -> bool:
+        return bool(cache.window_reprefill_tail_tokens())
+
 
 class Release0_5(Release1_0):
     last_resolution_step = "validate_deepep_v2_dispatch_token_budget"
@@ -106,7 +132,8 @@ class Release0_5(Release1_0):
     retraction = "managers.schedule_batch.ScheduleBatch.retract_decode"
     retractions_without_backup = ()
     send_event = "_early_send_wait_event"
-    forecasts_pages = lends_its_cache = False
+    forecasts_pages = False
+    bootstrap_turn = "pop_bootstrapped"
 
     def dp_size(self, parallel: Any) -> int:
         """In 0.5.21, `dp_size` counts the groups of DP attention too."""
@@ -182,6 +209,28 @@ class Release0_5(Release1_0):
 
     def forget_encoded_media(self) -> None:
         """These releases keep the encoder's results through a flush too."""
+
+    def to_host(self, indices: Any) -> Any:
+        from sglang.srt.utils.common import async_d2h
+
+        return async_d2h(indices)
+
+    def cache_key(self, req: Any, is_paired: bool) -> Any:
+        from sglang.srt.mem_cache.radix_cache import RadixKey
+
+        return RadixKey(req.origin_input_ids, req.extra_key, is_paired, cache_salt=req.cache_salt)
+
+    def evicted_from_window(self, core: Any, key: Any, start: int, stop: int) -> bool:
+        return bool(core.swa_tombstone_ranges(key, start, stop))
+
+    def evictable_window(self, cache: Any) -> int:
+        return int(cache.swa_evictable_size())
+
+    def window_to_evict(self, cache: Any, tokens: int) -> dict[str, Any]:
+        return {"swa_num_tokens": tokens}
+
+    def recomputes_window(self, cache: Any) -> bool:
+        return bool(cache.swa_reprefill_tail_tokens())
 
 
 # Each adapter serves from its release on.

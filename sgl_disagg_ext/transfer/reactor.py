@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 _SWITCH_SECONDS = 0.0005
 # The GPU works through its events and our kernels in order, so a few waiting threads are enough.
-_WAITERS = 4
+_WAITERS, _WATCHERS = 4, 16
 # Calls through this keep the GIL. Each release could cost a wait for a busy scheduler.
 _LIBC = ctypes.PyDLL(None)
 
@@ -51,6 +51,8 @@ class Reactor(ABC):
         self._unhealthy: str | None = None
         self._bind_thread = bind_thread
         self.waiters = Workers(f"{name}-waiter", bind_thread, self.post, _WAITERS, _WAITERS)
+        # These wait for whole forward passes, so they must not keep `waiters` from the kernels.
+        self._watchers = Workers(f"{name}-watcher", bind_thread, self.post, 0, _WATCHERS)
         self._helpers = Workers(f"{name}-helper", lambda: None, self.post, kept=0, linger=1)
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
@@ -75,7 +77,7 @@ class Reactor(ABC):
         if all(event.query() for event in events):
             self.post(then, None)
         else:
-            self.waiters.run(wait, then)
+            self._watchers.run(wait, then)
 
     @property
     def is_running(self) -> bool:
@@ -86,6 +88,7 @@ class Reactor(ABC):
             self.post(setattr, self, "_stopping", True)
             self._thread.join()
         self.waiters.close()
+        self._watchers.close()
         self._helpers.close()
 
     def in_background(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:

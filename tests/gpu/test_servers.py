@@ -3,7 +3,9 @@
 import pytest
 
 from bench.gpu.contenders import METADATA_ON_GPU
+from sgl_disagg_ext.plugin.reuse.rules import DECODE_CACHE_FLAG
 from tests.e2e.harness import Models, assert_matches_transformers, assert_same
+from tests.e2e.harness.chats import ALWAYS, chat, link_up
 from tests.e2e.harness.layerwise import CHUNKS, DEEP, LAYERWISE
 from tests.e2e.test_recompute import NO_STORE
 from tests.e2e.test_whole_reply import differences
@@ -129,6 +131,23 @@ def test_retraction_is_lossless(cluster, models, family, wire):
     assert scrape.total("sgl_disagg_retractions_total", outcome="offloaded") > 0
     assert scrape.total("sgl_disagg_retractions_total", outcome="recomputed") == 0
     assert_replayed_graphs(pair.decode, ON_GPU)
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill_tp", "decode_tp", "wire", "flags", "slack"),
+    [
+        ("llama", 1, 2, "mapped", ["--page-size", 16], 16),
+        ("gemma3", 2, 1, "nvlink", [CHECKSUM], 1),
+        ("qwen3_5", 1, 1, "nixl", ["--mamba-track-interval", 64], 64),
+        ("llama", 1, 1, "tcp", [], 1),
+    ],
+)
+def test_later_turns_are_pulled(cluster, models, family, prefill_tp, decode_tp, wire, flags, slack):
+    model, options = models(family), {"flags": flags, "decode": {"flags": [DECODE_CACHE_FLAG]}}
+    pair = start_pair(cluster, model, prefill_tp, decode_tp, wire, ALWAYS, **options)
+    link_up(pair, model)
+
+    chat(pair, model, slack)
 
 
 @pytest.mark.parametrize("wire", ["mapped", "nvlink"])

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.e2e.harness import Pair, assert_matches_transformers, assert_same
+from tests.e2e.harness.chats import AT_EVERY_END, chat, reusing_pair
 from tests.e2e.test_recompute import ADMIN_FLAGS, control, paused_in_mid_answer
 from tests.e2e.test_restarts import drain
 from tests.e2e.test_retraction import SHORT_OF_MEMORY, retractions, store_is_empty
@@ -46,6 +47,17 @@ def test_a_hybrid_at_unequal_tp_with_retraction(cluster, models, env, family):
 
     assert retractions(pair.decode, "offloaded") > 0
     assert store_is_empty(pair.decode)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "slack"),
+    [("gemma3", [], 1), ("gemma3", ["--page-size", 4], 4), ("qwen3_5", AT_EVERY_END, 1)],
+    ids=["window", "paged window", "hybrid"],
+)
+def test_later_turns_are_pulled(cluster, models, env, family, flags, slack):
+    model = models(family)
+
+    chat(reusing_pair(cluster, model, 2, 1, env=env, flags=flags), model, slack)
 
 
 def test_a_full_store_recomputes(cluster, models, env):

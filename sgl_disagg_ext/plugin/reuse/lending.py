@@ -11,7 +11,8 @@ from typing import Any
 
 from sgl_disagg_ext.layout.rows import ceil_div
 from sgl_disagg_ext.plugin import caches
-from sgl_disagg_ext.plugin.reuse.tree import Tree, reusable_tokens
+from sgl_disagg_ext.plugin.reuse.last_steps import LastSteps
+from sgl_disagg_ext.plugin.reuse.tree import Prefix, Tree, reusable_tokens
 from sgl_disagg_ext.protocol.outgoing import Outgoing
 from sgl_disagg_ext.protocol.source import Held
 
@@ -29,7 +30,9 @@ class Loan:
 class Lending:
     def __init__(self, manager: Any, queue: Any) -> None:
         self._manager, self._tree = manager, Tree(manager.scheduler, manager.kv_args.state_types)
-        self._tokens = 0
+        self._tokens, self._last_steps = 0, LastSteps(self._tree.after_passes)
+        scheduler = manager.scheduler
+        scheduler.process_batch_result = partial(self._note_ends, scheduler.process_batch_result)
         queue._pre_alloc = partial(self._allocate_and_lend, queue._pre_alloc)
 
     def recall(self, loan: Loan) -> None:
@@ -37,6 +40,11 @@ class Lending:
         self._manager.decode.recall(loan.outgoing)
         self._unlock(loan.locks)
         self._count(-loan.tokens)
+
+    def _note_ends(self, original: Callable[..., Any], batch: Any, result: Any) -> Any:
+        outcome = original(batch, result)
+        self._last_steps.note(batch.reqs)
+        return outcome
 
     def _allocate_and_lend(self, original: Callable[..., Any], req: Any, *a: Any, **k: Any) -> Any:
         """The request gets its own memory first, so a loan never keeps it out."""
@@ -49,35 +57,47 @@ class Lending:
 
     def _lend(self, req: Any, their_page_size: int) -> Loan | None:
         tree = self._tree
-        node, tokens = self._longest_prefix(req, lcm(tree.page_size, their_page_size))
+        if (prefix := self._longest_prefix(req, lcm(tree.page_size, their_page_size))) is None:
+            return None
         # Prefill's cache takes every row of the window's pages for valid, so all of them are sent.
         window = ceil_div(tree.window_tokens(their_page_size), tree.page_size) * tree.page_size
-        window = min(window, tokens)
-        nodes = tree.window_nodes(node, window) if window else [node]
-        if not (tokens and nodes):
+        tokens = len(prefix.slots)
+        span = tree.span_of(req, prefix, min(window, tokens))
+        if span is None or (locks := self._lock(req, prefix, min(window, tokens))) is None:
             return None
-        before, locks = tree.rooms(), [tree.lock(each) for each in nodes]
-        for name, room in tree.rooms().items():
-            if room.spare < min(before[name].spare, _KEPT_SHARE * room.size):
-                self._unlock(locks)
-                return None
-        pages, states, event = tree.on_host(tree.span_to(node, window))
-        identity, outgoing = self._manager.identity, Outgoing(req.bootstrap_room)
+        pages, states, event = tree.on_host(span)
+        outgoing = Outgoing(req.bootstrap_room)
         outgoing.facts = req.mooncake_ext_handle.route.incoming.facts | caches.salt_of(req)
-        outgoing.held = Held(pages, tokens, states, identity.weights())
-        self._manager.decode.lend(outgoing, [event])
+        outgoing.held = Held(pages, tokens, states, self._manager.identity.weights())
+        steps = self._last_steps.awaited_by(req.origin_input_ids)
+        self._manager.decode.lend(outgoing, [event, *steps])
         self._count(tokens)
         return Loan(outgoing, tokens, locks)
 
-    def _longest_prefix(self, req: Any, page_size: int) -> tuple[Any, int]:
+    def _longest_prefix(self, req: Any, page_size: int) -> Prefix | None:
         """A shorter key can match a still shorter prefix, such as an earlier checkpoint's."""
         tokens = reusable_tokens(req) if caches.is_current(req) else 0
         while tokens := tokens - tokens % page_size:
-            found = self._tree.match(req, tokens)
-            tokens = found.device_prefix_len
-            if not tokens % page_size:
-                return found.last_device_node, tokens
-        return None, 0
+            prefix = self._tree.match(req, tokens)
+            if (tokens := len(prefix.slots)) and not tokens % page_size:
+                return prefix
+        return None
+
+    def _lock(self, req: Any, prefix: Prefix, window: int) -> list[Any] | None:
+        """One lock covers a window in this server's pages. Prefill's may reach further back."""
+        tree, stop, before = self._tree, len(prefix.slots), self._tree.rooms()
+        step = tree.window_tokens(tree.page_size) or stop
+        ends = range(stop - step, stop - window, -step)
+        prefixes = [prefix, *(tree.match(req, end) for end in ends)]
+        locks = [tree.lock(each) for each in prefixes]
+        is_whole = [len(each.slots) for each in prefixes[1:]] == list(ends)
+        if is_whole and all(
+            room.spare >= min(before[name].spare, _KEPT_SHARE * room.size)
+            for name, room in tree.rooms().items()
+        ):
+            return locks
+        self._unlock(locks)
+        return None
 
     def _unlock(self, locks: list[Any]) -> None:
         for lock in locks:

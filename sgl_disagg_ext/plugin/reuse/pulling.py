@@ -16,7 +16,16 @@ from sglang.srt.runtime_context import get_schedule
 
 from sgl_disagg_ext.plugin import caches
 from sgl_disagg_ext.plugin.handle import ABORTED, least_of_ranks
-from sgl_disagg_ext.plugin.reuse.tree import Span, Tree, reusable_tokens
+from sgl_disagg_ext.plugin.release import release
+from sgl_disagg_ext.plugin.reuse.tree import (
+    STATE,
+    TOKENS,
+    WINDOW,
+    Prefix,
+    Span,
+    Tree,
+    reusable_tokens,
+)
 from sgl_disagg_ext.plugin.tracing import identify
 from sgl_disagg_ext.protocol.pulls import Pull
 from sgl_disagg_ext.protocol.speeds import ComputeSpeed, LinkSpeed
@@ -34,8 +43,8 @@ _SLACK_SECONDS = 0.25
 class Job:
     req: Any
     pull: Pull
-    # The end of this server's own prefix, its lock, and the memory that is being filled.
-    node: Any
+    # What this server's own cache has, its lock, and the memory that is being filled.
+    prefix: Prefix
     lock: Any
     span: Span
     key: str | None
@@ -55,7 +64,7 @@ class Pulling:
         self._last_result = 0.0
         for owner, name, hook in (
             (queue, "finalize_bootstrap", self._finalize),
-            (queue, "move_bootstrapped", self._drop_abandoned),
+            (queue, release().bootstrap_turn, self._drop_abandoned),
             (self._scheduler, "is_fully_idle", self._is_idle),
             (self._scheduler, "run_batch", self._time_launch),
             (self._scheduler, "process_batch_result", self._time_result),
@@ -78,8 +87,8 @@ class Pulling:
         if not 0 < stop == -negated <= reusable_tokens(req) or stop % tree.page_size:
             return False
         own = tree.match(req, reusable_tokens(req))
-        start, saved = own.device_prefix_len, stop - own.device_prefix_len - own.host_hit_length
-        if saved <= 0:
+        start = len(own.slots)
+        if (saved := stop - start - own.on_host) <= 0:
             return False
         worth = self._node.settings.pull_seconds or self._compute.seconds_for(saved)
         expected = self._speed_of(lender).seconds_for(stop - start, time.monotonic())
@@ -87,7 +96,7 @@ class Pulling:
         if not (is_linked and is_faster):
             self._count("not_faster" if is_linked else "no_link")
             return False
-        lock = tree.lock(own.last_device_node)
+        lock = tree.lock(own)
         if (span := self._allocate(stop - start)) is None:
             tree.unlock(lock)
             self._count("no_room")
@@ -95,12 +104,12 @@ class Pulling:
         pull = sender.pull = Pull(req.bootstrap_room, lender, start, stop)
         pull.facts = sender.outgoing.facts | caches.salt_of(req)
         identify(pull, req, self._node, "kv_pull")
-        self._jobs[sender] = Job(req, pull, own.last_device_node, lock, span, req.extra_key)
+        self._jobs[sender] = Job(req, pull, own, lock, span, req.extra_key)
         self._report_use()
         pages, states, listed = tree.on_host(span)
         # A pass in flight may still use pages that were freed while it ran.
-        (passed := self._scheduler.device_module.Event()).record(self._scheduler.forward_stream)
-        self._rank.start(pull, pages, states, self._patience(worth), [listed, passed])
+        events = listed, tree.after_passes()
+        self._rank.start(pull, pages, states, self._patience(worth), events)
         return True
 
     def _patience(self, worth: float) -> float:
@@ -113,7 +122,7 @@ class Pulling:
         ahead = scheduler.chunked_req, next(iter(scheduler.waiting_queue), None)
         needed = sum(len(req.origin_input_ids) + tree.page_size for req in ahead if req is not None)
         chunk = max(get_schedule().chunked_prefill_size or 0, 0) or needed
-        needs = {"tokens": needed, "window": min(needed, chunk + tree.window), "state": 0}
+        needs = {TOKENS: needed, WINDOW: min(needed, chunk + tree.window), STATE: 0}
         sizes = tree.sizes(tokens)
         for name, room in tree.rooms().items():
             if room.spare - sizes[name] < max(needs[name], _KEPT_SHARE * room.size):
@@ -126,14 +135,14 @@ class Pulling:
         is_valid = req.extra_key == job.key and pull.weights == self._manager.identity.weights()
         (has_arrived,) = least_of_ranks(pull.status is Status.SUCCESS and is_valid)
         if has_arrived:
-            self._tree.insert(req, job.node, job.span)
+            self._tree.insert(req, job.prefix, job.span)
             req.mooncake_ext_handle.pulled = range(pull.prefix, pull.length or 0)
         else:
             self._tree.free(job.span)
         self._count("pulled" if has_arrived else "failed")
         if pull.failure is None or pull.failure.cause == "timeout":
             speed = self._speed_of(pull.lender)
-            speed.note(len(job.span.tokens), pull.took, time.monotonic())
+            speed.note(len(job.span[TOKENS]), pull.took, time.monotonic())
         self._forget(job)
 
     def _drop_abandoned(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -182,5 +191,5 @@ class Pulling:
             self._node.metrics.count("pulls", outcome)
 
     def _report_use(self) -> None:
-        tokens = sum(len(job.span.tokens) for job in self._jobs.values())
+        tokens = sum(len(job.span[TOKENS]) for job in self._jobs.values())
         self._node.metrics.set(pull_tokens_held=tokens)

@@ -36,8 +36,11 @@ def refusal(feature: str) -> ConfigError:
 
 
 def is_asked_for(environ: Mapping[str, str]) -> bool:
-    """This checks no other setting, so a mistake in one of those is reported only once."""
-    return Settings.from_env({"SGL_DISAGG_REUSE": environ.get("SGL_DISAGG_REUSE", "")}).reuse
+    """False for a bad value too, which the rule that reads all the settings reports."""
+    try:
+        return Settings.from_env({"SGL_DISAGG_REUSE": environ.get("SGL_DISAGG_REUSE", "")}).reuse
+    except ConfigError:
+        return False
 
 
 def refuse_unfit(config: Any, environ: Mapping[str, str]) -> None:

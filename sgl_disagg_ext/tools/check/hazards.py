@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin.launch_rules import asked_transport, peer_timeout
+from sgl_disagg_ext.plugin.reuse.rules import is_asked_for
 from sgl_disagg_ext.tools.deployments.line import Line
 from sgl_disagg_ext.tools.planning.architectures import read_model
 from sgl_disagg_ext.tools.planning.config import Config, ModelError
@@ -130,6 +131,11 @@ def of_pair(prefill: Line, decode: Line) -> Hazards:
         yield (
             f"Prefill loads {paths[0]}, and decode {paths[1]}",
             "Make sure that they hold the same weights, or every request will be refused.",
+        )
+    if is_asked_for(prefill.environ) != is_asked_for(decode.environ):
+        yield (
+            "Only one side has SGL_DISAGG_REUSE, so nothing is pulled",
+            "Set it on both, or on neither.",
         )
     has_draft = str(decode.flags.speculative_algorithm).upper() not in ("NONE", "NGRAM")
     if has_draft and prefill.flags.speculative_algorithm is None:

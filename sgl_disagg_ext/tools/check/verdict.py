@@ -10,8 +10,9 @@ from msgspec import Struct
 from sgl_disagg_ext.errors import ConfigError, DisaggError, LayoutError
 from sgl_disagg_ext.plugin import unsupported
 from sgl_disagg_ext.plugin.launch_rules import launch_rules
+from sgl_disagg_ext.plugin.reuse.rules import is_asked_for
 from sgl_disagg_ext.tools.check import hazards, pairs, switching
-from sgl_disagg_ext.tools.deployments.flags import RULED
+from sgl_disagg_ext.tools.deployments.flags import RULED, RULED_WITH_REUSE
 from sgl_disagg_ext.tools.deployments.inputs import Deployment, read_deployments
 from sgl_disagg_ext.tools.deployments.line import Line, Untold
 from sgl_disagg_ext.tools.planning.config import Config
@@ -98,7 +99,8 @@ class _Judgement:
         for rule in (*launch_rules(line.flags, line.environ), lambda: switching.check_name(line)):
             with self._noting(line):
                 rule()
-        for name in line.untold.keys() & RULED.keys():
+        ruled = RULED | (RULED_WITH_REUSE if is_asked_for(line.environ) else {})
+        for name in line.untold.keys() & ruled.keys():
             self._note("doubts", line.untold[name], "Give it a value that SGLang takes.", line)
         for unread in line.command.unread:
             remedy = "Give its file too, or write its flags and variables into the line."

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from sgl_disagg_ext.plugin import unsupported
+from sgl_disagg_ext.plugin.reuse import rules as reuse
 from sgl_disagg_ext.tools.planning.wishes import MAX_TP
 
 
@@ -102,6 +103,12 @@ RULED = {
     ),
     "mamba_radix_cache_strategy": Flag(str, ("--mamba-scheduler-strategy",)),
     "speculative_algorithm": Flag(str),
+}
+
+# Those that the rules also read with SGL_DISAGG_REUSE. A later table may say more of one.
+RULED_WITH_REUSE = {name: Flag() for name, _, _ in reuse.FLAGS} | {
+    "optimistic_prefill_attempts": Flag(int),
+    "radix_cache_backend": Flag(str),
 }
 
 # Those that say where something is.
@@ -205,7 +212,7 @@ UNCOUNTED_VARIABLES = (
     "SGLANG_SWA_EVICTION_INTERVAL",
 )
 
-FLAGS = RULED | PLACES | COUNTED | UNCOUNTED
+FLAGS = RULED_WITH_REUSE | RULED | PLACES | COUNTED | UNCOUNTED
 
 # Real flags that are spelled nearly like one of those, and are no mistake for it.
 NEIGHBOURS = (

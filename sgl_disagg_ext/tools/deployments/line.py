@@ -87,6 +87,8 @@ class Line:
             for name, value in self.command.variables.items()
             if not (_OF_THE_SITE.fullmatch(name) and PLACEHOLDER.search(value))
         }
+        if "SGL_DISAGG_TOKEN" in self.command.variables:
+            values.setdefault("SGL_DISAGG_TOKEN", "filled-in-later")
         if self.flags.disaggregation_transfer_backend == "mooncake_tcp":
             force_tcp(values)
         elif self.flags.disaggregation_transfer_backend in NIXL_NAMES:

@@ -11,9 +11,11 @@ from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 Role = Literal["prefill", "decode"]
 
 BACKEND = "mooncake_ext"
-_OURS = (BACKEND, NIXL_EXT)
+OURS = (BACKEND, NIXL_EXT)
 LAUNCH_SERVER = ("-m", "sglang.launch_server")
 LAUNCH_ROUTER = ("-m", "smg", "launch")
+# With these, `smg` keeps a chat on its decode: by its routing key, or else by its text.
+CHAT_ROUTER_FLAGS = ("--decode-policy=cache_aware", "--routing-key-override")
 # The same server, with its ranks forked from one import of SGLang. Part of the CPU platform.
 WARM_LAUNCH_SERVER = ("-m", "sgl_disagg_cpu.warm", *LAUNCH_SERVER)
 
@@ -35,7 +37,7 @@ def role_flags(role: Role, backend: str, bootstrap_port: int) -> list[str]:
 
 def cpu_role_flags(role: Role, backend: str) -> list[str]:
     """By default, the built-in backends' decode server pins host memory through CUDA."""
-    if role == "decode" and backend not in _OURS:
+    if role == "decode" and backend not in OURS:
         return ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
     return []
 
@@ -45,7 +47,7 @@ def router_flags(backend: str = BACKEND) -> list[str]:
 
     Its circuit breaker is off, because it blames both servers of a failed request.
     """
-    path = ROUTING_HEALTH_PATH if backend in _OURS else "/health"
+    path = ROUTING_HEALTH_PATH if backend in OURS else "/health"
     return [
         *(f"--health-check-endpoint={path}", "--health-check-interval-secs=1"),
         *("--health-check-timeout-secs=3", "--health-failure-threshold=2"),

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.plugin.reuse.rules import DECODE_CACHE_FLAG
+from sgl_disagg_ext.proofs import new_nonce
 from sgl_disagg_ext.tools.launch import commands
 from sgl_disagg_ext.tools.launch.hidden_flags import hide_secrets
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
@@ -45,9 +47,12 @@ class PairSpec:
     backend: str
     port: int
     force_tcp: bool = False
+    reuse: bool = False
     extra_flags: Sequence[str] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
+        if self.reuse and self.backend not in commands.OURS:
+            raise ConfigError(f"--reuse needs --backend {' or '.join(commands.OURS)}.")
         for flag in self._flag_words():
             if flag in _OWN_FLAGS:
                 advice = f"Use {instead}." if (instead := _OWN_FLAGS[flag]) else "Leave it out."
@@ -77,6 +82,7 @@ class Deployment:
         self._model_path = model_path
         self._log_directory = log_directory
         self._bootstrap_port = free_port()
+        self._token = os.environ.get("SGL_DISAGG_TOKEN", "").strip() or new_nonce()
         self.prefill = self._server("prefill", spec.prefill_tp, first_gpu=0)
         self.decode = self._server("decode", spec.decode_tp, first_gpu=spec.gpus(spec.prefill_tp))
         self.router = self._router()
@@ -110,6 +116,9 @@ class Deployment:
             flags += ["--base-gpu-id", str(first_gpu)]
         if spec.force_tcp:
             environment["SGL_DISAGG_TRANSPORT"] = "tcp"
+        if spec.reuse:
+            environment |= {"SGL_DISAGG_REUSE": "1", "SGL_DISAGG_TOKEN": self._token}
+            flags += [DECODE_CACHE_FLAG] if role == "decode" else []
         launcher = commands.WARM_LAUNCH_SERVER if on_cpu else commands.LAUNCH_SERVER
         command, secrets = hide_secrets([sys.executable, *launcher, *flags, *spec.extra_flags])
         return Service(
@@ -127,6 +136,7 @@ class Deployment:
             [self.decode.url],
             commands.router_flags(self._spec.backend),
         )
+        command += commands.CHAT_ROUTER_FLAGS if self._spec.reuse else ()
         if api_key := self._spec.flag_value("--api-key"):
             command += ["--api-key", api_key]
         command, secrets = hide_secrets(command)

@@ -10,6 +10,7 @@ from typing import Any
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.plugin import unsupported
 from sgl_disagg_ext.plugin.launch_rules import launch_rules
+from sgl_disagg_ext.plugin.reuse.rules import is_asked_for
 from sgl_disagg_ext.settings import Settings, asks_for_mapped_wire, asks_for_nixl
 from sgl_disagg_ext.tools.deployments.command import unreadable
 from sgl_disagg_ext.tools.deployments.flags import (
@@ -223,7 +224,7 @@ def _tuning(line: Line, role: str, chosen: Collection[str]) -> Tuning:
         "disable_hybrid_swa_memory": flags.disable_hybrid_swa_memory or None,
         "radix_cache": flags.disaggregation_decode_enable_radix_cache
         if role == "decode"
-        else not flags.disable_radix_cache,
+        else not flags.disable_radix_cache or is_asked_for(line.environ),
     }
     if _STAGING in line.environ:
         values["staging_mb"] = Settings.from_env({_STAGING: line.environ[_STAGING]}).staging_mb

@@ -6,39 +6,43 @@ from sgl_disagg_ext.plugin.reuse.rules import DECODE_CACHE_FLAG
 from tests.e2e.harness.oracle import assert_matches_transformers
 from tests.waiting import wait_for
 
-REUSE = {"SGL_DISAGG_REUSE": "1", "SGL_DISAGG_TOKEN": "chats"}
+TOKEN = "chats"
+REUSE = {"SGL_DISAGG_REUSE": "1", "SGL_DISAGG_TOKEN": TOKEN}
 # These tiny models compute too fast for a pull to be worth it every time.
 ALWAYS = REUSE | {"SGL_DISAGG_PULL_SECONDS": "30"}
+# With these, a hybrid has a checkpoint at the end of every answer.
+AT_EVERY_END = ["--mamba-radix-cache-strategy", "no_buffer", "--disable-overlap-schedule"]
+MESSAGE = 9
 SOURCES = ("computed", "cached", "pulled")
 OUTCOMES = ("pulled", "not_faster", "no_room", "no_link", "failed")
 
 
-def reusing_pair(cluster, model, *sizes, env=None, decode=None, **options):
+def reusing_pair(cluster, model, *sizes, env=None, decode=None, linked=True, **options):
     decode = {**(decode or {})}
     decode["flags"] = [*decode.get("flags", ()), DECODE_CACHE_FLAG]
     pair = cluster.pair(model, *sizes, env=ALWAYS | (env or {}), decode=decode, **options)
-    link_up(pair, model)
+    if linked:
+        link_up(pair, model)
     return pair
 
 
 def link_up(pair, model):
     """Links are made for the first request, and those for pulls just after it."""
 
-    def pulls_work():
+    for seed in range(1000, 1010):
         before = outcomes(pair.prefill)["pulled"]
-        prompt = model.prompt(70, seed=next(seeds))
-        prompt += pair.generate(prompt, 70).tokens
+        # The answer passes the first of SGLang's Mamba checkpoints.
+        prompt = model.prompt(250, seed)
+        prompt += pair.generate(prompt, 24).tokens
         flush(pair.prefill)
         pair.generate([*prompt, 5, 6], 1)
-        return outcomes(pair.prefill)["pulled"] > before
-
-    seeds = iter(range(1000, 1010))
-    while not pulls_work():
-        pass
+        if outcomes(pair.prefill)["pulled"] > before:
+            return
+    raise AssertionError(f"nothing is pulled: {outcomes(pair.prefill)}")
 
 
 def flush(server):
-    wait_for(lambda: server.post("/flush_cache").ok)
+    wait_for(lambda: server.post("/flush_cache", headers={"Authorization": "Bearer admin"}).ok)
 
 
 def sources(prefill):
@@ -56,6 +60,18 @@ def ask(pair, model, prompt, new_tokens=8, **options):
     before = sources(pair.prefill)
     (answer,) = assert_matches_transformers(pair, model, [prompt], new_tokens, **options)
     return [*prompt, *answer.tokens], sources(pair.prefill) - before
+
+
+def chat(pair, model, slack):
+    """Prefill may compute `slack` tokens beyond each new message, with its cache warm or cold."""
+    history, _ = ask(pair, model, model.prompt(75), 70)
+    for turn, is_cold in enumerate((False, True, False)):
+        if is_cold:
+            flush(pair.prefill)
+        history, counts = ask(pair, model, history + model.prompt(MESSAGE, turn), 70)
+        assert MESSAGE <= counts["computed"] <= MESSAGE + slack, (turn, counts)
+        assert counts["pulled"] and bool(counts["cached"]) != is_cold, (turn, counts)
+    assert_nothing_is_held(pair.prefill, pair.decode)
 
 
 def assert_nothing_is_held(*servers):

@@ -27,3 +27,16 @@ def deferring_publish(folder):
     """The options of a decode server that names its pages when it would on CUDA."""
     install_plugin(Path(__file__).parents[1] / "deferring_plugin.py", folder)
     return {"cwd": folder, "env": {"SGLANG_ENABLE_WAR_BARRIER": 1}}
+
+
+class PullDelay:
+    """`folder` must be the working directory of the decode servers, and of no prefill."""
+
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        install_plugin(Path(__file__).parents[1] / "pull_delaying_plugin.py", folder)
+        self.folder = folder
+        self.set(0)
+
+    def set(self, seconds):
+        (self.folder / "pull-delay").write_text(str(seconds))
