@@ -62,7 +62,7 @@ class BareRank:
     """A request's words follow from its room, so no two requests have the same bytes."""
 
     def __init__(self, role: str, spec: Spec) -> None:
-        exports = role == "decode" and spec.settings.is_mapped
+        exports = (role == "decode" or spec.settings.reuse) and spec.settings.is_mapped
         self.spec, self.copier = spec, self.make_copier(host_memory.allocate if exports else None)
         held = max(1, spec.heads // spec.tp_size)
         words = held * spec.head_bytes // 8
@@ -87,7 +87,8 @@ class BareRank:
             Shard(layout, Position(tp_rank=spec.tp_rank)), {KV: regions}, aux, self.copier
         )
         wire = self.start_wire(spec)
-        self.node = Node(role, spec.host, memory, wire, spec.settings, **spec.limits)
+        pull_wire = self.start_wire(spec) if spec.settings.reuse else None
+        self.node = Node(role, spec.host, memory, wire, spec.settings, pull_wire, **spec.limits)
 
     def make_copier(self, allocator: Callable[[int], Region] | None) -> Copier:
         return HostCopier(allocator)

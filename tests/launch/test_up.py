@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from sgl_disagg_ext.cli.up import up
 from sgl_disagg_ext.errors import DisaggError
+from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.tools.launch.deployment import Deployment, PairSpec
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK
 
@@ -40,6 +41,7 @@ def test_decode_gets_the_gpus_after_those_of_prefill(tmp_path, extra_flags, firs
     ("arguments", "message"),
     [
         (["./no-such-model"], "no model at ./no-such-model"),
+        (["a/b", "--reuse", "--backend", "mooncake"], "--reuse needs --backend mooncake_ext"),
         (["a/b", "2"], "Unexpected argument '2'"),
         (["a/b", "--", "--tp=2"], "Use --prefill-tp and --decode-tp"),
         (["a/b", "--device", "cuda", "--prefill-tp", "64", "--decode-tp", "64"], "need 128 GPUs"),
@@ -69,3 +71,17 @@ def test_no_process_has_a_key_in_its_arguments(tmp_path, flags):
         assert "hunter2" not in " ".join(service.command)
         assert "hunter2" in " ".join(service.environment.values())
     assert flag(deployment.decode, "--page-size") == "16"
+
+
+def test_reuse_gives_both_servers_all_that_start_up_asks_for(tmp_path, monkeypatch):
+    monkeypatch.delenv("SGL_DISAGG_TOKEN", raising=False)
+    spec = PairSpec("model", 1, 1, "cuda", "mooncake_ext", 8000, reuse=True)
+
+    prefill, decode, router = Deployment(spec, tmp_path, spec.model).services
+
+    ours, theirs = (Settings.from_env(server.environment) for server in (prefill, decode))
+    assert ours.reuse and theirs.reuse and ours.token == theirs.token is not None
+    assert "--disaggregation-decode-enable-radix-cache" in set(decode.command) - set(
+        prefill.command
+    )
+    assert "--routing-key-override" in router.command

@@ -14,6 +14,7 @@ from sglang.srt.server_args import ServerArgs, prepare_server_args
 
 from bench.rig.shapes import attention_config
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.plugin.reuse import rules as reuse
 from sgl_disagg_ext.tools.check.verdict import judge
 
 load_plugins()
@@ -106,6 +107,26 @@ def test_an_unsupported_flag_is_refused_by_name(launch, flags):
 def test_an_unsupported_variable_is_refused_by_name(launch, variable):
     with pytest.raises(ConfigError, match=variable):
         launch(**{variable: REFUSED_VARIABLES[variable]})
+
+
+REUSE = {"SGL_DISAGG_REUSE": "1", "SGL_DISAGG_TOKEN": "secret"}
+
+
+@pytest.mark.parametrize(("name", "feature"), [rule[:2] for rule in reuse.FLAGS])
+def test_what_reuse_does_not_cover_is_refused_by_name(launch, name, feature):
+    flag = f"--{name.replace('_', '-')}"
+    value = "2" if name.endswith(("_size", "_attempts", "_backend")) else ""
+    of_prefill = name in [rule[0] for rule in unsupported.FLAGS_OF_ONE_SIDE["decode"]]
+    side = "--disaggregation-mode prefill" if of_prefill else reuse.DECODE_CACHE_FLAG
+
+    with pytest.raises(ConfigError, match=rf"REUSE does not cover .*{feature} \({flag}"):
+        launch(f"{side} {flag} {value}", **REUSE)
+
+
+def test_reuse_is_refused_between_servers_that_may_differ(launch):
+    assert not launch(reuse.DECODE_CACHE_FLAG, **REUSE).disable_radix_cache
+    with pytest.raises(ConfigError, match="SGL_DISAGG_UNCHECKED"):
+        launch(reuse.DECODE_CACHE_FLAG, SGL_DISAGG_UNCHECKED="weights", **REUSE)
 
 
 def test_a_feature_that_a_model_turns_on_is_refused_too(launch):

@@ -8,7 +8,7 @@ import pytest
 from tests.rdma import fabric
 from tests.rdma.fabric import PAGES, attempt, impaired_cable, stop_before_a_write
 from tests.transfer.ranks import ROOMS
-from tests.transfer.remote import move
+from tests.transfer.remote import freeze_in_mid_pull, move, pull
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.rdma
@@ -158,3 +158,23 @@ def test_a_link_that_is_down_fails_promptly_shows_in_health_and_recovers(ranks):
     wait_for(lambda: attempt(prefill, decode, PAGES[:4]) is None, timeout=90)
     wait_for_release(decode, room)
     wait_for(lambda: prefill.complaint() is None)
+
+
+@pytest.mark.parametrize("ranks", ["direct", "nixl-direct"], indirect=True)
+def test_pulls_cross_the_cable_and_outlast_a_frozen_decode(ranks):
+    options = {"reuse": True, "limits": {"peer_timeout": 6}}
+    prefill, decode = ranks.prefill(**options), ranks.decode(**options)
+    before = fabric.received_bytes("end0")
+
+    pull(prefill, decode, PAGES, PAGES[::-1])
+
+    assert fabric.received_bytes("end0") - before >= len(PAGES) * 4096
+    room = freeze_in_mid_pull(prefill, decode, PAGES)
+    assert prefill.outcome(room).cause in ("timeout", "peer_lost")
+    prefill.fill(999, PAGES)
+    time.sleep(8)
+    decode.resume()
+    wait_for(lambda: not prefill.pull_slots_in_use(), timeout=60)
+    assert prefill.holds(999, PAGES)
+    assert attempt(prefill, decode) is None
+    pull(prefill, decode, PAGES, PAGES)

@@ -16,13 +16,13 @@ ROOMS = itertools.count(1)
 NIXL_PATHS = [pytest.param(x, marks=pytest.mark.matrix) for x in ("nixl-packed", "nixl-direct")]
 
 
-def spec(path="auto", token=None, withhold_limit=0.25, **fields):
+def spec(path="auto", token=None, withhold_limit=0.25, reuse=False, **fields):
     """`path` may also be "mapped", which has only the direct path, or begin with "nixl-"."""
     wire, _, path = path.rpartition("-")
     choice = {"transport": wire or "auto", "path": path}
     if path == "mapped":
         choice = {"transport": path}
-    settings = Settings(staging_mb=8, token=token, **choice)
+    settings = Settings(staging_mb=8, token=token, reuse=reuse, **choice)
     settings = msgspec.structs.replace(settings, withhold_limit=withhold_limit)
     return Spec(**{"settings": settings} | fields)
 

@@ -14,12 +14,16 @@ from functools import partial
 
 import psutil
 
-from bench.bare import BareDecode, BarePrefill, await_status
+from bench.bare import BareDecode, BarePrefill, await_status, prompt_of
 from sgl_disagg_ext.kernels.host_copier import HostCopier
 from sgl_disagg_ext.layout.regions import Region
+from sgl_disagg_ext.protocol.outgoing import Outgoing
+from sgl_disagg_ext.protocol.pulls import Pull
+from sgl_disagg_ext.protocol.source import Held
 from sgl_disagg_ext.protocol.states import GrantState, Status
 from sgl_disagg_ext.protocol.withheld import Withheld
-from tests.transfer.ranks import Gate
+from tests.transfer.ranks import ROOMS, Gate
+from tests.waiting import wait_for
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__])
@@ -45,6 +49,9 @@ class Commands:
         ports = self.node.wire.ports
         ports._nat = [ipaddress.ip_network("0.0.0.0/0")]
         ports.admit_writer("everybody", "127.0.0.1")
+
+    def settled(self, room):
+        return self.rooms[room].settled
 
     def seconds(self, room):
         return self.rooms[room].seconds
@@ -97,6 +104,21 @@ class PrefillCommands(Commands, BarePrefill):
 
         engine.deliver = deliver_after_a_freeze
 
+    def pull(self, room, pages, seconds=60):
+        """Starts to take into `pages` what decode lends for the room."""
+        outgoing, pulling = self.open(room), self.rank.pulling
+        await_status(outgoing, Status.WAITING_FOR_INPUT)
+        wait_for(lambda: outgoing.lender in pulling.pulls.ready, timeout=60)
+        self.rooms[room] = pull = Pull(room, outgoing.lender, 0, outgoing.lent)
+        pull.facts = prompt_of(room)
+        pulling.start(pull, pages, [], seconds)
+
+    def pull_slots_in_use(self):
+        return self.node.backward.local.slots.in_use
+
+    def pull_port(self):
+        return self.node.backward.wire.engine.data_port
+
     def record(self):
         return self.rank.record
 
@@ -116,6 +138,26 @@ class DecodeCommands(Commands, BareDecode):
         if await_status(incoming, Status.WAITING_FOR_INPUT) is not Status.FAILED:
             self.request(incoming, pages)
 
+    def lend(self, room, pages, address):
+        """It also asks for the room's KV, as a request whose loan this is would."""
+        self.rank.inbound.lenders = (self.rank.lending.record,)
+        self.fill(room, pages)
+        loan, tokens = Outgoing(room), len(pages) * self.spec.page_size
+        loan.facts, loan.held = prompt_of(room), Held(pages, tokens, [], {})
+        self.rank.lend(loan)
+        self.rooms[room] = incoming = self.connect(room, address)
+        await_status(incoming, Status.WAITING_FOR_INPUT)
+        incoming.lends = tokens
+        self.request(incoming, [0])
+
+    def signal_at_a_pulls_write(self, number):
+        wire, settings = self.node.backward.wire, self.spec.settings
+        if settings.is_mapped:
+            self._signal_at(self.copier, "push", 0, number)
+        else:
+            step = (wire.engine, "deliver") if settings.uses_mooncake else (wire.agent, "write")
+            self._signal_at(*step, 0, number)
+
     def probe_address(self):
         return self.node.wire.engine.session, self.node.staging.spare
 
@@ -125,9 +167,6 @@ class DecodeCommands(Commands, BareDecode):
     def digest_of_memory(self):
         regions = *self.node.addresses.all_regions(), self.node.staging.region
         return [zlib.crc32(ctypes.string_at(each.address, each.size)) for each in regions]
-
-    def settled(self, room):
-        return self.rooms[room].settled
 
     def slots_in_use(self):
         return self.node.local.slots.in_use
@@ -232,6 +271,24 @@ class Remotes:
     def close(self):
         for remote in self._started:
             remote.kill()
+
+
+def pull(prefill, decode, source, target):
+    """One whole pull, which must arrive."""
+    decode.lend(room := next(ROOMS), source, prefill.address())
+    prefill.pull(room, target)
+    assert (why := prefill.outcome(room)) is None, why
+    assert prefill.holds(room, target)
+
+
+def freeze_in_mid_pull(prefill, decode, pages):
+    """Returns the pull's room, once decode has stopped with a granted chunk in hand."""
+    pull(prefill, decode, pages[:4], pages[:4])
+    decode.signal_at_a_pulls_write(signal.SIGSTOP)
+    decode.lend(room := next(ROOMS), pages, prefill.address())
+    prefill.pull(room, pages, 1)
+    wait_for(lambda: decode.process.status() == "stopped")
+    return room
 
 
 def move(room, prefills, decodes, source, target):

@@ -8,17 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from transformers import AutoTokenizer
 
+from sgl_disagg_ext.plugin.reuse.rules import DECODE_CACHE_FLAG
 from sgl_disagg_ext.tools.launch.commands import loopback_url
 from sgl_disagg_ext.tools.launch.metrics import Metrics
 from sgl_disagg_ext.tools.launch.ports import LOOPBACK, free_port
 from sgl_disagg_ext.tools.launch.service import Service, loopback_session
 from tests.deploy.files import dynamo_pod
 from tests.e2e.harness import Models
+from tests.e2e.harness.chats import MESSAGE, sources
 from tests.e2e.harness.servers import START_TIMEOUT, base_environment
 from tests.waiting import wait_for
 
@@ -46,33 +49,34 @@ class Graph:
         self.running.callback(service.stop)
         self.services[name] = service
 
-    def start_worker(self, role, tp_size, flags=(), env=()):
+    def start_worker(self, role, tp_size, flags=(), env=(), name=None):
         container, port = dynamo_pod(role)["containers"][0], free_port()
         given = {each["name"]: each.get("value", LOOPBACK) for each in container["env"]} | TOKEN
         given |= {"SGL_DISAGG_PREFILL_HOSTS": LOOPBACK, "DYN_SYSTEM_PORT": str(port), **dict(env)}
         here = ["--model-path", self.model.path, "--served-model-name", "model"]
         here += ["--tp-size", tp_size, "--device", "cpu", "--host", LOOPBACK, "--port", free_port()]
         words = [*container["command"][1:], *container["args"], *here, *self.model.flags, *flags]
-        self.start(role, words, loopback_url(port), given)
+        self.start(name or role, words, loopback_url(port), given)
 
-    def start_frontend(self):
+    def start_frontend(self, *flags):
         port = free_port()
-        words = ["-m", "dynamo.frontend", "--http-host", LOOPBACK, "--http-port", port]
+        words = ["-m", "dynamo.frontend", "--http-host", LOOPBACK, "--http-port", port, *flags]
         self.start("frontend", words, loopback_url(port))
         wait_for(self.answers, timeout=START_TIMEOUT)
 
     def answers(self):
         for service in self.services.values():
             service.check_running()
-        workers = (self.services[role] for role in ("prefill", "decode"))
+        workers = (each for name, each in self.services.items() if name != "frontend")
         # The frontend hears of the workers a moment after they have registered.
         is_registered = all("Successfully registered" in worker.log() for worker in workers)
         return is_registered and self.complete([5, 6, 7], 2).status_code not in (404, 503)
 
-    def complete(self, prompt, tokens):
+    def complete(self, prompt, tokens, headers=None):
         body = {"model": "model", "prompt": prompt, "max_tokens": tokens, "temperature": 0}
         with loopback_session() as session:
-            return session.post(f"{self.url('frontend')}/v1/completions", json=body, timeout=120)
+            url = f"{self.url('frontend')}/v1/completions"
+            return session.post(url, json=body, headers=headers, timeout=120)
 
     def assert_matches_transformers(self, prompts, tokens):
         tokenizer = AutoTokenizer.from_pretrained(self.model.path)
@@ -152,6 +156,28 @@ def test_a_recipes_unchanged_nixl_flag_loads_this_backend(new_graph, install):
         family = psutil.Process().children(recursive=True)
         loaded = {x.path for each in family for x in each.memory_maps() if "libnixl.so" in x.path}
         assert loaded and all(path.startswith(pinned) for path in loaded)
+
+
+def test_a_chat_stays_on_its_decode_and_is_pulled_from_there(new_graph):
+    with ExitStack() as running:
+        graph, env = new_graph(running), {"SGL_DISAGG_REUSE": "1", "SGL_DISAGG_PULL_SECONDS": "30"}
+        graph.start_worker("prefill", 1, ["--disable-radix-cache"], env)
+        for name in ("decode", "other"):
+            graph.start_worker("decode", 1, [DECODE_CACHE_FLAG], env, name)
+        graph.start_frontend("--router-session-affinity-ttl-secs", 600)
+        graph.assert_matches_transformers(graph.model.prompts(*[5] * 6), 2)
+        tokenizer = AutoTokenizer.from_pretrained(graph.model.path)
+        prefill = SimpleNamespace(metrics=lambda: Metrics.scrape(graph.url("prefill")))
+        prompt, before = graph.model.prompt(60), sources(prefill)
+
+        for turn in range(4):
+            reply = graph.complete(prompt, 20, {"X-Dynamo-Session-ID": "one chat"})
+            tokens = graph.model.expected(prompt, 20).tokens
+            text = tokenizer.decode(tokens, skip_special_tokens=True)
+            assert reply.json()["choices"][0]["text"] == text
+            prompt = [*prompt, *tokens, *graph.model.prompt(MESSAGE, turn)]
+
+        assert (sources(prefill) - before)["computed"] <= 60 + 3 * (MESSAGE + 1)
 
 
 def test_a_retracted_request_that_the_store_cannot_hold_is_recomputed(graph):
