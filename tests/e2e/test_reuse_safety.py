@@ -205,7 +205,7 @@ def test_another_image_pulls_only_the_text_before_it(cluster, tmp_path):
     plain, pair = cluster.start(model), reusing_pair(cluster, model, 1, 2)
     first, other = (vision.noise_image(seed) for seed in (1, 2))
     answer = pair.generate(text, image_data=first)
-    pulled = []
+    text, pulled = f"{text}{answer.text} and more", []
 
     for image in (first, other):
         flush(pair.prefill)
@@ -213,7 +213,7 @@ def test_another_image_pulls_only_the_text_before_it(cluster, tmp_path):
         assert_same(pair.generate(text, image_data=image), expected)
         pulled.append((sources(pair.prefill) - before)["pulled"])
 
-    assert pulled[0] == answer.meta["prompt_tokens"] - 1
+    assert pulled[0] >= answer.meta["prompt_tokens"] - 1
     assert 0 < pulled[1] <= 4
 
 

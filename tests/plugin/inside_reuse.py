@@ -33,7 +33,7 @@ def scheduler_with_cache(shape, page_size=PAGE):
     wishes = CacheInitParams(
         False, *pools, page_size, tree_slots=(TreeSlot(component="FULL", family=TREE_TOKEN),)
     )
-    scheduler.tree_cache, scheduler.device_module = UnifiedRadixCache(wishes), torch.cpu
+    scheduler.tree_cache = UnifiedRadixCache(wishes)
     scheduler.tp_worker.model_runner.forward_stream = None
     return scheduler
 

@@ -55,7 +55,8 @@ class Tree:
         self._kinds = [str(getattr(kind, "value", kind)) for kind in state_types]
         _require_fit(cache, self._kinds)
         self._allocator = allocator = cache.token_to_kv_pool_allocator
-        self._requests, self._device = scheduler.req_to_token_pool, scheduler.device_module
+        self._requests = scheduler.req_to_token_pool
+        self._device = torch.get_device_module(self._requests.req_to_token.device)
         self._forward_stream = scheduler.tp_worker.model_runner.forward_stream
         self.page_size, self.window = int(cache.page_size), int(cache.sliding_window_size or 0)
         self._pools = {TOKENS: allocator}

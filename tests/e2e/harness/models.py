@@ -15,7 +15,7 @@ class Model:
     def __init__(self, path, network, flags):
         self.path = path
         self.network = network
-        self.config = network.config
+        self.config = network.config.get_text_config()
         self.flags = flags
         self._expected = {}
 
