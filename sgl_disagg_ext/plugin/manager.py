@@ -23,6 +23,7 @@ from sgl_disagg_ext.plugin.identity import Identity
 from sgl_disagg_ext.plugin.intake import note_if_doorless
 from sgl_disagg_ext.plugin.memory import can_offload, is_cuda, memory_of, wire_for
 from sgl_disagg_ext.plugin.recomputes import Recomputes
+from sgl_disagg_ext.plugin.windows import WrittenWindows
 from sgl_disagg_ext.protocol.frames import PROTOCOL_VERSION
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.topology import Registration
@@ -59,6 +60,9 @@ def init_disaggregation(original: Callable[..., None], scheduler: Any) -> None:
         # SGLang would free a failed request's pages after this time, while a write may still land.
         scheduler.disagg_decode_transfer_queue.deferred_kv_release_timeout = math.inf
         budget.confirm_mamba_pool(scheduler.req_to_token_pool)
+        caches = get_disagg().disaggregation_decode_enable_radix_cache
+        if caches and not scheduler.tree_cache.disable and scheduler.tree_cache.supports_swa():
+            WrittenWindows(scheduler, scheduler.disagg_decode_prealloc_queue)
     if placement.own_settings().reuse:
         _start_reuse(scheduler)
 

@@ -17,6 +17,7 @@ from sgl_disagg_ext.protocol.failures import Failure, failure
 from sgl_disagg_ext.protocol.incoming import Incoming
 from sgl_disagg_ext.protocol.routing import ANY_DP_RANK, FIND_DP_RANK, Route
 from sgl_disagg_ext.protocol.states import Status
+from sgl_disagg_ext.protocol.topology import Topology
 
 
 def is_recomputed(req: Any) -> bool:
@@ -72,10 +73,9 @@ class ExtKVReceiver(RoomHandle, BaseKVReceiver):
     def builds_on_own_kv(self) -> bool:
         return self._pages is not None and self._pages[2] > 0
 
-    def may_lend(self) -> bool:
-        """SGLang also gives pages to a request that comes back from a retraction."""
-        topology, is_new = self.route.topology, not (self._is_cleared or self.recompute)
-        return is_new and topology is not None and topology.serving.pulls
+    def first_prefill(self) -> Topology | None:
+        """None if the request is getting pages again, after a retraction."""
+        return None if self._is_cleared or self.recompute else self.route.topology
 
     def stale_weights(self) -> Failure | None:
         """The KV may have arrived during a pause, and before this server's weights were updated."""

@@ -115,11 +115,18 @@ class Release1_0:
         return bool(core.swa_tombstone_ranges(key, start, stop, ComponentType.SWA))
 
     def evictable_window(self, cache: Any) -> int:
-        return sum(cache.window_evictable_size(name) for name, _ in cache.window_sub_pools())
+        return int(cache.window_evictable_size(self.window_name(cache)))
+
+    def window_name(self, cache: Any) -> Any:
+        return cache.window_sub_pools()[0][0]
+
+    def insertions(self, cache: Any) -> tuple[str, ...]:
+        """The methods by which a running or a finished request enters the prefix cache."""
+        return ("checkpoint",)
 
     def window_to_evict(self, cache: Any, tokens: int) -> dict[str, Any]:
         """As a field of `EvictParams`."""
-        return {"window_num_tokens": {name: tokens for name, _ in cache.window_sub_pools()}}
+        return {"window_num_tokens": {self.window_name(cache): tokens} if tokens else {}}
 
     def recomputes_window(self, cache: Any) -> bool:
         return bool(cache.window_reprefill_tail_tokens())
@@ -225,6 +232,16 @@ class Release0_5(Release1_0):
 
     def evictable_window(self, cache: Any) -> int:
         return int(cache.swa_evictable_size())
+
+    def window_name(self, cache: Any) -> Any:
+        from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+        return ComponentType.SWA
+
+    def insertions(self, cache: Any) -> tuple[str, ...]:
+        """0.5.21 has one for each."""
+        has_one = hasattr(cache, "checkpoint")
+        return ("checkpoint",) if has_one else ("cache_unfinished_req", "insert_req")
 
     def window_to_evict(self, cache: Any, tokens: int) -> dict[str, Any]:
         return {"swa_num_tokens": tokens}

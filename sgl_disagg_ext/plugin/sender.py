@@ -114,7 +114,7 @@ class ExtKVSender(RoomHandle, BaseKVSender):
 
     def _count_tokens(self) -> None:
         """What was pulled may have been evicted again before the request was admitted."""
-        if (req := self._req and self._req()) is None:
+        if self._req is None or (req := self._req()) is None:
             return
         found, node = req.cached_tokens, self.kv_mgr.node
         pulled = len(range(self.pulled.start, min(self.pulled.stop, found)))

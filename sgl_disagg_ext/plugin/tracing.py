@@ -29,7 +29,7 @@ def _add_spans(
 
     tracer, epoch = trace.get_tracer(BACKEND_NAME), time.time() - time.monotonic()
 
-    def add(name: str, inside: Any, start: float, end: float, **facts: str | int) -> Any:
+    def add(name: str, inside: Any, start: float, end: float, /, **facts: str | int) -> Any:
         stated = {f"kv.{key}": value for key, value in facts.items() if value}
         span = tracer.start_span(name, inside, attributes=stated, start_time=_ns(epoch + start))
         if inside is parent and room.failure is not None:

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.e2e.harness import assert_matches_transformers, assert_same
+from tests.e2e.harness.chats import ALWAYS, assert_shared_beginnings_are_right
 
 FLAGS = ["--chunked-prefill-size", 64, "--disaggregation-enable-kv-checksum"]
 # Shorter and longer than Gemma-3's window of 16, and longer than a chunk.
@@ -58,3 +59,25 @@ def test_bfloat16_with_float32_state_equals_a_plain_server(cluster, models):
     assert {"bfloat16", "float32"} == {
         part.dtype for part in pair.topology().layouts[0].stream("mamba").parts
     }
+
+
+@pytest.mark.parametrize(
+    ("prefill_page", "decode_page", "env"),
+    [
+        (1, 1, ALWAYS),
+        pytest.param(1, 1, {}, marks=pytest.mark.matrix),
+        pytest.param(4, 4, ALWAYS, marks=pytest.mark.matrix),
+        pytest.param(1, 8, {}, marks=pytest.mark.matrix),
+        pytest.param(1, 8, ALWAYS, marks=pytest.mark.matrix),
+        pytest.param(8, 2, ALWAYS, marks=pytest.mark.matrix),
+    ],
+)
+def test_decodes_cache_has_no_row_of_a_window_that_was_never_sent(
+    cluster, models, prefill_page, decode_page, env
+):
+    model = models("gemma3")
+    prefill, decode = (["--page-size", size] for size in (prefill_page, decode_page))
+    decode.append("--disaggregation-decode-enable-radix-cache")
+    pair = cluster.pair(model, env=env, prefill={"flags": prefill}, decode={"flags": decode})
+
+    assert_shared_beginnings_are_right(pair, model)

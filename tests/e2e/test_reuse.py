@@ -9,6 +9,7 @@ from tests.e2e.harness.chats import (
     TOKEN,
     ask,
     assert_nothing_is_held,
+    assert_shared_beginnings_are_right,
     chat,
     flush,
     outcomes,
@@ -18,6 +19,7 @@ from tests.e2e.harness.chats import (
 from tests.e2e.harness.layerwise import CHUNKS, DEEP, LAYERWISE
 from tests.e2e.harness.plugins import deferring_publish
 from tests.e2e.test_production import CHECKSUM
+from tests.e2e.test_recompute import NO_STORE
 from tests.e2e.test_retraction import FORCED, retractions
 
 pytestmark = pytest.mark.matrix
@@ -62,8 +64,10 @@ def test_later_turns_compute_only_their_message(
     cluster, models, family, prefill_tp, decode_tp, options, slack
 ):
     model = models(family, **({"num_key_value_heads": 6} if prefill_tp == 3 else {}))
+    pair = reusing_pair(cluster, model, prefill_tp, decode_tp, **options)
 
-    chat(reusing_pair(cluster, model, prefill_tp, decode_tp, **options), model, slack)
+    chat(pair, model, slack)
+    assert_shared_beginnings_are_right(pair, model)
 
 
 def test_a_hybrid_is_pulled_up_to_its_last_checkpoint(cluster, models):
@@ -117,8 +121,10 @@ def test_a_drafts_kv_comes_too(cluster, models):
 
 def test_a_hybrid_with_its_own_draft_head(cluster, models):
     model = models("qwen3_5", mtp=True)
+    pair = reusing_pair(cluster, model, 1, 2, flags=[*drafts.MTP_FLAGS, *CHECKPOINTS])
 
-    chat(reusing_pair(cluster, model, 1, 2, flags=[*drafts.MTP_FLAGS, *CHECKPOINTS]), model, 66)
+    chat(pair, model, 66)
+    assert_shared_beginnings_are_right(pair, model)
 
 
 def test_fp8_kv_equals_a_plain_server_that_keeps_its_cache(cluster, models):
@@ -151,10 +157,11 @@ def test_under_dp_attention_each_rank_lends_its_own_cache(cluster, models):
         assert (sources(pair.prefill) - before)["computed"] == MESSAGE
 
 
+@pytest.mark.parametrize("env", [FORCED, NO_STORE], ids=["offloaded", "recomputed"])
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-def test_an_answer_that_was_retracted_is_lent_whole(cluster, models, family):
+def test_an_answer_that_was_retracted_is_lent_whole(cluster, models, family, env):
     model, flags = models(family), CHECKPOINTS if family == "qwen3_5" else []
-    pair = reusing_pair(cluster, model, 1, 1, flags=flags, decode={"env": FORCED})
+    pair = reusing_pair(cluster, model, 1, 1, flags=flags, decode={"env": env})
     prompts = model.prompts(20, 30, 40, 50)
 
     for turn in range(3):
@@ -163,7 +170,7 @@ def test_an_answer_that_was_retracted_is_lent_whole(cluster, models, family):
         message = model.prompt(MESSAGE, turn)
         prompts = [[*x, *y.tokens, *message] for x, y in zip(prompts, answers, strict=True)]
 
-    assert retractions(pair.decode, "offloaded") > 0
+    assert retractions(pair.decode, "offloaded" if env is FORCED else "recomputed") > 0
     assert outcomes(pair.prefill)["pulled"] >= 1 + 4
     assert_nothing_is_held(pair.prefill, pair.decode)
 

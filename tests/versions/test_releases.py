@@ -3,7 +3,12 @@
 import pytest
 
 from tests.e2e.harness import Pair, assert_matches_transformers, assert_same
-from tests.e2e.harness.chats import AT_EVERY_END, chat, reusing_pair
+from tests.e2e.harness.chats import (
+    AT_EVERY_END,
+    assert_shared_beginnings_are_right,
+    chat,
+    reusing_pair,
+)
 from tests.e2e.test_recompute import ADMIN_FLAGS, control, paused_in_mid_answer
 from tests.e2e.test_restarts import drain
 from tests.e2e.test_retraction import SHORT_OF_MEMORY, retractions, store_is_empty
@@ -57,7 +62,10 @@ def test_a_hybrid_at_unequal_tp_with_retraction(cluster, models, env, family):
 def test_later_turns_are_pulled(cluster, models, env, family, flags, slack):
     model = models(family)
 
-    chat(reusing_pair(cluster, model, 2, 1, env=env, flags=flags), model, slack)
+    pair = reusing_pair(cluster, model, 2, 1, env=env, flags=flags)
+
+    chat(pair, model, slack)
+    assert_shared_beginnings_are_right(pair, model)
 
 
 def test_a_full_store_recomputes(cluster, models, env):

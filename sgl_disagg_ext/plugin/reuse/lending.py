@@ -49,10 +49,11 @@ class Lending:
     def _allocate_and_lend(self, original: Callable[..., Any], req: Any, *a: Any, **k: Any) -> Any:
         """The request gets its own memory first, so a loan never keeps it out."""
         result, receiver = original(req, *a, **k), getattr(req, "mooncake_ext_handle", None)
-        if receiver is not None and receiver.may_lend() and not self._tree.is_loading:
-            page_size = receiver.route.topology.layouts[0].page_size
-            if loan := self._lend(req, page_size):
-                receiver.loan, receiver.route.incoming.lends = loan, loan.tokens
+        if receiver is None or (prefill := receiver.first_prefill()) is None:
+            return result
+        may_lend = prefill.serving.pulls and not self._tree.is_loading
+        if may_lend and (loan := self._lend(req, prefill.layouts[0].page_size)):
+            receiver.loan, receiver.route.incoming.lends = loan, loan.tokens
         return result
 
     def _lend(self, req: Any, their_page_size: int) -> Loan | None:

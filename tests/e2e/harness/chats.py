@@ -74,6 +74,17 @@ def chat(pair, model, slack):
     assert_nothing_is_held(pair.prefill, pair.decode)
 
 
+def assert_shared_beginnings_are_right(pair, model):
+    """Prompts branch off a cached one around its last window, and around a checkpoint at 64."""
+    prompts = model.prompts(*range(60, 68))
+    answers = assert_matches_transformers(pair, model, prompts, 4)
+    whole = [[*prompt, *answer.tokens] for prompt, answer in zip(prompts, answers, strict=True)]
+    for back in (0, 4, 5, 8, 12, 30):
+        flush(pair.prefill)
+        assert_matches_transformers(pair, model, [[*x[: len(x) - back], 7] for x in whole], 4)
+    flush(pair.decode)
+
+
 def assert_nothing_is_held(*servers):
     for server in servers:
         for name in ("sgl_disagg_pull_tokens_held", "sgl_disagg_pull_slots_in_use"):
