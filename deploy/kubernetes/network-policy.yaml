@@ -45,8 +45,6 @@ spec:
             matchLabels: {app.kubernetes.io/component: prefill}
       ports:
         - {port: 15000, endPort: 17000}
-        # With SGL_DISAGG_REUSE, prefill dials decode's control ports.
-        - {port: 17100, endPort: 17199}
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/component: router}

@@ -5,6 +5,7 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -26,8 +27,10 @@ from tests.e2e.harness.chats import (
 )
 from tests.e2e.harness.collector import Collector
 from tests.e2e.harness.models import Model
-from tests.e2e.harness.plugins import PullDelay
+from tests.e2e.harness.plugins import PullDelay, install_plugin
+from tests.e2e.test_operator_tools import sides
 from tests.waiting import wait_for
+from tests.workload.commands import run_json
 
 matrix = pytest.mark.matrix
 PATIENCE = 3
@@ -262,3 +265,29 @@ def test_the_trace_shows_what_was_pulled_and_what_was_computed(cluster, model):
     assert sent.attributes["kv.tokens_computed"] == MESSAGE
     assert sent.trace == pull.trace and sent.start <= pull.start < pull.end <= sent.end
     assert {"kv_wire", "kv_scatter"} <= {step.name for step in steps}
+
+
+@matrix
+def test_verify_passes_sound_pulls_and_flags_damaged_ones(cluster, model, pair, tmp_path):
+    """Prefill scatters nothing but pulls, so only the later turns are damaged."""
+    (folder := tmp_path / "prefill").mkdir()
+    install_plugin(Path(__file__).with_name("zeroing_plugin.py"), folder)
+    plain, damaged = cluster.start(model), reusing_pair(cluster, model, prefill={"cwd": folder})
+    options = ["--reference", plain.wait().url, "--limit", 6, "--input-len", 20]
+    options += ["--max-new-tokens", 24, "--ignore-eos"]
+
+    passed = run_json("verify", *sides(pair), *options)
+    flagged = run_json("verify", *sides(damaged), *options, exit_code=1)
+
+    assert passed["counts"]["match"] == passed["after_own_answers"] == 6
+    assert [bool(turn["corrupt"]) for turn in flagged["counts_by_turn"]] == [False, True]
+
+
+@matrix
+def test_loadtest_shows_prefills_own_count(pair):
+    load = ["--requests", 3, "--turns", 3, "--input-len", 40, "--output-len", 20]
+
+    (step,) = run_json("loadtest", *sides(pair), *load, "--message-len", MESSAGE)["steps"]
+
+    counts = step["prefill_tokens"]
+    assert (counts["computed"], counts["pulled"]) == (3 * (40 + 2 * MESSAGE), 3 * 2 * 20)
