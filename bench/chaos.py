@@ -34,6 +34,9 @@ TIMEOUT_SECONDS = 90
 WARM_UP_REQUESTS = 12
 # The threads that a burst of writes adds have retired after this long.
 SPARE_THREAD_SECONDS = 35
+# Mooncake opens this many connections for a link, but only as writes come to overlap. So that many
+# are not counted as sockets.
+LANES, MOONCAKE_PORTS = 4, range(15000, 17001)
 FAULTS = ("restart", "freeze", "partition", "abort")
 # Both hosts are on one machine, where UCX would otherwise copy past the partitions.
 WIRES = {"mooncake": {}, "nixl": {"SGL_DISAGG_TRANSPORT": "nixl", "UCX_TLS": "tcp"}}
@@ -144,7 +147,7 @@ class Chaos:
         # A scheduler starts its door's thread when it first turns a request down.
         for pair in self._pairs:
             pair.generate(self._prompts[0], NEW_TOKENS, logprob_start_len=1000)
-        # Mooncake opens a peer's four connections only as writes come to overlap.
+        # Threads are added as writes come to overlap.
         with ThreadPoolExecutor(CLIENTS) as pool:
             pairs = [pair for pair in self._pairs for _ in range(WARM_UP_REQUESTS)]
             list(pool.map(lambda pair: self._talk(pair, self._chats[-1]), pairs))
@@ -225,7 +228,9 @@ class Chaos:
             own = {name: metrics.total(f"sgl_disagg_{name}") for name in gauges}
             # SGLang flushes only when no request holds a page or a Mamba slot.
             own["busy pools"] = int(not server.post("/flush_cache").ok)
-            own["sockets"] = sum(_sockets_of(rank.pid) for rank in ranks)
+            links = metrics.total("sgl_disagg_peers") + metrics.total("sgl_disagg_pull_peers")
+            lanes = min(sum(map(_data_connections_of, ranks)), LANES * links)
+            own["sockets"] = sum(_sockets_of(rank.pid) for rank in ranks) - lanes
             own["threads"] = sum(rank.num_threads() for rank in ranks)
             found |= {f"{server.name} {name}": value for name, value in own.items()}
         return found
@@ -243,6 +248,11 @@ class Chaos:
         self._problems += above if serving else [*above, "a pair no longer serves"]
         rows = ([name, f"{baseline[name]:g}", f"{now[name]:g}"] for name in now)
         print_table("Resources", ["", "Before", "After"], rows)
+
+
+def _data_connections_of(rank: Any) -> int:
+    ends = ((each.laddr, each.raddr) for each in rank.net_connections() if each.raddr)
+    return sum(any(end.port in MOONCAKE_PORTS for end in both) for both in ends)
 
 
 def _sockets_of(pid: int) -> int:

@@ -40,15 +40,16 @@ def test_up_serves_until_interrupted_and_leaves_nothing_running(tmp_path):
             started = psutil.Process(process.pid).children(recursive=True)
             shown = [" ".join(each.cmdline()) for each in (psutil.Process(process.pid), *started)]
             unkeyed = loopback_session().get(f"{urls['prefill']}/server_info", timeout=60)
+            router = urls["endpoint"].removesuffix("/v1")
             reply = ask(
                 "What is the capital of France?",
                 model=MODEL,
-                router_url=urls["endpoint"].removesuffix("/v1"),
+                router_url=router,
                 prefill_url=urls["prefill"],
                 api_key="hunter2",
             )
             chats = subprocess.run(
-                [*CLI, "loadtest", urls["endpoint"].removesuffix("/v1"), *CHATS],
+                [*CLI, "loadtest", router, "--prefill", urls["prefill"], *CHATS],
                 env=os.environ | {"SGL_DISAGG_API_KEY": "hunter2"},
                 capture_output=True,
                 text=True,
