@@ -62,7 +62,7 @@ def test_up_serves_until_interrupted_and_leaves_nothing_running(tmp_path):
     assert "Paris" in reply.answer
     assert reply.transfer_bytes > 0
     assert chats.returncode == 0, chats.stderr
-    assert json.loads(chats.stdout)["steps"][0]["prefill_tokens"]["pulled"] > 0
+    assert json.loads(chats.stdout)["steps"][0]["prefill_tokens"]["pulled"] == 2 * 2 * 24
     assert process.returncode == 0
     assert is_free(port)
     _, left = psutil.wait_procs(started, timeout=5)

@@ -59,8 +59,8 @@ class Pulling:
         self._compute = ComputeSpeed()
         # By decode server.
         self._links: dict[str, LinkSpeed] = {}
-        # For each batch in flight, by the id of its result: its tokens, and when it was launched.
-        self._batches: dict[int, tuple[int, float]] = {}
+        # For each batch in flight, by the id of its result: its tokens, and its launch's two ends.
+        self._batches: dict[int, tuple[int, float, float]] = {}
         self._last_result = 0.0
         for owner, name, hook in (
             (queue, "finalize_bootstrap", self._finalize),
@@ -168,15 +168,18 @@ class Pulling:
 
     def _time_launch(self, original: Original, batch: Any, *args: Any, **kwargs: Any) -> Any:
         tokens = batch.extend_num_tokens if batch.forward_mode.is_extend() else 0
-        launched, result = time.monotonic(), original(batch, *args, **kwargs)
-        self._batches[id(result)] = tokens or 0, launched
+        began, result = time.monotonic(), original(batch, *args, **kwargs)
+        self._batches[id(result)] = tokens or 0, began, time.monotonic()
         return result
 
     def _time_result(self, original: Original, batch: Any, result: Any) -> Any:
-        """Under the overlap scheduler, a batch runs from the end of the one before it."""
-        tokens, launched = self._batches.pop(id(result), (0, 0.0))
+        """Under the overlap scheduler, a batch runs from the end of the one before it.
+
+        But if its launch blocks, as on a CPU, it has already run when that one's result is taken.
+        """
+        tokens, began, launched = self._batches.pop(id(result), (0, 0.0, 0.0))
         outcome, now = original(batch, result), time.monotonic()
-        self._compute.note(tokens, now - max(launched, self._last_result))
+        self._compute.note(tokens, max(launched - began, now - max(began, self._last_result)))
         self._last_result = now
         return outcome
 
