@@ -37,6 +37,7 @@ SPARE_THREAD_SECONDS = 35
 # Mooncake opens this many connections for a link, but only as writes come to overlap. So that many
 # are not counted as sockets.
 LANES, MOONCAKE_PORTS = 4, range(15000, 17001)
+ESTABLISHED = "01"
 FAULTS = ("restart", "freeze", "partition", "abort")
 # Both hosts are on one machine, where UCX would otherwise copy past the partitions.
 WIRES = {"mooncake": {}, "nixl": {"SGL_DISAGG_TRANSPORT": "nixl", "UCX_TLS": "tcp"}}
@@ -229,8 +230,8 @@ class Chaos:
             # SGLang flushes only when no request holds a page or a Mamba slot.
             own["busy pools"] = int(not server.post("/flush_cache").ok)
             links = metrics.total("sgl_disagg_peers") + metrics.total("sgl_disagg_pull_peers")
-            lanes = min(sum(map(_data_connections_of, ranks)), LANES * links)
-            own["sockets"] = sum(_sockets_of(rank.pid) for rank in ranks) - lanes
+            lanes = min(sum(_data_connections_of(rank.pid) for rank in ranks), LANES * links)
+            own["sockets"] = sum(len(_sockets_of(rank.pid)) for rank in ranks) - lanes
             own["threads"] = sum(rank.num_threads() for rank in ranks)
             found |= {f"{server.name} {name}": value for name, value in own.items()}
         return found
@@ -250,13 +251,20 @@ class Chaos:
         print_table("Resources", ["", "Before", "After"], rows)
 
 
-def _data_connections_of(rank: Any) -> int:
-    ends = ((each.laddr, each.raddr) for each in rank.net_connections() if each.raddr)
-    return sum(any(end.port in MOONCAKE_PORTS for end in both) for both in ends)
+def _data_connections_of(pid: int) -> int:
+    """This reads the tables of the process itself, because psutil sees only our own namespace."""
+    own, count = {str(inode) for inode in _sockets_of(pid)}, 0
+    tables = (Path(f"/proc/{pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
+    for row in (row for table in tables for row in table.splitlines()[1:]):
+        _, local, remote, state, *_, inode = row.split()[:10]
+        ports = (int(end.partition(":")[2], 16) for end in (local, remote))
+        if inode in own and state == ESTABLISHED:
+            count += any(port in MOONCAKE_PORTS for port in ports)
+    return count
 
 
-def _sockets_of(pid: int) -> int:
-    return sum(entry.is_socket() for entry in Path(f"/proc/{pid}/fd").iterdir())
+def _sockets_of(pid: int) -> list[int]:
+    return [entry.stat().st_ino for entry in Path(f"/proc/{pid}/fd").iterdir() if entry.is_socket()]
 
 
 if __name__ == "__main__":
