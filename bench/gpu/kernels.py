@@ -29,7 +29,7 @@ _REHEARSAL_OPTIONS = ("--pool-mib=0.25", "--layers=2", "--launches=1")
 def chunk_sizes(cases: Iterable[Series], settings: Settings) -> list[int]:
     """The bytes in a full packed chunk. They depend on how many partners a rank has."""
     copier = Namespace(allocate=lambda size: Region(0, size))
-    staging = Node._allocate_staging(Namespace(settings=settings, copier=copier))
+    staging = Node._allocate_staging(Namespace(copier=copier), settings.staging_bytes)
     sizes = set()
     for case in cases:
         partners = max(case.prefill_tp, case.decode_tp) // min(case.prefill_tp, case.decode_tp)

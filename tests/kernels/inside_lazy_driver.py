@@ -11,7 +11,7 @@ import pytest
 from sgl_disagg_ext.errors import ConfigError
 from sgl_disagg_ext.kernels import cuda_copier, cuda_stream
 from sgl_disagg_ext.layout.regions import Region
-from sgl_disagg_ext.transfer import carrier, decode
+from sgl_disagg_ext.transfer import carrier, inbound
 from sgl_disagg_ext.wire.mapped import wire as mapped
 from tests.kernels.device_checks import DeviceMemory
 from tests.kernels.lazy_driver import LazyGpu
@@ -105,7 +105,7 @@ def test_layers_arrive_on_the_mapped_wire(ranks):
 
 
 @pytest.mark.parametrize(
-    ("module", "path"), [(carrier, "packed"), (decode, "packed"), (mapped, "mapped")]
+    ("module", "path"), [(carrier, "packed"), (inbound, "packed"), (mapped, "mapped")]
 )
 def test_a_transfer_that_leaves_out_a_wait_is_caught(ranks, monkeypatch, module, path):
     pair = ranks.pair(path=path, **SMALL)

@@ -221,6 +221,7 @@ NEIGHBOURS = (
     "enable-decoder-swa-bounded-replay",
     "enable-dsa-fused-indexer",
     "enable-fp32-lm-head",
+    "enable-hicache",
     "enable-lean-attention",
     "max-running-requests-cap",
     "mm-attention-backend",
