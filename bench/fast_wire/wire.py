@@ -12,7 +12,7 @@ from unittest.mock import Mock
 
 from bench.fast_wire.clock import Clock
 from bench.fast_wire.profiles import ENGINE_CALL_SECONDS, Profile
-from sgl_disagg_ext.transfer.decode import DecodeRank
+from sgl_disagg_ext.transfer.inbound import Inbound
 
 ADAPTERS = 64
 # An engine's port names its adapter. Nothing listens on it.
@@ -136,4 +136,4 @@ def install_wire(adapter: Adapter) -> None:
     ours.Ports = lambda *_: Mock(are_guarded=False)
     # No bytes move, so there is no memory to check and no test write to find.
     ours.Engine._check_mappable = lambda *_: None
-    DecodeRank.read_probe = lambda rank, link, then: rank.post(then, link.epoch.encode())
+    Inbound.read_probe = lambda end, link, then: end._reactor.post(then, link.epoch.encode())
