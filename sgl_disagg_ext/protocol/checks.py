@@ -41,7 +41,7 @@ def own_rows(
     return tokens, located
 
 
-def check_offer(download: Download, offer: Offer) -> None:
+def check_offer(local: Local, download: Download, offer: Offer) -> None:
     streams, rows = download.link.streams, download.incoming.rows
     if offer.attempt < download.attempt.number or not offer.stops.keys() <= streams:
         raise ProtocolError("an offer names an old attempt, or a stream that is not in the plan")
@@ -50,7 +50,8 @@ def check_offer(download: Download, offer: Offer) -> None:
     for stream, stop in offer.stops.items():
         if stop > (own := rows[stream].stop) or (offer.last and stop != own):
             raise LayoutError(
-                f"the rows of {stream} differ: prefill's end at {stop}, decode's at {own}"
+                f"the rows of {stream} differ: {local.sender}'s end at {stop}, "
+                f"{local.receiver}'s at {own}"
             )
 
 
@@ -77,8 +78,8 @@ def target_of(local: Local, grant: IssuedGrant, written: Written) -> Selection:
     slack = layout.page_size // stream.row_tokens - 1 if stream and is_paged_state else 0
     if not chunk.start <= written.start <= min(chunk.stop, max(chunk.start, own.start + slack)):
         raise LayoutError(
-            f"the rows of {band.stream} differ: prefill's begin at {written.start} or later, "
-            f"decode's at {own.start}"
+            f"the rows of {band.stream} differ: {local.sender}'s begin at {written.start} or "
+            f"later, {local.receiver}'s at {own.start}"
         )
     filled = band.stripe.own_positions(range(written.start, chunk.stop), written.rotation)
     rows = band.stripe.target_rows(own.between, filled.start, filled.stop, written.rotation)

@@ -113,7 +113,7 @@ class Lobby:
             del self._failed[room]
         if room in self.waiting or len(self.waiting) < MAX_ROOMS:
             return None
-        return failure("rejected", f"{MAX_ROOMS} rooms are already waiting on this prefill rank")
+        return failure("rejected", f"{MAX_ROOMS} rooms are already waiting on this rank")
 
     def _came(self, room: int, seats: Iterable[int]) -> None:
         awaited = self._failed[room].awaited

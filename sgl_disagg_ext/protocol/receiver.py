@@ -156,7 +156,7 @@ class Receiver:
         if download.state not in (Stage.REQUESTED, Stage.MATCHED):
             raise ProtocolError("an offer came before the request, or after the last one")
         try:
-            checks.check_offer(download, offer)
+            checks.check_offer(self.local, download, offer)
             if offer.last:
                 weights = self.local.limits.about.weights()
                 require_same(*self.local.prefill_first(offer.facts, weights))
@@ -256,9 +256,10 @@ class Receiver:
 
     def _too_slow(self, incoming: Incoming) -> Failure:
         late = min(incoming.downloads, key=lambda download: download.is_complete)
+        seconds = self.local.limits.waiting_timeout
         detail = (
-            f"prefill is alive, but {incoming.bytes} bytes of the request arrived within "
-            f"{self.local.limits.waiting_timeout:g} s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)"
+            f"{self.local.sender} is alive, but {incoming.bytes} bytes of the request arrived "
+            f"within {seconds:g} s (SGLANG_DISAGGREGATION_WAITING_TIMEOUT)"
         )
         return failure("timeout", detail, late.link.name)
 

@@ -198,7 +198,7 @@ class Sender:
         except DisaggError as error:
             self.end(meeting, failure_from(error))
             return
-        outgoing.source = Source(shard.layout, self.local.pools, prefix, tokens)
+        outgoing.source = Source(self.local, prefix, tokens)
         outgoing.prefix = prefix - prefix % shard.layout.page_size
         if len({upload.request.lends for upload in uploads}) == 1:
             outgoing.lent, outgoing.lender = uploads[0].request.lends, uploads[0].link

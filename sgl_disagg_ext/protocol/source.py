@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgl_disagg_ext.errors import ProtocolError
-from sgl_disagg_ext.layout.geometry import KV, Layout
-from sgl_disagg_ext.layout.regions import AddressMap
+from sgl_disagg_ext.layout.geometry import KV
 from sgl_disagg_ext.layout.rows import (
     RowMap,
     as_indices,
@@ -28,6 +27,7 @@ from sgl_disagg_ext.layout.rows import (
 )
 from sgl_disagg_ext.layout.staircase import ALL_LAYERS, Staircase
 from sgl_disagg_ext.protocol.facts import Facts, require_same
+from sgl_disagg_ext.protocol.local import Local
 
 States = Sequence[ArrayLike | None]
 
@@ -55,8 +55,9 @@ class Held(NamedTuple):
 class Source:
     """The receiver holds the first `prefix` of the prompt's `tokens` already."""
 
-    def __init__(self, layout: Layout, pools: AddressMap, prefix: int, tokens: int) -> None:
-        self._layout, self._pools, self._tokens = layout, pools, tokens
+    def __init__(self, local: Local, prefix: int, tokens: int) -> None:
+        layout = self._layout = local.shard.layout
+        self._local, self._tokens = local, tokens
         row_tokens = layout.streams[0].row_tokens
         first, stop = prefix // row_tokens, ceil_div(tokens, row_tokens)
         self.rows = {KV: RowMap(first, np.empty(stop - first, dtype=np.int64))}
@@ -109,12 +110,13 @@ class Source:
         if start % page_size or len(indices) != ceil_div(stop - start, page_size):
             raise ProtocolError(f"{len(indices)} pages cannot hold the tokens {start} to {stop}")
         if states is not None or stop > self._tokens:
-            require_same({"length": str(stop)}, {"length": str(self._tokens)})
+            lengths = {"length": str(stop)}, {"length": str(self._tokens)}
+            require_same(*self._local.prefill_first(*lengths))
         rows = paged_rows(kv, page_size, indices, start // page_size)
         located = {KV: rows.clipped(own.start, ceil_div(stop, kv.row_tokens))}
         located |= {} if states is None else state_rows(layout, states, stop)
         for stream, found in located.items():
-            check_rows(stream, found.rows, self._pools.capacity[stream])
+            check_rows(stream, found.rows, self._local.pools.capacity[stream])
         return located
 
     def _store(self, kv: RowMap) -> None:

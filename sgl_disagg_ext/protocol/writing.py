@@ -120,7 +120,9 @@ class Writing:
                         upload.link.plan[held.grant.chunk.band].stream,
                         held.grant.chunk.stop,
                     )
-                    raise LayoutError(f"the rows of {stream} differ: prefill's end before {stop}")
+                    raise LayoutError(
+                        f"the rows of {stream} differ: {self.local.sender}'s end before {stop}"
+                    )
             except DisaggError as error:
                 self.fail(upload.meeting, failure_from(error, upload.link.name))
                 return

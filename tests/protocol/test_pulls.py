@@ -275,6 +275,16 @@ def test_decode_says_whose_is_which_when_it_refuses_a_link(pair, changes, detail
     assert detail in refusal_of(back.prefill, replace(back.uplink.hello, link="new", **changes))
 
 
+def test_a_loan_that_is_too_short_is_named_as_decodes(pair):
+    puller, lender, forward, back = pair
+    loan = lender.lend()
+    loan.held = Held(range(100, 107), 7, [], WEIGHTS)
+    back.prefill.sender.open(loan)
+    pull = puller.pull(forward)
+    back.write_all()
+    assert "prefill has 8, decode has 7" in pull.failure.detail
+
+
 def test_a_pull_ends_at_its_deadline_if_its_loan_was_recalled_before_it_opened(pair):
     puller, lender, forward, back = pair
     sender, loan = back.prefill.sender, lender.lend()
