@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from bench.command import run
+from bench.soak import SPARE_THREAD_SECONDS
 from sgl_disagg_ext.cli.output import print_table, stderr
 from sgl_disagg_ext.errors import DisaggError
 from sgl_disagg_ext.plugin.reuse.rules import DECODE_CACHE_FLAG
@@ -32,8 +33,6 @@ LONGEST_FAULT_SECONDS = 14
 HANG_SECONDS = 60
 TIMEOUT_SECONDS = 90
 WARM_UP_REQUESTS = 12
-# The threads that a burst of writes adds have retired after this long.
-SPARE_THREAD_SECONDS = 35
 # Mooncake opens this many connections for a link, but only as writes come to overlap. So that many
 # are not counted as sockets.
 LANES, MOONCAKE_PORTS = 4, range(15000, 17001)

@@ -24,6 +24,8 @@ MAX_PAGES = 16
 ABORTED = failure("aborted", "the soak aborted it")
 # Python's allocator keeps partly used arenas.
 MEMORY_SLACK = 16 * MIB
+# The threads that a burst of writes adds have retired after this long.
+SPARE_THREAD_SECONDS = 35
 _STALL_SECONDS = 60
 
 
@@ -157,6 +159,9 @@ def soak(rooms: int, in_flight: int, abort_share: float, path: str) -> dict[str,
     stderr.print(f"Moving {rooms:,} rooms on the {path} path")
     counts = ask((range(warm, warm + rooms), in_flight))
     seconds, after = time.monotonic() - began, at_rest()
+    if any(after[name]["threads"] > before[name]["threads"] for name in ranks):
+        time.sleep(SPARE_THREAD_SECONDS)
+        after = ask("resources")
     for rank in ranks.values():
         rank.send(None)
     return {"seconds": seconds, "counts": counts, "before": before, "after": after}

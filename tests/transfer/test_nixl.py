@@ -88,6 +88,8 @@ def test_a_link_that_is_lost_and_made_again_leaves_no_connection(remotes):
         move(room, [prefill], [decode], FEW, FEW)
         ports = listeners(decode)
         counts.append(sum(x.raddr in ports for x in prefill.process.net_connections("tcp")))
+        # The gauges lag by a tick, so they may not have counted this link yet.
+        wait_for(lambda: prefill.metric("peers") and decode.metric("peers"))
         decode.process.suspend()
         wait_for(lambda: not prefill.metric("peers"))
         decode.resume()
