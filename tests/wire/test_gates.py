@@ -1,5 +1,6 @@
 """A gate before a plain listener, on the real kernel, in a network namespace of the test's own."""
 
+import contextlib
 import ipaddress
 import logging
 import os
@@ -14,7 +15,7 @@ from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.wire.guards import gates
 from sgl_disagg_ext.wire.guards.claims import Claim
 from sgl_disagg_ext.wire.guards.gates import Gate
-from sgl_disagg_ext.wire.guards.sockets import listener_on
+from sgl_disagg_ext.wire.guards.sockets import inode_of, listener_on, own_tcp_sockets
 from sgl_disagg_ext.wire.mooncake.ports import Ports
 from tests.network import Network
 
@@ -24,6 +25,9 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces ne
 NETWORKS = {4: ipaddress.ip_network("172.16.0.0/12"), 6: ipaddress.ip_network("fd00::/8")}
 # What Linux before 6.9 allows a socket's program.
 OLD_OPTMEM_MAX = 20480
+# A gate sees this process's sockets in every namespace, and earlier tests have left many. None of
+# them has a port this low.
+PORT = 700
 
 
 @pytest.fixture
@@ -33,15 +37,30 @@ def listener():
         for version, local in NETWORKS.items():
             subprocess.run(f"ip -{version} route add local {local} dev lo".split(), check=True)
         Path("/proc/sys/net/ipv6/ip_nonlocal_bind").write_text("1")
-        with socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True) as ours:
+        with socket.create_server(
+            ("::", PORT), family=socket.AF_INET6, dualstack_ipv6=True
+        ) as ours:
             ours.setblocking(False)
             yield ours
     finally:
         network.close()
 
 
-def gate_of(listener):
-    return Gate("Mooncake", listener_on(listener.getsockname()[1]))
+@pytest.fixture
+def gate(listener):
+    with gate_before(listener) as gate:
+        yield gate
+
+
+def gate_before(listener):
+    (found,) = (each for each in own_tcp_sockets() if each.inode == inode_of(listener))
+    return contextlib.closing(Gate("Mooncake", found))
+
+
+def listen_on(host, port):
+    return socket.create_server(
+        (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+    )
 
 
 def gets_in(listener, source):
@@ -61,11 +80,11 @@ def hosts_of(version, count):
 
 
 @pytest.mark.parametrize("version", [4, 6])
-def test_a_thousand_scattered_hosts_get_in_and_their_neighbours_do_not(listener, version):
+def test_a_thousand_scattered_hosts_get_in_and_their_neighbours_do_not(listener, gate, version):
     # Only recent kernels have this for each namespace, and the others have the small limit anyway.
     if (limit := Path("/proc/sys/net/core/optmem_max")).exists():
         limit.write_text(str(OLD_OPTMEM_MAX))
-    gate, hosts = gate_of(listener), hosts_of(version, 1000)
+    hosts = hosts_of(version, 1000)
     neighbours = {str(ipaddress.ip_address(host) + 1) for host in hosts} - {*hosts}
 
     for host in hosts:
@@ -75,8 +94,8 @@ def test_a_thousand_scattered_hosts_get_in_and_their_neighbours_do_not(listener,
     assert not any(gets_in(listener, host) for host in [*neighbours, *hosts_of(10 - version, 9)])
 
 
-def test_a_host_stays_admitted_until_its_last_link_ends(listener):
-    gate, (host,) = gate_of(listener), hosts_of(4, 1)
+def test_a_host_stays_admitted_until_its_last_link_ends(listener, gate):
+    (host,) = hosts_of(4, 1)
     gate.admit("first", [host])
     gate.admit("second", [host])
 
@@ -94,15 +113,15 @@ def test_a_host_stays_admitted_until_its_last_link_ends(listener):
         ("fd01::7/128", "fd01::7", "fd02::7"),
     ],
 )
-def test_a_network_is_admitted_whole(listener, network, inside, outside):
-    gate_of(listener).admit("link", ["172.31.0.1"], [ipaddress.ip_network(network)])
+def test_a_network_is_admitted_whole(listener, gate, network, inside, outside):
+    gate.admit("link", ["172.31.0.1"], [ipaddress.ip_network(network)])
 
     assert (gets_in(listener, inside), gets_in(listener, outside)) == (True, False)
 
 
 @pytest.mark.slow
-def test_one_host_too_many_is_refused_by_name_and_the_rest_stay(listener):
-    gate, hosts = gate_of(listener), hosts_of(6, 2100)
+def test_one_host_too_many_is_refused_by_name_and_the_rest_stay(listener, gate):
+    hosts = hosts_of(6, 2100)
 
     with pytest.raises(ProtocolError, match=r"cannot admit more than \d+ hosts"):
         for host in hosts:
@@ -115,10 +134,30 @@ def test_a_caller_from_before_the_gate_is_expelled(listener):
     with socket.create_connection(("127.0.0.1", listener.getsockname()[1]), 5) as early:
         accepted, _ = listener.accept()
 
-        gate_of(listener)
+        with accepted, gate_before(listener):
+            assert early.recv(1) == b""
 
-        assert early.recv(1) == b""
-        accepted.close()
+
+@pytest.mark.parametrize(
+    ("guarded", "other"), [("172.16.0.1", "172.16.0.2"), ("0.0.0.0", "::1"), ("::1", "127.0.0.1")]
+)
+def test_another_service_with_the_same_port_number_is_left_alone(listener, guarded, other):
+    """UCX listens on one interface, so the kernel may give it a number that NCCL has on another."""
+    with (
+        listen_on(other, PORT + 1) as service,
+        socket.create_connection((other, PORT + 1), 5) as client,
+        service.accept()[0] as accepted,
+        listen_on(guarded, PORT + 1) as library,
+        gate_before(library),
+    ):
+        client.sendall(b"x")
+
+        assert accepted.recv(1) == b"x"
+
+
+def test_mooncakes_listener_is_not_mistaken_for_an_older_one_with_its_number(listener):
+    with listen_on("::1", PORT + 2), listen_on("0.0.0.0", PORT + 2) as mooncakes:
+        assert listener_on(PORT + 2).inode == inode_of(mooncakes)
 
 
 def test_a_kernel_without_the_means_is_named_at_start_up(listener, monkeypatch, caplog):

@@ -28,7 +28,7 @@ from sgl_disagg_ext.wire.guards.sockets import (
     own_tcp_sockets,
     share_port,
     shut_down,
-    sockets_on,
+    sockets_of,
 )
 from sgl_disagg_ext.wire.guards.sorting import Address, Sorter
 
@@ -58,7 +58,7 @@ class Gate:
         calls_itself: bool = False,
     ) -> None:
         self._library, self._port, self._sorter = library, listener.port, Sorter()
-        self._calls_itself, self._is_closed = calls_itself, False
+        self._theirs, self._calls_itself, self._is_closed = listener, calls_itself, False
         self._admitted: dict[object, list[Address | Network]] = {}
         self._counts: Counter[Address | Network] = Counter()
         self._lock = threading.Lock()
@@ -104,7 +104,7 @@ class Gate:
         deadline = time.monotonic() + _ASKING_SECONDS
         # A connection that the library has yet to accept is in the way, and cannot be reached.
         while self._calls_itself and time.monotonic() < deadline:
-            share_port(self._port)
+            share_port(self._theirs)
             with contextlib.suppress(OSError):
                 return listen_beside(theirs)
             time.sleep(_NAP_SECONDS)
@@ -121,7 +121,7 @@ class Gate:
         """Ends the connections that the library took before the gate stood."""
         deadline = time.monotonic() + _ASKING_SECONDS
         while True:
-            found = sockets_on(self._port, but=self.inode)
+            found = sockets_of(self._theirs, but=self.inode)
             own = {each.local for each in own_tcp_sockets()} if self._calls_itself else set()
             shut_down({x.inode for x in found if not x.listening and x.peer not in own})
             if not any(each.has_backlog for each in found) or time.monotonic() > deadline:

@@ -12,9 +12,10 @@ import time
 from collections.abc import Collection, Iterator, Set
 from typing import NamedTuple
 
-from sgl_disagg_ext.addresses import join_address, plain_host, split_address
+from sgl_disagg_ext.addresses import is_ipv6, join_address, plain_host, split_address
 
 _SCAN_SECONDS = 0.5
+_EVERY_ADDRESS = ("0.0.0.0", "::")
 # Linux's `tcp_info` as far as `tcpi_bytes_acked`.
 _BYTES_ACKED = struct.Struct("120xQ")
 # With this type Python leaves the blocking mode, which a duplicate shares, as it is.
@@ -39,6 +40,18 @@ class TcpSocket(NamedTuple):
     listening: bool
     has_backlog: bool
 
+    @property
+    def host(self) -> str:
+        return split_address(self.local)[0]
+
+    def belongs_to(self, listener: "TcpSocket") -> bool:
+        """Another service may have the same port number at an address that the listener lacks."""
+        if self.port != listener.port:
+            return False
+        if listener.host == "0.0.0.0":
+            return not is_ipv6(self.host)
+        return listener.host in ("::", self.host)
+
 
 def own_tcp_sockets() -> Iterator[TcpSocket]:
     return (found for found, _ in _each_socket())
@@ -53,9 +66,9 @@ def shut_down(inodes: Set[str]) -> None:
 
 
 def listener_on(port: int) -> TcpSocket:
-    for found in own_tcp_sockets():
-        if found.listening and found.port == port:
-            return found
+    """The one on every address, where Mooncake listens, comes before any other with that number."""
+    if found := [each for each in own_tcp_sockets() if each.listening and each.port == port]:
+        return max(found, key=lambda each: each.host in _EVERY_ADDRESS)
     raise OSError(f"this process has no listener on port {port}")
 
 
@@ -67,10 +80,10 @@ def duplicate_of(wanted: TcpSocket) -> socket.socket:
     raise OSError(f"the socket on {wanted.local} has closed")
 
 
-def share_port(port: int) -> None:
+def share_port(listener: TcpSocket) -> None:
     """A second listener can bind a port only if every socket that is on it allows that."""
     for found, copy in _each_socket():
-        if found.port == port:
+        if found.belongs_to(listener):
             copy.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
@@ -88,7 +101,7 @@ def bytes_sent_to(listeners: Collection[tuple[str, int]], own_listeners: Collect
 def confine_listeners() -> None:
     """Those that listen on every address then take connections only from this host."""
     for found, copy in _each_socket():
-        if found.listening and copy.getsockname()[0] in ("0.0.0.0", "::"):
+        if found.listening and found.host in _EVERY_ADDRESS:
             confine(copy)
 
 
@@ -102,14 +115,14 @@ def inode_of(stream: socket.socket) -> str:
     return f"socket:[{os.fstat(stream.fileno()).st_ino}]"
 
 
-def sockets_on(port: int, but: str = "") -> list[TcpSocket]:
-    """The listener on `port` and what it has accepted. RDMA and NVLink have port 0, and none.
+def sockets_of(listener: TcpSocket, but: str = "") -> list[TcpSocket]:
+    """The listener, and what it has accepted.
 
     From here on the kernel probes those connections, so that a half-open one cannot stay for ever.
     """
     ours = []
-    for found, copy in _each_socket() if port else ():
-        if found.port == port and found.inode != but:
+    for found, copy in _each_socket():
+        if found.belongs_to(listener) and found.inode != but:
             ours.append(found)
             if found.peer and not copy.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
                 for option in _PROBING:

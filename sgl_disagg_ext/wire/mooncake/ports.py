@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sgl_disagg_ext.addresses import is_ipv6, is_loopback
 from sgl_disagg_ext.settings import Network
 from sgl_disagg_ext.wire.guards.gates import Gate, kernel_can_guard
-from sgl_disagg_ext.wire.guards.sockets import TcpSocket, listener_on, sockets_on
+from sgl_disagg_ext.wire.guards.sockets import TcpSocket, listener_on, sockets_of
 from sgl_disagg_ext.wire.mooncake.segment import OWN_SOURCES
 
 
@@ -16,19 +16,20 @@ class Ports:
         self._host, self._nat = host, nat
         self._handshake: Gate | None = None
         self._data: Gate | None = None
-        self._data_port = 0
+        self._data_listener: TcpSocket | None = None
         self.are_guarded = kernel_can_guard("Mooncake")
 
     def guard_handshake(self, port: int) -> None:
         """Raises OSError if anyone has connected to it so far, so call this at once."""
         if self.are_guarded:
-            self._handshake = self._guard(port)
+            self._handshake = self._guard(listener_on(port))
             self._handshake.admit(self, [OWN_SOURCES[6 if is_ipv6(self._host) else 4]])
 
     def guard_data(self, port: int) -> None:
-        self._data_port = port
-        if self.are_guarded and port:
-            self._data = self._guard(port)
+        """RDMA and NVLink have port 0, and no listener."""
+        self._data_listener = listener_on(port) if port else None
+        if self.are_guarded and self._data_listener:
+            self._data = self._guard(self._data_listener)
 
     def admit_writer(self, holder: object, host: str) -> None:
         for gate in filter(None, (self._handshake, self._data)):
@@ -44,7 +45,8 @@ class Ports:
             gate.dismiss(holder)
 
     def data_sockets(self) -> list[TcpSocket]:
-        return sockets_on(self._data_port, but=self._data.inode if self._data else "")
+        gate = self._data.inode if self._data else ""
+        return sockets_of(self._data_listener, but=gate) if self._data_listener else []
 
-    def _guard(self, port: int) -> Gate:
-        return Gate("Mooncake", listener_on(port), is_local=is_loopback(self._host))
+    def _guard(self, listener: TcpSocket) -> Gate:
+        return Gate("Mooncake", listener, is_local=is_loopback(self._host))
