@@ -45,6 +45,8 @@ spec:
             matchLabels: {app.kubernetes.io/component: prefill}
       ports:
         - {port: 15000, endPort: 17000}
+        # Decode listens on these only with SGL_DISAGG_REUSE.
+        - {port: 17100, endPort: 17199}
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/component: router}

@@ -131,10 +131,11 @@ def test_the_policies_open_what_the_settings_need_and_no_more(target):
         *Settings.from_env(prefill.environment).control_port_range(),
         *mooncake_ports("prefill"),
     ]
+    pulls = Settings.from_env(kubernetes_process("decode").environment).control_port_range()
     served = {"router": http, "prometheus": http, target: EVERY_PORT}
     needed = {
         "prefill": served | {"decode": for_decode},
-        "decode": served | {"prefill": mooncake_ports("decode")},
+        "decode": served | {"prefill": [*mooncake_ports("decode"), *pulls]},
         "bootstrap": {"prefill": http, "decode": http, "prometheus": http},
         "router": {"client": http},
     }[target]
