@@ -276,6 +276,9 @@ class Linked(Struct, frozen=True):
     epoch: Name
     name: Name
     server: Name
+    # With reuse: whether prefill can pull from that server. If it cannot, `obstacle` says why.
+    pulls: Literal["off", "opening", "ready", "blocked"] = "off"
+    obstacle: Text = ""
 
 
 class Links(Message, frozen=True):

@@ -19,7 +19,7 @@ from sgl_disagg_ext.layout.pairing import are_partners
 from sgl_disagg_ext.protocol.downlinks import Downlinks
 from sgl_disagg_ext.protocol.failures import Failure, failure
 from sgl_disagg_ext.protocol.incoming import Downlink, Incoming
-from sgl_disagg_ext.protocol.messages import Hello
+from sgl_disagg_ext.protocol.messages import Hello, Linked
 from sgl_disagg_ext.protocol.outgoing import Uplink
 from sgl_disagg_ext.protocol.receiver import Receiver
 from sgl_disagg_ext.protocol.source import States
@@ -58,8 +58,9 @@ class Pulls:
         self._uplinks, self._downlinks, self._receiver = uplinks, downlinks, receiver
         self._local = receiver.local
         self._lenders: dict[Uplink, list[Sending]] = {}
-        # By the epoch of a rank that could not be linked to: when to try again.
+        # By the epoch of a rank that could not be linked to: when to try again, and what failed.
         self._retries: dict[str, float] = {}
+        self._obstacles: dict[str, str] = {}
         uplinks.on_change, downlinks.on_change = self.follow_uplinks, self._link_changed
 
     def start(self, pull: Pull, pages: ArrayLike, states: States, seconds: float) -> None:
@@ -77,6 +78,17 @@ class Pulls:
         if not pull.ended:
             pull.set_deadline(pull.began + seconds, too_slow)
 
+    def describe(self, link: Uplink, listed: Linked) -> Linked:
+        """Adds, for `doctor`, whether the server at the end of `link` can be pulled from."""
+        if link in self.ready:
+            return replace(listed, pulls="ready")
+        if reason := _reason_not_to_pull(link.hello, self._local.shard):
+            return replace(listed, pulls="blocked", obstacle=f"it {reason}")
+        for lender in self._lenders.get(link, ()):
+            if lender.epoch in self._obstacles:
+                return replace(listed, pulls="blocked", obstacle=self._obstacles[lender.epoch])
+        return replace(listed, pulls="opening")
+
     def follow_uplinks(self) -> None:
         """Keeps links to the decodes that are linked to this rank, and to no others."""
         known, now = self._lenders, self._local.now
@@ -86,6 +98,7 @@ class Pulls:
         }
         self._retries = {epoch: when for epoch, when in self._retries.items() if when > now}
         wanted = {each.epoch: each for lenders in self._lenders.values() for each in lenders}
+        self._obstacles = {epoch: x for epoch, x in self._obstacles.items() if epoch in wanted}
         for lender in (each for epoch, each in wanted.items() if epoch not in self._retries):
             self._downlinks.link_to(lender)
         # One whose writes are unaccounted for keeps its link, on which it can say that they ended.
@@ -111,6 +124,9 @@ class Pulls:
             if self._is_wanted(link) and link.epoch not in self._retries:
                 logger.warning("Cannot pull from %s: %s", link.name, why.detail)
             self._retries.setdefault(link.epoch, self._local.now + RETRY_SECONDS)
+            self._obstacles[link.epoch] = why.detail
+        elif link.is_open:
+            self._obstacles.pop(link.epoch, None)
         self._note_ready()
 
     def _is_wanted(self, link: Downlink) -> bool:

@@ -18,14 +18,14 @@ Reply = Callable[[m.Message], object]
 class LinkSurvey:
     links: Mapping[str, Uplink]
     time_link: Callable[[Uplink, Callable[[m.Speed | Exception], None]], None]
+    # A rank that pulls adds to each entry of the list.
+    describe: Callable[[Uplink, m.Linked], m.Linked] = lambda link, listed: listed
     _running: set[Uplink] = field(default_factory=set)
 
     def answer(self, asked: m.Measure, reply: Reply) -> None:
         links = {link.hello.epoch: link for link in self.links.values()}
         if not asked.epoch:
-            reply(
-                m.Links(tuple(m.Linked(x, y.hello.name, y.hello.address) for x, y in links.items()))
-            )
+            reply(m.Links(tuple(map(self._listed, links.values()))))
         elif (link := links.get(asked.epoch)) is None:
             reply(m.Refuse(failure("peer_lost", "the link has closed")))
         elif link in self._running or len(self._running) >= MAX_SPEED_TESTS:
@@ -33,6 +33,9 @@ class LinkSurvey:
         else:
             self._running.add(link)
             self.time_link(link, partial(self._timed, link, reply))
+
+    def _listed(self, link: Uplink) -> m.Linked:
+        return self.describe(link, m.Linked(link.hello.epoch, link.hello.name, link.hello.address))
 
     def _timed(self, link: Uplink, reply: Reply, result: m.Speed | Exception) -> None:
         self._running.remove(link)

@@ -51,7 +51,7 @@ class Outbound:
         self._peers: WeakKeyDictionary[Uplink, Peer] = WeakKeyDictionary()
         self.uplinks = Uplinks(links, self.sender, self, end.wire.transport)
         self._carrier = Carrier(reactor, self.sender, self._peers, self._writers, self.crashed)
-        self._survey = LinkSurvey(self.uplinks.open, self._time_link)
+        self.survey = LinkSurvey(self.uplinks.open, self._time_link)
         self._listener = Listener(
             reactor.connections, port, self.record, node.settings.token, links.read, links.ended
         )
@@ -103,7 +103,7 @@ class Outbound:
         return self._peers[link].answer(question)
 
     def measure(self, asked: Measure, reply: Callable[[Message], None]) -> None:
-        self._survey.answer(asked, reply)
+        self.survey.answer(asked, reply)
 
     def recompute(self, upload: Upload, asked: Recompute) -> None:
         if self.on_recompute is None:

@@ -114,6 +114,7 @@ class Pulling:
     def __init__(self, rank: PrefillRank, end: End) -> None:
         self._rank, self.inbound = rank, Inbound(rank, end)
         self.pulls = Pulls(rank.uplinks, self.inbound.downlinks, self.inbound.receiver)
+        rank.outbound.survey.describe = self.pulls.describe
 
     def start(
         self,

@@ -1,15 +1,24 @@
 """Real ranks time their links for `doctor`."""
 
 import os
+import socket
 from unittest import mock
 
 import pytest
 
 from sgl_disagg_ext.bootstrap.client import BootstrapClient
+from sgl_disagg_ext.protocol import pulls
 from sgl_disagg_ext.settings import Settings
-from sgl_disagg_ext.tools.doctor.links import Link, check_links, mark_slow, measure_links
+from sgl_disagg_ext.tools.doctor.links import (
+    Link,
+    check_links,
+    check_pulls,
+    mark_slow,
+    measure_links,
+)
 from tests.transfer.conftest import ranks
 from tests.transfer.ranks import begin
+from tests.waiting import wait_for
 
 __all__ = ["ranks"]
 
@@ -103,3 +112,58 @@ def test_a_link_stands_out_by_its_speed_or_its_latency(figures, slow):
     mark_slow(links)
 
     assert [number for number, link in enumerate(links) if link.slow] == slow
+
+
+def reusing_pair(ranks, decode_tp, **fields):
+    prefills, decodes = ranks.pair(1, decode_tp, token="secret", reuse=True, **fields)
+    for decode in decodes:
+        decode.rank.inbound.lenders = tuple(each.rank.lending.record for each in decodes)
+    return prefills, decodes
+
+
+@pytest.mark.parametrize("path", ["packed", "mapped", "nixl-direct"])
+def test_links_for_pulls_are_reported_once_they_are_open(ranks, path):
+    prefills, decodes = reusing_pair(ranks, 2, path=path)
+    begin(prefills, decodes).assert_arrives()
+
+    (check,) = check_pulls(measure(prefills, "secret"))
+
+    assert (check.status, check.detail) == ("ok", "prefill can pull back over 2 of 2 links")
+
+
+def test_nothing_is_said_of_pulls_without_reuse(linked):
+    assert check_pulls(measure(linked[0], "secret")) == []
+
+
+def test_a_decode_without_reuse_is_named(ranks):
+    prefills, decodes = (
+        ranks.prefills(1, token="secret", reuse=True),
+        ranks.decodes(1, token="secret"),
+    )
+    begin(prefills, decodes).assert_arrives()
+
+    (check,) = check_pulls(measure(prefills, "secret"))
+
+    assert check.status == "warning"
+    assert check.detail.endswith("it has no SGL_DISAGG_REUSE")
+
+
+def test_a_control_port_that_prefill_cannot_reach_is_named_until_it_can(ranks, monkeypatch):
+    monkeypatch.setattr(pulls, "RETRY_SECONDS", 0.1)
+    prefills, decodes = reusing_pair(ranks, 1)
+    blocked, connect = {decodes[0].rank.lending.record.port}, socket.create_connection
+
+    def firewall(address, *arguments, **options):
+        if address[1] in blocked:
+            raise TimeoutError("timed out")
+        return connect(address, *arguments, **options)
+
+    monkeypatch.setattr(socket, "create_connection", firewall)
+    begin(prefills, decodes).assert_arrives()
+
+    links = measure(prefills, "secret")
+
+    assert check_links(links).status == "ok"
+    assert "cannot connect to its control port: timed out" in check_pulls(links)[0].detail
+    blocked.clear()
+    wait_for(lambda: measure(prefills, "secret")[0].can_pull)

@@ -14,7 +14,7 @@ from sgl_disagg_ext.tools.doctor.check import Check, skipped
 from sgl_disagg_ext.tools.doctor.compatibility import check_compatibility
 from sgl_disagg_ext.tools.doctor.dp_links import open_links
 from sgl_disagg_ext.tools.doctor.host import Host
-from sgl_disagg_ext.tools.doctor.links import Link, check_links, measure_links
+from sgl_disagg_ext.tools.doctor.links import Link, check_links, check_pulls, measure_links
 from sgl_disagg_ext.tools.doctor.ranks import check_control_ports, check_topology
 from sgl_disagg_ext.tools.doctor.request import check_request
 from sgl_disagg_ext.tools.doctor.salt import check_salt
@@ -60,7 +60,7 @@ def examine_links(
     done = _examine(target, settings, seconds, announce, every_link=True)
     topologies = {url: found for url, found in done.topologies.items() if found is not None}
     links = measure_links(topologies, settings.token or "", seconds, announce)
-    return [*done.checks, check_links(links)], links
+    return [*done.checks, check_links(links), *check_pulls(links)], links
 
 
 def _examine(

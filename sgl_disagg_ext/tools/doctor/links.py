@@ -1,6 +1,7 @@
 """Has each prefill rank time its links to decode ranks, and finds the links that stand out."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -11,11 +12,13 @@ from sgl_disagg_ext.protocol.topology import RankRecord, Topology
 from sgl_disagg_ext.tools.doctor.check import Check, failed, passed, skipped, warned
 from sgl_disagg_ext.transfer.control.dialing import M, ask
 
-NAME = "Links"
+NAME, PULLS = "Links", "Pulls"
 # A link is slow if it has less than this share of the median speed, or far more latency.
 _SLOW_SHARE = 1 / 3
 _LATENCY_FACTOR, _LATENCY_FLOOR_SECONDS = 10, 0.005
 _LINKS_NAMED = 4
+# A link for pulls opens after its counterpart. This is longer than a rank waits for a connection.
+_OPENING_SECONDS, _NAP_SECONDS = 8.0, 0.1
 
 
 class Link(msgspec.Struct, kw_only=True):
@@ -29,6 +32,9 @@ class Link(msgspec.Struct, kw_only=True):
     latency_seconds: float | None = None
     slow: bool = False
     error: str | None = None
+    # Both are None if prefill has no reuse.
+    can_pull: bool | None = None
+    pull_error: str | None = None
 
     def __str__(self) -> str:
         return self.prefill_rank + (f" → {self.decode_rank}" if self.decode_rank else "")
@@ -72,14 +78,37 @@ def check_links(links: list[Link]) -> Check:
     return passed(NAME, f"{len(links)} timed, and none stands out")
 
 
+def check_pulls(links: list[Link]) -> list[Check]:
+    """It is only a warning, because prefill computes what it cannot pull."""
+    if blocked := [f"{link}: {link.pull_error}" for link in links if link.pull_error]:
+        fix = "Set SGL_DISAGG_REUSE on decode, and let prefill reach decode's control ports."
+        return [warned(PULLS, f"prefill cannot pull back over {_some_of(blocked)}", fix)]
+    ready = sum(bool(link.can_pull) for link in links)
+    return [passed(PULLS, f"prefill can pull back over {ready} of {len(links)} links")] * (
+        ready > 0
+    )
+
+
+def _list_links(rank: RankRecord, token: str, seconds: float) -> tuple[m.Linked, ...]:
+    deadline = time.monotonic() + min(seconds, _OPENING_SECONDS)
+    while True:
+        listed = _ask(rank, token, m.Measure(), m.Links, seconds).links
+        if all(each.pulls != "opening" for each in listed) or time.monotonic() > deadline:
+            return listed
+        time.sleep(_NAP_SECONDS)
+
+
 def _links_of(url: str, rank: RankRecord, token: str, seconds: float) -> Iterator[Link]:
     try:
-        listed = _ask(rank, token, m.Measure(), m.Links, seconds).links
+        listed = _list_links(rank, token, seconds)
     except DisaggError as error:
         yield Link(prefill=url, prefill_rank=rank.name, error=str(error))
         return
     for each in sorted(listed, key=lambda each: (each.server, each.name)):
         link = Link(prefill=url, prefill_rank=rank.name, decode=each.server, decode_rank=each.name)
+        if each.pulls != "off":
+            link.can_pull = each.pulls == "ready"
+            link.pull_error = None if link.can_pull else each.obstacle or "it is still connecting"
         try:
             speed = _ask(rank, token, m.Measure(each.epoch), m.Speed, seconds)
             link.bytes_per_second, link.latency_seconds = speed.size / speed.seconds, speed.latency
