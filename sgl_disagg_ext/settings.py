@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping, MutableMapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 from urllib.parse import urlsplit
 
 import msgspec
@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 PREFIX = "SGL_DISAGG_"
 MIB = 1 << 20
 # The mapped wire's setting, which is also its name on a GPU, and its name in host memory.
-MAPPED, MAPPED_HOST = "mapped", "mapped_host"
+MAPPED: Final = "mapped"
+MAPPED_HOST = "mapped_host"
 NIXL = "nixl"
 BUILT_IN_NAMES = ("mooncake", "mooncake_tcp")
 # The names of a backend that ask for NIXL: SGLang's own, and ours.

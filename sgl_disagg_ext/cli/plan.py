@@ -19,6 +19,7 @@ from sgl_disagg_ext.cli.output import (
     stdout,
 )
 from sgl_disagg_ext.errors import ConfigError
+from sgl_disagg_ext.plugin.reuse.rules import is_asked_for
 from sgl_disagg_ext.settings import asks_for_mapped_wire, asks_for_nixl, default_staging_mb
 from sgl_disagg_ext.tools.planning.wishes import GIB, MAX_TP, Server, Wishes
 from sgl_disagg_ext.tools.workload.options import option
@@ -165,8 +166,10 @@ def plan(
     for host in (prefill_host, decode_host):
         if not _HOST.fullmatch(host):
             raise ConfigError(f"{host!r} is not a host name or an address. Give it without a port.")
-    smaller_gpu = min(gpu_memory, decode_gpu_memory or gpu_memory)
-    staging_mb = staging_mb or default_staging_mb(int(smaller_gpu * GIB))
+    smaller_gpu, is_mapped = (
+        min(gpu_memory, decode_gpu_memory or gpu_memory),
+        asks_for_mapped_wire(),
+    )
     wishes = Wishes(
         prefill=Server("prefill", prefill_tp, prefill_attn_dp, gpu_memory, prefill_host),
         decode=Server(
@@ -175,7 +178,9 @@ def plan(
         input_len=input_len,
         output_len=output_len,
         mem_fraction_static=mem_fraction_static,
-        staging_mb=0 if asks_for_mapped_wire() else staging_mb,
+        staging_mb=staging_mb or default_staging_mb(0 if is_mapped else int(smaller_gpu * GIB)),
+        is_mapped=is_mapped,
+        reuse=is_asked_for(os.environ),
         on_nixl=asks_for_nixl(),
         weights_gib=weights,
         model_path=model_path,

@@ -11,7 +11,8 @@ from sgl_disagg_ext.tools.planning.architectures import read_model
 from sgl_disagg_ext.tools.planning.layouts import make_layout
 from sgl_disagg_ext.tools.planning.source import find_model
 from sgl_disagg_ext.tools.planning.storage import Storage
-from tests.e2e.harness import assert_matches_transformers, drafts
+from tests.e2e.harness import assert_matches_transformers, chats, drafts
+from tests.e2e.test_doctor import doctor
 from tests.waiting import wait_for
 
 PROMPT_TOKENS = 150
@@ -125,3 +126,24 @@ def test_a_launch_lines_plan_equals_a_real_pair(cluster, models, prefill, decode
         # SGLang logs the tokens of a whole DCP group.
         held = plan[role]["pools"]["kv_tokens"] * plan[role]["costs"]["token_ranks"]
         assert set(map(int, logged)) == {held}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("transport", ["auto", "mapped"])
+def test_a_plan_with_reuse_equals_a_real_pair_that_pulls(cluster, models, monkeypatch, transport):
+    model, token = models("llama"), {"SGL_DISAGG_TOKEN": chats.TOKEN}
+    for name, value in {
+        "SGL_DISAGG_REUSE": "1",
+        "SGL_DISAGG_TRANSPORT": transport,
+        **token,
+    }.items():
+        monkeypatch.setenv(name, value)
+    plan = run_plan(model.path, "--decode-tp", 2, *SMALL, *FEW)
+    sides = {role: launch_options(plan[role]) for role in ("prefill", "decode")}
+    pair = cluster.pair(model, 1, 2, env=token, **sides)
+
+    checks = doctor(pair.prefill, pair.decode, "--links", exit_code=0)
+
+    assert checks[-1]["detail"] == "prefill can pull back over 2 of 2 links"
+    for role, server in (("prefill", pair.prefill), ("decode", pair.decode)):
+        assert_allocated(server, plan[role]["pools"])

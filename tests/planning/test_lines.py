@@ -79,6 +79,33 @@ def test_each_line_has_its_own_staging():
     assert (plan.prefill.staging_bytes, plan.decode.staging_bytes) == (256 << 20, 64 << 20)
 
 
+@pytest.mark.parametrize(
+    ("variables", "staging_mb"),
+    [
+        ("", 256 + 64),
+        ("SGL_DISAGG_STAGING_MB=16", 16 + 8),
+        ("SGL_DISAGG_TRANSPORT=mapped", 64),
+        ("SGL_DISAGG_TRANSPORT=mapped SGL_DISAGG_STAGING_MB=512", 128),
+    ],
+)
+def test_reuse_adds_the_staging_for_pulls_and_reaches_the_other_sides_command(
+    variables, staging_mb
+):
+    line = f"SGL_DISAGG_REUSE=1 SGL_DISAGG_TOKEN=secret {variables} --disaggregation-mode prefill"
+
+    plan = plan_for(LLAMA, line=line)
+
+    assert {plan.prefill.staging_bytes, plan.decode.staging_bytes} == {staging_mb << 20}
+    needed = {
+        "SGL_DISAGG_REUSE=1",
+        "--disaggregation-decode-enable-radix-cache",
+        *variables.split(),
+    }
+    assert needed <= set(plan.decode.launch.command.split())
+    assert "secret" not in plan.decode.launch.command
+    assert "--decode-policy=cache_aware" in plan.router_command
+
+
 def test_a_line_can_override_the_config():
     line = shlex.join(["--json-model-override-args", '{"text_config": {"num_key_value_heads": 4}}'])
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from sgl_disagg_ext import BACKEND_NAME
 from sgl_disagg_ext.addresses import bare_host, is_ipv6, is_loopback, join_address
 from sgl_disagg_ext.settings import MAPPED, NIXL_EXT, default_staging_mb
-from sgl_disagg_ext.tools.launch.commands import router_flags
+from sgl_disagg_ext.tools.launch.commands import CHAT_ROUTER_FLAGS, router_flags
 from sgl_disagg_ext.tools.planning.costs import DEFAULT_CHUNK_TOKENS
 from sgl_disagg_ext.tools.planning.pools import Pools
 from sgl_disagg_ext.tools.planning.source import Source
@@ -45,11 +45,14 @@ def server_launch(
 ) -> Launch:
     environment = {}
     # The default depends on the GPU and on the transport, which the plan does not know.
-    defaults = {default_staging_mb(0), default_staging_mb(int(server.gpu_memory_gib * GIB))}
-    if not wishes.staging_mb:
+    gpu_bytes = 0 if wishes.is_mapped else int(server.gpu_memory_gib * GIB)
+    defaults = {default_staging_mb(0), default_staging_mb(gpu_bytes)}
+    if wishes.is_mapped:
         environment["SGL_DISAGG_TRANSPORT"] = MAPPED
-    elif defaults != {wishes.staging_mb}:
+    if wishes.staging_bytes and defaults != {wishes.staging_mb}:
         environment["SGL_DISAGG_STAGING_MB"] = str(wishes.staging_mb)
+    if wishes.reuse:
+        environment["SGL_DISAGG_REUSE"] = "1"
     if storage.convolution_dtype == "float32":
         environment["SGLANG_MAMBA_CONV_DTYPE"] = "float32"
     is_decode = server.role == "decode"
@@ -194,6 +197,7 @@ def router_command(wishes: Wishes) -> str:
         for server in (wishes.prefill, wishes.decode)
     )
     router = ["smg", "launch", "--pd-disaggregation", *router_flags()]
+    router += CHAT_ROUTER_FLAGS if wishes.of_server(wishes.decode).reuse else ()
     workers = ["--prefill", prefill, str(_BOOTSTRAP_PORT), "--decode", decode]
     return as_typed([*router, *workers, "--host", "127.0.0.1", "--port", str(_ROUTER_PORT)])
 

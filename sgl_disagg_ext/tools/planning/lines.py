@@ -124,7 +124,9 @@ def _lent(line: Line, role: str) -> Line:
     values |= {name: None for name, _, _ in unsupported.FLAGS_OF_ONE_SIDE[role]}
     if line.role:
         values |= dict.fromkeys(_LIMITS)
-    if role == "decode" and not line.flags.disaggregation_decode_enable_radix_cache:
+    if role == "decode" and line.role and is_asked_for(line.environ):
+        values["disaggregation_decode_enable_radix_cache"] = True
+    if role == "decode" and not values["disaggregation_decode_enable_radix_cache"]:
         values["mamba_radix_cache_strategy"] = None
     return replace(line, flags=argparse.Namespace(**values))
 
@@ -224,13 +226,16 @@ def _tuning(line: Line, role: str, chosen: Collection[str]) -> Tuning:
         "disable_hybrid_swa_memory": flags.disable_hybrid_swa_memory or None,
         "radix_cache": flags.disaggregation_decode_enable_radix_cache
         if role == "decode"
-        else not flags.disable_radix_cache or is_asked_for(line.environ),
+        else not flags.disable_radix_cache,
+        "is_mapped": asks_for_mapped_wire(line.environ) or None,
+        "reuse": is_asked_for(line.environ),
     }
-    if _STAGING in line.environ:
-        values["staging_mb"] = Settings.from_env({_STAGING: line.environ[_STAGING]}).staging_mb
+    # On the mapped wire, the default does not follow the GPU.
+    if _STAGING in line.environ or values["is_mapped"]:
+        values["staging_mb"] = Settings.from_env(
+            {_STAGING: line.environ.get(_STAGING, "")}
+        ).staging_mb
     # The options that set a limit are for decode alone.
     prevailing = {name for name in chosen if role == "decode" or name not in _LIMITS}
     values = {name: value for name, value in values.items() if name not in prevailing}
-    if asks_for_mapped_wire(line.environ):
-        values["staging_mb"] = 0
     return Tuning(**values)

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from sgl_disagg_ext.settings import MIB
 from sgl_disagg_ext.tools.planning.costs import Costs
 from sgl_disagg_ext.tools.planning.launching import Launch, router_command, server_launch
 from sgl_disagg_ext.tools.planning.overlap import Overlap, estimate_overlap
@@ -95,7 +94,7 @@ def _plan_server(side: Side, source: Source) -> ServerPlan:
         attn_dp=server.attn_dp,
         static_bytes=side.static_bytes,
         weight_bytes=side.weight_bytes,
-        staging_bytes=side.wishes.staging_mb * MIB,
+        staging_bytes=side.wishes.staging_bytes,
         pools=pools,
         concurrency=pools.requests * server.attn_dp * server.dp,
         launch=server_launch(server, side.wishes, source, side.storage, pools),

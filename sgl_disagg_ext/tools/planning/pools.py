@@ -10,7 +10,6 @@ from msgspec import Struct
 from sgl_disagg_ext.decode.sizing import DEFAULT_MAX_RUNNING, size_mamba_pool
 from sgl_disagg_ext.layout.geometry import Layout
 from sgl_disagg_ext.layout.rows import ceil_div
-from sgl_disagg_ext.settings import MIB
 from sgl_disagg_ext.tools.planning.config import ModelError
 from sgl_disagg_ext.tools.planning.costs import DEFAULT_CHUNK_TOKENS, Costs, costs_of
 from sgl_disagg_ext.tools.planning.wishes import GIB, Server, Wishes
@@ -67,7 +66,7 @@ class Budget:
 
     @property
     def for_pools(self) -> int:
-        return self.free_bytes - self.wishes.staging_mb * MIB
+        return self.free_bytes - self.wishes.staging_bytes
 
     @property
     def token_bytes(self) -> float:

@@ -137,6 +137,8 @@ def overridden(config: Config, overrides: str | None) -> Config:
 def _with_defaults(server: Server, model: Model, wishes: Wishes) -> Server:
     """Fills in what SGLang derives from the model and from the other flags."""
     own, changes = server.tuning, dict[str, Any]()
+    if wishes.of_server(server).reuse:
+        changes["radix_cache"] = True
     if server.moe_a2a_backend not in _A2A_WITHOUT_FULL_EP:
         server = replace(server, ep=server.tp)
     is_compressed = isinstance(model.attention, Compressed)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
+from sgl_disagg_ext.settings import MAPPED, Settings
+
 GIB = 1 << 30
 MAX_TP = 512
 
@@ -31,6 +33,8 @@ class Tuning:
 
     mem_fraction_static: float | None = None
     staging_mb: int | None = None
+    is_mapped: bool | None = None
+    reuse: bool | None = None
     dtype: str | None = None
     kv_cache_dtype: str | None = None
     mamba_ssm_dtype: str | None = None
@@ -111,8 +115,9 @@ class Wishes:
     input_len: int = 4096
     output_len: int = 512
     mem_fraction_static: float = 0.85
-    # It is 0 on the mapped wire, and on no other.
     staging_mb: int = 256
+    is_mapped: bool = False
+    reuse: bool = False
     on_nixl: bool = False
     weights_gib: float | None = None
     model_path: str | None = None
@@ -135,6 +140,16 @@ class Wishes:
     gpus_per_node: int | None = None
     # Whether the operator's own launch lines say where each server runs.
     is_placed: bool = False
+
+    @property
+    def staging_bytes(self) -> int:
+        """What a rank takes from its KV pool, for transfers and for pulls."""
+        own = Settings(
+            transport=MAPPED if self.is_mapped else "auto",
+            staging_mb=self.staging_mb,
+            reuse=self.reuse,
+        )
+        return own.staging_bytes + own.pull_staging_bytes
 
     def of_server(self, server: Server) -> "Wishes":
         """The same wishes, with the server's own flags in place of the shared ones."""
