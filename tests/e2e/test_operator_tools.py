@@ -264,8 +264,9 @@ def test_a_load_test_ends_by_itself_and_names_a_frozen_prefill(cluster, models, 
 
     counts = result["counts"]
     assert result["steps"][0]["diagnosis"]["side"] == "prefill"
-    assert counts["done"] > 0
-    assert counts["unsent"] > 0
+    assert 0 < counts["done"] < 2000
+    # The router drops a server that answers no health check, and then refuses the rest at once.
+    assert counts["failed" if frozen == "server" else "unsent"] > 0
     assert sum(counts[kind] for kind in ("done", "failed", "timed_out", "unsent")) == 2000
 
 
