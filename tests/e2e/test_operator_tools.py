@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sgl_disagg_ext.tools.launch.commands import router_flags
 from tests.waiting import wait_for
 from tests.workload.commands import REPOSITORY, public_data, run, run_json
 
@@ -299,7 +300,7 @@ def test_a_trace_replays_on_both_backends(cluster, models, tmp_path):
 
     for output in results:
         pair = cluster.pair(model, 1, 2, backend=output.stem, env=queues)
-        router = cluster.router([pair.prefill], [pair.decode])
+        router = cluster.router([pair.prefill], [pair.decode], settings=router_flags(output.stem))
         result = run_json("loadtest", router.url, *sides(pair), *load, "--output", output)
         assert result["counts"]["done"] == 100
 
