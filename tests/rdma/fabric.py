@@ -9,6 +9,7 @@ import signal
 import subprocess
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 from sgl_disagg_ext.settings import Settings
 from sgl_disagg_ext.wire.mooncake import segment
@@ -119,9 +120,12 @@ def impaired_cable(*netem):
         subprocess.run(["tc", "qdisc", "del", "dev", "end0", "root"], check=True)
 
 
-def packets_held():
-    shown = subprocess.check_output(["tc", "-s", "qdisc", "show", "dev", "end0"], text=True)
-    return int(shown.split("backlog")[1].split()[1].removesuffix("p"))
+def delayed_packets():
+    """How many the impaired cable has delivered, and how many it still holds."""
+    (queue,) = json.loads(
+        subprocess.check_output(["tc", "-s", "-j", "qdisc", "show", "dev", "end0"])
+    )
+    return SimpleNamespace(delivered=queue["packets"], held=queue["qlen"])
 
 
 def received_bytes(interface):

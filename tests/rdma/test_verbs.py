@@ -66,12 +66,14 @@ def test_packets_that_outlive_their_prefill_do_not_land(ranks, fenced):
 
     with impaired_cable("delay", "12s", "limit", "10000"):
         prefill.resume()
-        wait_for(lambda: fabric.packets_held() > 8)
+        wait_for(lambda: fabric.delayed_packets().held > 8)
         prefill.kill()
         wait_for_release(decode, room)
         decode.fill(999, PAGES)
-        assert fabric.packets_held()
-        wait_for(lambda: not fabric.packets_held())
+        late = fabric.delayed_packets()
+        assert late.held
+        # The cable keeps their order. Later traffic may keep it from ever being empty.
+        wait_for(lambda: fabric.delayed_packets().delivered >= late.delivered + late.held)
 
     assert decode.holds(999, PAGES) is fenced
 
