@@ -166,10 +166,8 @@ def plan(
     for host in (prefill_host, decode_host):
         if not _HOST.fullmatch(host):
             raise ConfigError(f"{host!r} is not a host name or an address. Give it without a port.")
-    smaller_gpu, is_mapped = (
-        min(gpu_memory, decode_gpu_memory or gpu_memory),
-        asks_for_mapped_wire(),
-    )
+    smaller_gpu = min(gpu_memory, decode_gpu_memory or gpu_memory)
+    is_mapped = asks_for_mapped_wire()
     wishes = Wishes(
         prefill=Server("prefill", prefill_tp, prefill_attn_dp, gpu_memory, prefill_host),
         decode=Server(

@@ -83,10 +83,9 @@ def check_pulls(links: list[Link]) -> list[Check]:
     if blocked := [f"{link}: {link.pull_error}" for link in links if link.pull_error]:
         fix = "Set SGL_DISAGG_REUSE on decode, and let prefill reach decode's control ports."
         return [warned(PULLS, f"prefill cannot pull back over {_some_of(blocked)}", fix)]
-    ready = sum(bool(link.can_pull) for link in links)
-    return [passed(PULLS, f"prefill can pull back over {ready} of {len(links)} links")] * (
-        ready > 0
-    )
+    if ready := sum(bool(link.can_pull) for link in links):
+        return [passed(PULLS, f"prefill can pull back over {ready} of {len(links)} links")]
+    return []
 
 
 def _list_links(rank: RankRecord, token: str, seconds: float) -> tuple[m.Linked, ...]:

@@ -232,9 +232,8 @@ def _tuning(line: Line, role: str, chosen: Collection[str]) -> Tuning:
     }
     # On the mapped wire, the default does not follow the GPU.
     if _STAGING in line.environ or values["is_mapped"]:
-        values["staging_mb"] = Settings.from_env(
-            {_STAGING: line.environ.get(_STAGING, "")}
-        ).staging_mb
+        given = {_STAGING: line.environ.get(_STAGING, "")}
+        values["staging_mb"] = Settings.from_env(given).staging_mb
     # The options that set a limit are for decode alone.
     prevailing = {name for name in chosen if role == "decode" or name not in _LIMITS}
     values = {name: value for name, value in values.items() if name not in prevailing}
