@@ -115,6 +115,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         """For KV on its way back."""
         return max(self.staging_mb // 4, 8) * MIB if self.reuse else 0
 
+    @property
+    def all_staging_bytes(self) -> int:
+        """What a rank takes from its KV pool."""
+        return self.staging_bytes + self.pull_staging_bytes
+
     def unchecked_facts(self) -> frozenset[str]:
         return frozenset(_listed(self.unchecked))
 

@@ -29,8 +29,7 @@ def charge_staging_after_capture(
 
 
 def _less_staging(available: int) -> int:
-    settings = own_settings()
-    staging_mb = (settings.staging_bytes + settings.pull_staging_bytes) // MIB
+    staging_mb = own_settings().all_staging_bytes // MIB
     if staging_mb and available <= staging_mb * MIB:
         raise ConfigError(
             f"The KV cache's {available // MIB} MiB cannot spare {staging_mb} MiB for staging. "

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from sgl_disagg_ext.addresses import is_ipv6
 from sgl_disagg_ext.errors import ProtocolError
 from sgl_disagg_ext.wire.guards import gates
 from sgl_disagg_ext.wire.guards.claims import Claim
@@ -58,9 +59,8 @@ def gate_before(listener):
 
 
 def listen_on(host, port):
-    return socket.create_server(
-        (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-    )
+    family = socket.AF_INET6 if is_ipv6(host) else socket.AF_INET
+    return socket.create_server((host, port), family=family)
 
 
 def gets_in(listener, source):

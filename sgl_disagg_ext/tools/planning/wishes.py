@@ -143,13 +143,11 @@ class Wishes:
 
     @property
     def staging_bytes(self) -> int:
-        """What a rank takes from its KV pool, for transfers and for pulls."""
-        own = Settings(
+        return Settings(
             transport=MAPPED if self.is_mapped else "auto",
             staging_mb=self.staging_mb,
             reuse=self.reuse,
-        )
-        return own.staging_bytes + own.pull_staging_bytes
+        ).all_staging_bytes
 
     def of_server(self, server: Server) -> "Wishes":
         """The same wishes, with the server's own flags in place of the shared ones."""

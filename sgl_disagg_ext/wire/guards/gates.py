@@ -57,8 +57,8 @@ class Gate:
         is_local: bool = False,
         calls_itself: bool = False,
     ) -> None:
-        self._library, self._port, self._sorter = library, listener.port, Sorter()
-        self._theirs, self._calls_itself, self._is_closed = listener, calls_itself, False
+        self._library, self._theirs, self._sorter = library, listener, Sorter()
+        self._calls_itself, self._is_closed = calls_itself, False
         self._admitted: dict[object, list[Address | Network]] = {}
         self._counts: Counter[Address | Network] = Counter()
         self._lock = threading.Lock()
@@ -85,7 +85,7 @@ class Gate:
                 self._admitted[holder] = sources
             except OSError as error:
                 raise ProtocolError(
-                    f"{self._library}'s port {self._port} cannot admit more than "
+                    f"{self._library}'s port {self._theirs.port} cannot admit more than "
                     f"{len(self._counts)} hosts ({error.strerror}); see net.core.optmem_max"
                 ) from None
 
@@ -141,7 +141,7 @@ class Gate:
             if (now := time.monotonic()) >= next_warning:
                 next_warning = now + _SECONDS_BETWEEN_WARNINGS
                 text = "Kept %s from %s's port %d, because it has no link to this rank."
-                logger.warning(text, plain_host(host), self._library, self._port)
+                logger.warning(text, plain_host(host), self._library, self._theirs.port)
         self._ours.close()
 
 
